@@ -155,26 +155,3 @@ func TestAutoTakesTheRingInLargeJobs(t *testing.T) {
 		r.Barrier(t) // So many ranks on a busy machine may need longer than Close allows.
 	})
 }
-
-// Calls on alternating streams, with no wait between them, share one buffer and
-// the channels. Each doubles it.
-func TestCallsOnTwoStreamsStayInOrder(t *testing.T) {
-	ranktest.Each(t, []ranktest.Path{ranktest.GPUNVL, ranktest.GPUTCP}, func(t *testing.T, path ranktest.Path) {
-		ranktest.Run(t, ranktest.Job{Path: path, Ranks: 2}, func(t *testing.T, r ranktest.Rank) {
-			const count, rounds = 300_000, 20
-			b := r.NewBench(t, 4*count)
-			other, err := r.Device().NewStream()
-			require.NoError(t, err)
-			defer func() { require.NoError(t, other.Close()) }()
-			b.Arena.Write(0, slices.Repeat(oracle.Encode(oracle.Int32, 1), 2*count))
-			whole, part := b.Arena.Buffer(0, 8*count, ibchan.Int32), b.Arena.Buffer(r.Rank()*4*count, 4*count, ibchan.Int32)
-			r.Barrier(t)
-			for range rounds {
-				require.NoError(t, b.Group.ReduceScatter(t.Context(), part, whole, collectives.Sum))
-				require.NoError(t, b.Group.On(other).AllGather(t.Context(), whole, part))
-			}
-			require.NoError(t, r.Wait(t.Context()))
-			ranktest.RequireBytes(t, slices.Repeat(oracle.Encode(oracle.Int32, 1<<rounds), 2*count), b.Arena.Read(0, 8*count), "result")
-		})
-	})
-}

@@ -56,6 +56,7 @@
   X(cuPointerGetAttributes, "", (unsigned, CUpointer_attribute*, void**, CUdeviceptr)) \
   X(cuStreamCreateWithPriority, "", (CUstream*, unsigned, int)) \
   X(cuStreamDestroy, "_v2", (CUstream)) \
+  X(cuStreamGetId, "", (CUstream, unsigned long long*)) \
   X(cuStreamQuery, "", (CUstream)) \
   X(cuStreamSynchronize, "", (CUstream)) \
   X(cuStreamWaitEvent, "", (CUstream, CUevent, unsigned)) \

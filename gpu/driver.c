@@ -1,8 +1,11 @@
 #include "driver.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <time.h>
 
 #include "cuda_calls.h"
 
@@ -55,7 +58,7 @@ const char* ibgpu_error_text(CUresult code) {
 // A run of driver calls that stops at the first failure.
 typedef struct {
   ibgpu_result result;
-  bool pushed, relaxed;
+  bool pushed, relaxed, has_turn;
   CUstreamCaptureMode mode;
 } scope;
 
@@ -79,8 +82,37 @@ static scope enter(ibgpu_handle context) {
   return s;
 }
 
+// The driver gives a stream its hardware queue at first use, and may pick one that another thread is filling
+// at that moment. The two streams then wait for each other's work, which deadlocks kernels that wait for a
+// peer or a copy. So first uses, and copies, take turns.
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+
+// The wait is bounded, because a launch into a full stream blocks until its peer has launched.
+static void take_turn(scope* s) {
+  struct timespec limit;
+  clock_gettime(CLOCK_REALTIME, &limit);
+  limit.tv_sec++;
+  s->has_turn = pthread_mutex_timedlock(&turn, &limit) == 0;
+}
+
+static void end_turn(scope* s) {
+  if (s->has_turn) pthread_mutex_unlock(&turn);
+  s->has_turn = false;
+}
+
+// Enters a scope that enqueues work on a stream. Unlike handles, ids are never reused.
+static scope enter_stream(ibgpu_handle context, ibgpu_handle stream) {
+  static atomic_ullong used[1021];
+  scope s = enter(context);
+  unsigned long long id = 0;
+  if (TRY(s, cuStreamGetId, (CUstream)stream, &id) && atomic_exchange(&used[id % COUNT(used)], id) != id)
+    take_turn(&s);
+  return s;
+}
+
 static ibgpu_result leave(scope* s, uint64_t value) {
   CUcontext popped;
+  end_turn(s);
   if (s->relaxed) ALWAYS(*s, cuThreadExchangeStreamCaptureMode, &s->mode);
   if (s->pushed) ALWAYS(*s, cuCtxPopCurrent, &popped);
   s->result.value = value;
@@ -311,11 +343,23 @@ ibgpu_result ibgpu_flush(ibgpu_handle context) {
             CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
 }
 
+static void download(scope* s, ibgpu_lane lane, CUdeviceptr src, size_t n) {
+  take_turn(s);
+  TRY(*s, cuMemcpyDtoHAsync, (void*)lane.bounce, src, n, (CUstream)lane.stream);
+  end_turn(s);
+}
+
+static void upload(scope* s, ibgpu_lane lane, CUdeviceptr dst, size_t n) {
+  take_turn(s);
+  TRY(*s, cuMemcpyHtoDAsync, dst, (void*)lane.bounce, n, (CUstream)lane.stream);
+  end_turn(s);
+}
+
 ibgpu_result ibgpu_read(ibgpu_lane lane, uint8_t* dst, CUdeviceptr src, size_t n) {
   scope s = enter(lane.context);
   for (size_t at = 0; at < n && ok(&s); at += lane.size) {
     size_t part = min(n - at, lane.size);
-    TRY(s, cuMemcpyDtoHAsync, (void*)lane.bounce, src + at, part, (CUstream)lane.stream);
+    download(&s, lane, src + at, part);
     if (TRY(s, cuStreamSynchronize, (CUstream)lane.stream)) memcpy(dst + at, (void*)lane.bounce, part);
   }
   return leave(&s, 0);
@@ -326,7 +370,7 @@ ibgpu_result ibgpu_write(ibgpu_lane lane, CUdeviceptr dst, const uint8_t* src, s
   for (size_t at = 0; at < n && ok(&s); at += lane.size) {
     size_t part = min(n - at, lane.size);
     memcpy((void*)lane.bounce, src + at, part);
-    TRY(s, cuMemcpyHtoDAsync, dst + at, (void*)lane.bounce, part, (CUstream)lane.stream);
+    upload(&s, lane, dst + at, part);
     TRY(s, cuStreamSynchronize, (CUstream)lane.stream);
   }
   return leave(&s, 0);
@@ -338,8 +382,8 @@ ibgpu_result ibgpu_copy(ibgpu_lane lane, CUdeviceptr dst, CUdeviceptr src, size_
   scope s = enter(lane.context);
   for (size_t at = 0; at < n && ok(&s); at += lane.size) {
     size_t part = min(n - at, lane.size);
-    TRY(s, cuMemcpyDtoHAsync, (void*)lane.bounce, src + at, part, (CUstream)lane.stream);
-    TRY(s, cuMemcpyHtoDAsync, dst + at, (void*)lane.bounce, part, (CUstream)lane.stream);
+    download(&s, lane, src + at, part);
+    upload(&s, lane, dst + at, part);
   }
   // Even after a failure, the bounce buffer must be idle before its next user gets it.
   if (s.pushed) ALWAYS(s, cuStreamSynchronize, (CUstream)lane.stream);
@@ -376,7 +420,9 @@ ibgpu_result ibgpu_stream_query(ibgpu_handle context, ibgpu_handle stream) {
 
 ibgpu_result ibgpu_stream_copy(ibgpu_handle context, ibgpu_handle stream, CUdeviceptr dst, CUdeviceptr src,
                                size_t n) {
-  RETURN_IN(context, cuMemcpyDtoDAsync, dst, src, n, (CUstream)stream);
+  scope s = enter_stream(context, stream);
+  TRY(s, cuMemcpyDtoDAsync, dst, src, n, (CUstream)stream);
+  return leave(&s, 0);
 }
 
 ibgpu_result ibgpu_event_create(ibgpu_handle context) {
@@ -391,7 +437,9 @@ ibgpu_result ibgpu_event_destroy(ibgpu_handle context, ibgpu_handle event) {
 }
 
 ibgpu_result ibgpu_event_record(ibgpu_handle context, ibgpu_handle event, ibgpu_handle stream) {
-  RETURN_IN(context, cuEventRecord, (CUevent)event, (CUstream)stream);
+  scope s = enter_stream(context, stream);
+  TRY(s, cuEventRecord, (CUevent)event, (CUstream)stream);
+  return leave(&s, 0);
 }
 
 ibgpu_result ibgpu_event_query(ibgpu_handle context, ibgpu_handle event) {
@@ -437,7 +485,7 @@ ibgpu_result ibgpu_occupancy(ibgpu_handle context, ibgpu_handle function, int th
 }
 
 ibgpu_result ibgpu_launch(ibgpu_launch_args l, uint8_t* arg, size_t n) {
-  scope s = enter(l.context);
+  scope s = enter_stream(l.context, l.stream);
   CUstream stream = (CUstream)l.stream;
   // Unlike a list of parameters, this form tells the driver how much it may read.
   void* extra[] = {(void*)CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, arg,

@@ -4,7 +4,7 @@ package gpu
 
 /*
 #cgo CFLAGS: -Wall
-#cgo LDFLAGS: -ldl
+#cgo LDFLAGS: -ldl -lpthread
 #cgo noescape ibgpu_launch
 #cgo nocallback ibgpu_launch
 #cgo noescape ibgpu_read

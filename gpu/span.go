@@ -10,8 +10,7 @@ import (
 // Read, Write, CopyFrom and Fill are complete, and visible to running kernels, when they return. They use
 // private streams and are not ordered with any other: wait for a kernel before reading what it wrote.
 // They allocate nothing and do not wait for kernels, so they can deliver what a spinning kernel is waiting
-// for. The driver does not promise that: it maps streams to a few hardware queues, and a copy has been seen
-// to wait behind a stream that was created and filled at the same time.
+// for.
 // Read, Write and CopyFrom use only the copy engines, and do so even when kernels fill the device.
 type Span struct {
 	Device *Device

@@ -160,6 +160,11 @@ int cuStreamQuery(stream* s) {
   return standin_usable(s) ? 0 : INVALID_HANDLE;
 }
 
+int cuStreamGetId(stream* s, unsigned long long* id) {
+  *id = (uintptr_t)s;
+  return cuStreamQuery(s);
+}
+
 int cuStreamSynchronize(stream* s) { return cuStreamQuery(s); }
 
 int cuStreamDestroy_v2(stream* s) {
