@@ -18,7 +18,7 @@ func TestTypesMatchCUDA(t *testing.T) {
 	facts := declaredFacts(t)
 	// One from each kind of declaration, lest the parser go blind.
 	require.Subset(t, facts, []string{
-		"CUDA_ERROR_NOT_READY", "sizeof(CUstream)", "sizeof(CUresult)", "_Alignof(CUuuid)",
+		"CUDA_ERROR_NOT_READY", "CU_MEMHOSTREGISTER_IOMEMORY", "sizeof(CUstream)", "sizeof(CUresult)", "_Alignof(CUuuid)",
 		"offsetof(CUmemAllocationProp, allocFlags.reserved)", "offsetof(CUmemAccessDesc, flags)",
 	})
 	var body strings.Builder
@@ -40,6 +40,7 @@ func TestCallsMatchCUDA(t *testing.T) {
 	__builtin_types_compatible_p(__typeof__(name), CUresult parameters));`, "CUDA_CALLS(SHOW) CUDA_OPTIONAL_CALLS(SHOW)")
 	require.Contains(t, lines, "cuFlushGPUDirectRDMAWrites cuFlushGPUDirectRDMAWrites 1")
 	require.Contains(t, lines, "cuMemAlloc_v2 cuMemAlloc_v2 1")
+	require.Contains(t, lines, "cuMemHostRegister_v2 cuMemHostRegister_v2 1")
 	for _, line := range lines {
 		f := strings.Fields(line)
 		assert.Equal(t, f[1], f[0], "symbol")

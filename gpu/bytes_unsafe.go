@@ -11,6 +11,9 @@ func Arg[T any](v *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(v)), unsafe.Sizeof(*v))
 }
 
+// addressOf returns where b starts. It holds only for memory outside Go's heap.
+func addressOf(b []byte) hostAddr { return hostAddr(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
+
 // hostBytes returns pinned memory as a slice. It is outside Go's heap, and has one address for host and devices.
 func hostBytes(p Ptr, n int) []byte {
 	return unsafe.Slice(*(**byte)(unsafe.Pointer(&p)), n)

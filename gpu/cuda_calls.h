@@ -40,6 +40,9 @@
   X(cuMemGetAllocationGranularity, "", (size_t*, const CUmemAllocationProp*, CUmemAllocationGranularity_flags)) \
   X(cuMemGetInfo, "_v2", (size_t*, size_t*)) \
   X(cuMemHostAlloc, "", (void**, size_t, unsigned)) \
+  X(cuMemHostGetDevicePointer, "_v2", (CUdeviceptr*, void*, unsigned)) \
+  X(cuMemHostRegister, "_v2", (void*, size_t, unsigned)) \
+  X(cuMemHostUnregister, "", (void*)) \
   X(cuMemImportFromShareableHandle, "", (CUmemGenericAllocationHandle*, void*, CUmemAllocationHandleType)) \
   X(cuMemMap, "", (CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long)) \
   X(cuMemRelease, "", (CUmemGenericAllocationHandle)) \

@@ -229,6 +229,22 @@ ibgpu_result ibgpu_free_host(ibgpu_handle context, ibgpu_handle p) {
   RETURN_IN(context, cuMemFreeHost, (void*)p);
 }
 
+ibgpu_result ibgpu_register(ibgpu_handle context, ibgpu_handle p, size_t n, bool io) {
+  unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+  RETURN_IN(context, cuMemHostRegister, (void*)p, n, io ? flags | CU_MEMHOSTREGISTER_IOMEMORY : flags);
+}
+
+ibgpu_result ibgpu_unregister(ibgpu_handle context, ibgpu_handle p) {
+  RETURN_IN(context, cuMemHostUnregister, (void*)p);
+}
+
+ibgpu_result ibgpu_device_pointer(ibgpu_handle context, ibgpu_handle p) {
+  scope s = enter(context);
+  CUdeviceptr seen = 0;
+  TRY(s, cuMemHostGetDevicePointer, &seen, (void*)p, 0);
+  return leave(&s, seen);
+}
+
 // What the driver knows of an address.
 typedef struct {
   int owner;                           // -1 unless it is device or managed memory

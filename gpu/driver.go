@@ -10,6 +10,7 @@ type (
 	cuEvent    uint64
 	cuModule   uint64
 	cuFunction uint64
+	hostAddr   uint64
 )
 
 // properties are the facts about a device that never change.

@@ -60,6 +60,9 @@ ibgpu_result ibgpu_alloc(ibgpu_handle context, size_t n);
 ibgpu_result ibgpu_free(ibgpu_handle context, CUdeviceptr p);
 ibgpu_result ibgpu_alloc_host(ibgpu_handle context, size_t n);
 ibgpu_result ibgpu_free_host(ibgpu_handle context, ibgpu_handle p);
+ibgpu_result ibgpu_register(ibgpu_handle context, ibgpu_handle p, size_t n, bool io);
+ibgpu_result ibgpu_unregister(ibgpu_handle context, ibgpu_handle p);
+ibgpu_result ibgpu_device_pointer(ibgpu_handle context, ibgpu_handle p);
 ibgpu_extent ibgpu_measure(ibgpu_handle context, int ordinal, CUdeviceptr p, size_t n);
 
 ibgpu_result ibgpu_granularity(ibgpu_handle context, CUdevice device, bool rdma);

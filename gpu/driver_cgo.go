@@ -90,6 +90,7 @@ func (m cuMemory) c() C.ibgpu_handle     { return C.ibgpu_handle(m) }
 func (e cuEvent) c() C.ibgpu_handle      { return C.ibgpu_handle(e) }
 func (f cuFunction) c() C.ibgpu_handle   { return C.ibgpu_handle(f) }
 func (s StreamHandle) c() C.ibgpu_handle { return C.ibgpu_handle(s) }
+func (p hostAddr) c() C.ibgpu_handle     { return C.ibgpu_handle(p) }
 func (p Ptr) c() C.CUdeviceptr           { return C.CUdeviceptr(p) }
 
 func (l lane) c() C.ibgpu_lane {
@@ -116,6 +117,16 @@ func (c cuContext) allocHost(n int) (Ptr, error) {
 
 func (c cuContext) freeHost(p Ptr) error {
 	return status(C.ibgpu_free_host(c.c(), C.ibgpu_handle(p)))
+}
+
+func (c cuContext) register(p hostAddr, n int, io bool) error {
+	return status(C.ibgpu_register(c.c(), p.c(), C.size_t(n), C.bool(io)))
+}
+
+func (c cuContext) unregister(p hostAddr) error { return status(C.ibgpu_unregister(c.c(), p.c())) }
+
+func (c cuContext) devicePointer(p hostAddr) (Ptr, error) {
+	return value[Ptr](C.ibgpu_device_pointer(c.c(), p.c()))
 }
 
 // measure returns how many bytes from p on are memory of the device, which may be more than n. If they are

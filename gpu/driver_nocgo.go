@@ -24,6 +24,9 @@ func (cuContext) alloc(int) (Ptr, error)                             { return 0,
 func (cuContext) free(Ptr) error                                     { return errNoCgo }
 func (cuContext) allocHost(int) (Ptr, error)                         { return 0, errNoCgo }
 func (cuContext) freeHost(Ptr) error                                 { return errNoCgo }
+func (cuContext) register(hostAddr, int, bool) error                 { return errNoCgo }
+func (cuContext) unregister(hostAddr) error                          { return errNoCgo }
+func (cuContext) devicePointer(hostAddr) (Ptr, error)                { return 0, errNoCgo }
 func (cuContext) measure(int, Ptr, int) (int, int, error)            { return 0, 0, errNoCgo }
 func (cuContext) granularity(cuDevice, bool) (int, error)            { return 0, errNoCgo }
 func (cuContext) create(cuDevice, bool, int) (cuMemory, error)       { return 0, errNoCgo }

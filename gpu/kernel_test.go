@@ -31,6 +31,11 @@ func stamped(value, threads int) (b []byte) {
 	return b
 }
 
+type spinArg struct {
+	flag, report gpu.Ptr
+	limit        time.Duration
+}
+
 // A spinner is a kernel that waits for its flag, for ten seconds at most.
 type spinner struct {
 	flag   gpu.Span
@@ -42,10 +47,7 @@ type spinner struct {
 func spin(t *testing.T, l gpu.Launch) spinner {
 	d := l.Stream.Device()
 	flag, report := own(d.AllocShared(8))(t), own(d.AllocPinned(8*l.Blocks))(t)
-	arg := struct {
-		flag, report gpu.Ptr
-		limit        time.Duration
-	}{flag.Ptr, report.Ptr(), 10 * time.Second}
+	arg := spinArg{flag.Ptr, report.Ptr(), 10 * time.Second}
 	require.NoError(t, kernel(t, d, "spin").Launch(l, gpu.Arg(&arg)))
 	t.Cleanup(func() { assert.NoError(t, l.Stream.Sync()) }) // before its memory goes
 	s := spinner{flag.Span, report.Bytes(), l.Stream}

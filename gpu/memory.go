@@ -195,4 +195,4 @@ func (d *Device) openFor(n int) (*primary, error) {
 	return d.open()
 }
 
-func roundUp[T int | Ptr](n, unit T) T { return (n + unit - 1) / unit * unit }
+func roundUp[T int | Ptr | hostAddr](n, unit T) T { return (n + unit - 1) / unit * unit }

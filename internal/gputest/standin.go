@@ -36,6 +36,9 @@ type Topology struct {
 	NoGPUDirect, NoDMABuf, Unordered, NoFlush bool
 	// NoRDMACalls leaves the driver without its entry points for dma-buf and flushing.
 	NoRDMACalls bool
+	// NoIOMemory lists the devices that refuse to register another device's registers, as without
+	// PeerMappingOverride. Pages that another device has registered are still theirs to use.
+	NoIOMemory []int
 }
 
 // lacks names what the devices do not offer.
@@ -44,6 +47,9 @@ func (t Topology) lacks() (names string) {
 		if lacked {
 			names += name + " "
 		}
+	}
+	for _, device := range t.NoIOMemory {
+		names += fmt.Sprintf("io[%d] ", device)
 	}
 	return names
 }
@@ -158,7 +164,7 @@ func compile(more ...string) (_ []byte, err error) {
 		return nil, err
 	}
 	cc := exec.Command("cc", "-shared", "-fPIC", "-pthread", "-Wall", "-D_GNU_SOURCE",
-		"-o", "driver.so", "standin/device.c", "standin/memory.c")
+		"-o", "driver.so", "standin/device.c", "standin/memory.c", "standin/register.c")
 	cc.Args = append(cc.Args, more...)
 	cc.Dir = dir
 	if output, err := cc.CombinedOutput(); err != nil {

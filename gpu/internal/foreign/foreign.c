@@ -61,4 +61,5 @@ CUresult foreign_end_capture(uintptr_t stream) {
 
 long foreign_objects(void) { return ((long (*)(void))find("standin_objects"))(); }
 long foreign_flushes(void) { return ((long (*)(void))find("standin_flushes"))(); }
+int foreign_stall(int on) { return ((int (*)(int))find("standin_stall"))(on); }
 int foreign_retained(int device) { return ((int (*)(int))find("standin_retained"))(device); }

@@ -16,6 +16,7 @@ CUresult foreign_begin_capture(uintptr_t stream);
 CUresult foreign_end_capture(uintptr_t stream);
 long foreign_objects(void);
 long foreign_flushes(void);
+int foreign_stall(int on);
 int foreign_retained(int device);
 
 #endif  // IBCHAN_GPU_INTERNAL_FOREIGN_H_

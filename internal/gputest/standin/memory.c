@@ -1,6 +1,5 @@
 // Memory. A device address is a host address that is in the list of regions.
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -29,10 +28,6 @@ typedef struct region {
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static region* regions;
 static atomic_size_t used[MAX_DEVICES];
-
-static void unlock(int* unused) { pthread_mutex_unlock(&mutex); }
-// Holds the mutex until the end of the block.
-#define LOCKED __attribute__((cleanup(unlock), unused)) int locked = pthread_mutex_lock(&mutex)
 
 static region* find(const char* p, int kinds) {
   region* r = regions;
@@ -274,10 +269,22 @@ bool standin_exportable(const char* p, size_t n) {
   return r && p + n - getpagesize() < r->base + r->size;
 }
 
+bool standin_allocated(const char* p, size_t n) {
+  LOCKED;
+  const region* r = regions;
+  while (r && !(p < r->base + r->size && r->base < p + n)) r = r->next;
+  return r;
+}
+
+// The host's address for the n bytes that devices see at p, or NULL.
+static char* resolve(const char* p, size_t n) {
+  return covered(p, n, BACKED) ? (char*)p : standin_registered(p, n);
+}
+
 int cuMemcpyDtoDAsync_v2(char* dst, const char* src, size_t n, stream* s) {
   REQUIRE_CONTEXT;
   REQUIRE(standin_usable(s), INVALID_HANDLE);
-  REQUIRE(covered(dst, n, BACKED) && covered(src, n, BACKED), INVALID_VALUE);
+  REQUIRE((dst = resolve(dst, n)) && (src = resolve(src, n)), INVALID_VALUE);
   memmove(dst, src, n);
   return 0;
 }

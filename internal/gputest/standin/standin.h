@@ -3,10 +3,12 @@
 //
 //   IBCHAN_STANDIN_DEVICES  the number of devices
 //   IBCHAN_STANDIN_PEERS    a matrix of 0 and 1, row by row: whether the row's device can access the column's
-//   IBCHAN_STANDIN_LACKS    any of gpudirect, dma-buf, order and flush: what the devices do not offer a NIC
+//   IBCHAN_STANDIN_LACKS    any of gpudirect, dma-buf, order and flush: what the devices do not offer a NIC;
+//                           and io[N] if device N registers no I/O memory
 #ifndef IBCHAN_STANDIN_H_
 #define IBCHAN_STANDIN_H_
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -15,15 +17,18 @@
 #include <string.h>
 
 // The CUresults that it returns.
-#define RESULTS(X)        \
-  X(INVALID_VALUE, 1)     \
-  X(OUT_OF_MEMORY, 2)     \
-  X(NO_DEVICE, 100)       \
-  X(INVALID_DEVICE, 101)  \
-  X(INVALID_IMAGE, 200)   \
-  X(INVALID_CONTEXT, 201) \
-  X(INVALID_HANDLE, 400)  \
-  X(NOT_FOUND, 500)       \
+#define RESULTS(X)                       \
+  X(INVALID_VALUE, 1)                    \
+  X(OUT_OF_MEMORY, 2)                    \
+  X(NO_DEVICE, 100)                      \
+  X(INVALID_DEVICE, 101)                 \
+  X(INVALID_IMAGE, 200)                  \
+  X(INVALID_CONTEXT, 201)                \
+  X(INVALID_HANDLE, 400)                 \
+  X(NOT_FOUND, 500)                      \
+  X(HOST_MEMORY_ALREADY_REGISTERED, 712) \
+  X(HOST_MEMORY_NOT_REGISTERED, 713)     \
+  X(NOT_PERMITTED, 800)                  \
   X(NOT_SUPPORTED, 801)
 
 #define ENUMERATOR(name, code) name = code,
@@ -43,6 +48,12 @@ bool standin_offers(const char* feature);
 // Whether the n bytes at p are the pages of some device memory that is not managed.
 bool standin_exportable(const char* p, size_t n);
 
+// Whether any of the n bytes at p are memory that the driver allocated.
+bool standin_allocated(const char* p, size_t n);
+
+// The host's address for n bytes of registered memory that devices see at p, or NULL.
+char* standin_registered(const char* p, size_t n);
+
 typedef struct {
   int device;
   unsigned flags;
@@ -51,6 +62,11 @@ typedef struct {
 
 // Whether s is a stream of the current context.
 bool standin_usable(const stream* s);
+
+static inline void unlock(pthread_mutex_t** m) { pthread_mutex_unlock(*m); }
+// Holds the file's mutex until the end of the block.
+#define LOCKED \
+  __attribute__((cleanup(unlock), unused)) pthread_mutex_t* locked = (pthread_mutex_lock(&mutex), &mutex)
 
 #define REQUIRE(condition, result) \
   if (!(condition)) return result
