@@ -1,0 +1,87 @@
+package mlx5
+
+import (
+	"fmt"
+
+	"github.com/ibchan/ibchan/ib"
+)
+
+// acknowledge takes in a completion of the inner NIC, which covers the requests
+// before it too.
+func (q *qp) acknowledge(index uint16, status ib.Status) {
+	wqe := q.retired + uint64(index-uint16(q.retired))
+	q.acknowledged = wqe + 1
+	if status != ib.Success && (!q.broken || wqe < q.failed) {
+		q.fail(wqe, syndromeOf(status), "failed: "+status.Error())
+	}
+}
+
+// retire completes, in order, the WQEs that the inner NIC is done with. If the
+// queue pair is broken, it goes on to those that will never start.
+func (q *qp) retire() {
+	for ; q.retired < q.started; q.retired++ {
+		e := q.entries[q.slot(q.retired)]
+		if e.posted && q.retired >= q.acknowledged || !q.complete(e) {
+			return
+		}
+	}
+	for ; q.broken && q.retired < max(q.recorded, q.failed+1); q.retired++ {
+		if !q.complete(entry{opcode: header(load64(q.block(q.retired))).opcode()}) {
+			return
+		}
+	}
+}
+
+// complete writes the CQE of the oldest WQE, if it has one, and reports whether
+// the queue pair can go on.
+func (q *qp) complete(e entry) bool {
+	var cqe [cqeSize]byte
+	opcode := uint8(cqeRequesterError)
+	switch {
+	case q.broken && q.retired == q.failed:
+		cqe[cqeSyndrome], cqe[cqeVendor] = q.syndrome.Code, q.syndrome.Vendor
+	case q.broken && q.retired > q.failed:
+		cqe[cqeSyndrome], cqe[cqeVendor] = codeFlushed, vendorFlushed
+	case !e.signaled:
+		return true
+	default:
+		opcode = cqeRequester
+		if e.opcode == opFetchAdd {
+			be.PutUint32(cqe[cqeByteCount:], 8)
+		}
+	}
+	size := uint64(len(q.rings.CQEs) / cqeSize)
+	if reason := q.checkRoom(size); reason != "" {
+		q.nic.model.violations.Add(1)
+		q.note(fmt.Sprintf("no CQE can be written for WQE %#04x: %s", uint16(q.retired), reason))
+		q.overrun = true
+		return false
+	}
+	be.PutUint32(cqe[cqeOpcodeQP:], uint32(e.opcode)<<24|q.rings.Number)
+	be.PutUint16(cqe[cqeCounter:], uint16(q.retired))
+	cqe[cqeOpOwn] = opcode<<4 | uint8(q.cqes/size&1)
+
+	const last = cqeSize - 8
+	dst := q.rings.CQEs[q.cqes%size*cqeSize:]
+	q.cqes++
+	q.freed = q.retired + 1
+	q.nic.model.cqes.Add(1)
+	copy(dst, cqe[:last])
+	// After the rest of the CQE, and after the poison in the blocks that it frees.
+	publish(dst[last:], cqe[last:])
+	return true
+}
+
+// checkRoom says why the CQ, of size entries, cannot take another, if it cannot.
+func (q *qp) checkRoom(size uint64) string {
+	record := load32(q.rings.CQRecord)
+	switch unread := (q.cqes - uint64(record)) & cqMask; {
+	case record > cqMask:
+		return fmt.Sprintf("the CQ record is %#08x, which is in the wrong byte order or not cut to 24 bits", record)
+	case unread == size:
+		return fmt.Sprintf("CQ overrun: the CQ record %#06x leaves all %d entries unread", record, size)
+	case unread > size:
+		return fmt.Sprintf("CQ overrun: the CQ record %#06x is not within the %d entries before %#06x", record, size, q.cqes&cqMask)
+	}
+	return ""
+}

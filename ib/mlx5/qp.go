@@ -1,0 +1,173 @@
+package mlx5
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+
+	"github.com/ibchan/ibchan/ib"
+)
+
+const (
+	// maxDepth is the most that 16-bit indices can tell from a step back.
+	maxDepth = 1 << 15
+	// firstNumber gives queue pairs numbers that fill their 24 bits.
+	firstNumber = 0xabc100
+
+	// An address is this prefix, the rank, the number and the inner address.
+	addressPrefix = "mlx5"
+	addressSize   = len(addressPrefix) + 8
+)
+
+type qp struct {
+	nic          *nic
+	serial       uint64 // never reused; with a WQE's index, the ID of its inner request
+	inner        ib.QP
+	rings        ib.Rings
+	bounce       []byte // the inline payload of each block
+	bounceRegion ib.Region
+
+	// Guarded by the NIC's lock.
+	memory            memory
+	connected, closed bool
+	doorbell          header  // as last seen
+	entries           []entry // for the WQEs from retired to started
+	cqes              uint64  // the number of the next CQE
+
+	// Numbers of WQEs, unwrapped. Each is that of the first WQE not yet so. Until
+	// the queue pair breaks, freed <= retired <= started <= rung <= recorded.
+	freed, retired, started, rung, recorded uint64
+	acknowledged                            uint64 // by the inner NIC
+	fence                                   uint64 // follows the last fetch-add
+
+	broken   bool
+	failed   uint64 // if broken, the WQE that ends with syndrome
+	syndrome Syndrome
+	overrun  bool // writes no more CQEs
+
+	// Apart from the NIC's lock, so that String never waits for the inner NIC.
+	textMu        sync.Mutex
+	peer, history string
+}
+
+// An entry is what must be known of a started WQE once its block is poison.
+type entry struct {
+	opcode   uint8
+	signaled bool
+	posted   bool // to the inner NIC
+}
+
+func newQP(n *nic) *qp {
+	return &qp{
+		nic: n, serial: n.model.made.Add(1), cqes: firstCQE,
+		freed: firstWQE, retired: firstWQE, started: firstWQE, rung: firstWQE, recorded: firstWQE, acknowledged: firstWQE,
+	}
+}
+
+func (q *qp) open(depth int) error {
+	if err := q.mapRings(uint32(firstNumber+q.serial%(1<<24-firstNumber)), depth); err != nil {
+		return err
+	}
+	q.entries = make([]entry, len(q.rings.WQEs)/blockSize)
+	// With the inner NIC, so that no WQE can name the region.
+	region, err := q.nic.NIC.Register(ib.Memory{Host: q.bounce}, 0)
+	if err != nil {
+		return err
+	}
+	q.bounceRegion = region
+	inner, err := q.nic.NewQP(q.nic.cq, len(q.entries))
+	if err != nil {
+		return err
+	}
+	q.inner = inner
+	return nil
+}
+
+func (q *qp) slot(wqe uint64) int { return int(wqe) & (len(q.entries) - 1) }
+
+func (q *qp) block(wqe uint64) []byte { return q.rings.WQEs[q.slot(wqe)*blockSize:][:blockSize] }
+
+func (q *qp) Rings() ib.Rings { return q.rings }
+
+func (q *qp) Address() []byte {
+	address := be.AppendUint32([]byte(addressPrefix), uint32(q.nic.rank))
+	return append(be.AppendUint32(address, q.rings.Number), q.inner.Address()...)
+}
+
+func (q *qp) Connect(ctx context.Context, remote []byte) error {
+	if err := q.connect(ctx, remote); err != nil {
+		return fmt.Errorf("%s: %w", q.nic.name, err)
+	}
+	return nil
+}
+
+func (q *qp) connect(ctx context.Context, remote []byte) error {
+	if len(remote) < addressSize || !bytes.HasPrefix(remote, []byte(addressPrefix)) {
+		return errors.New("connect: the address is not that of a direct queue pair of the mlx5 model")
+	}
+	if err := q.inner.Connect(ctx, remote[addressSize:]); err != nil {
+		return err
+	}
+	q.nic.mu.Lock()
+	defer q.nic.mu.Unlock()
+	if q.closed {
+		return fmt.Errorf("connect: %w", net.ErrClosed)
+	}
+	q.watch() // The engine may not have seen an early doorbell yet.
+	q.connected = true
+
+	q.textMu.Lock()
+	defer q.textMu.Unlock()
+	remote = remote[len(addressPrefix):]
+	q.peer = " to " + describe(int(be.Uint32(remote)), be.Uint32(remote[4:]))
+	return nil
+}
+
+func describe(rank int, number uint32) string {
+	return fmt.Sprintf("rank %d's queue pair %#06x", rank, number)
+}
+
+func (q *qp) String() string {
+	text := q.nic.name + ", " + describe(q.nic.rank, q.rings.Number)
+	q.textMu.Lock()
+	peer, history := q.peer, q.history
+	q.textMu.Unlock()
+	if inner, ok := q.inner.(fmt.Stringer); ok {
+		peer += " (" + inner.String() + ")"
+	}
+	return text + peer + history
+}
+
+// note adds to what String says.
+func (q *qp) note(event string) {
+	q.textMu.Lock()
+	defer q.textMu.Unlock()
+	q.history += "; " + event
+}
+
+func (q *qp) Close() error {
+	q.nic.mu.Lock()
+	defer q.nic.mu.Unlock()
+	return q.close()
+}
+
+// close also undoes an open that failed.
+func (q *qp) close() (err error) {
+	if q.closed {
+		return nil
+	}
+	q.closed = true
+	q.nic.qps = slices.DeleteFunc(q.nic.qps, func(other *qp) bool { return other == q })
+	delete(q.nic.bySerial, q.serial)
+	if q.inner != nil {
+		err = q.inner.Close()
+	}
+	if q.bounceRegion != nil {
+		err = errors.Join(err, q.bounceRegion.Close())
+	}
+	return errors.Join(err, q.memory.release())
+}

@@ -1,0 +1,141 @@
+package mlx5
+
+import (
+	"fmt"
+
+	"github.com/ibchan/ibchan/ib"
+)
+
+// watch takes in the doorbell and the send record.
+func (q *qp) watch() {
+	// In the reverse of the owner's order, so that the record covers the doorbell.
+	doorbell := header(load64(q.rings.Doorbell))
+	v := q.readRecord(load32(q.rings.SendRecord))
+	if q.broken {
+		return // The record alone says what to flush.
+	}
+	if doorbell != q.doorbell {
+		q.doorbell = doorbell
+		q.nic.model.doorbells.Add(1)
+		if v == nil {
+			v = q.readDoorbell(doorbell)
+		}
+	}
+	if v != nil {
+		q.refuse(v)
+	}
+}
+
+func (q *qp) readRecord(record uint32) *violation {
+	ahead := uint16(record) - uint16(q.recorded)
+	switch {
+	case record > sendMask:
+		return malformed("the send record is %#08x, which is in the wrong byte order or not cut to 16 bits", record)
+	case ahead == 0:
+		return nil
+	case ahead > maxDepth:
+		return malformed("the send record went back from %#04x to %#04x", uint16(q.recorded), record)
+	}
+	q.recorded += uint64(ahead)
+	if !q.broken && q.recorded-q.freed > uint64(len(q.entries)) {
+		return malformed("the send record %#04x overruns the send queue: it has %d blocks, and no CQE has freed WQE %#04x",
+			record, len(q.entries), uint16(q.freed))
+	}
+	return nil
+}
+
+func (q *qp) readDoorbell(doorbell header) *violation {
+	ahead := doorbell.index() - uint16(q.rung)
+	named := q.rung + uint64(ahead)
+	switch first := header(load64(q.block(named))); {
+	case !q.connected:
+		return malformed("the doorbell rang before Connect")
+	case doorbell.swapped(q.rings.Number):
+		return malformed("the doorbell %#016x is in the wrong byte order", doorbell)
+	case ahead >= maxDepth:
+		return malformed("the doorbell has the index %#04x, which is behind the next WQE", doorbell.index())
+	case named >= q.recorded:
+		return malformed("the doorbell has the index %#04x, which is ahead of the send record %#04x", doorbell.index(), uint16(q.recorded))
+	case first == poison:
+		return malformed("the doorbell is ahead of its WQE: %#04x has not been written", doorbell.index())
+	case first != doorbell:
+		return malformed("the doorbell %#016x is not the first 8 bytes of the WQE that it names, %#016x", doorbell, first)
+	}
+	q.rung = named + 1
+	return nil
+}
+
+// start hands the inner NIC a turn's worth of the WQEs that have been rung.
+func (q *qp) start() {
+	first, requests := q.started, q.nic.requests[:0]
+	for !q.broken && q.started < min(q.rung, first+turn) {
+		// A copy, so that what is checked is what is carried out.
+		block := [blockSize]byte(q.block(q.started))
+		var w wqe
+		v := w.decode(block[:], q.rings.Number, uint16(q.started))
+		if v == nil {
+			v = q.nic.checkMemory(&w)
+		}
+		if v != nil {
+			q.refuse(v)
+			break
+		}
+		flags := block[ctrlFlags]
+		if flags&flagFence != 0 && q.acknowledged < q.fence {
+			break
+		}
+		poisonBlock(q.block(q.started))
+		q.nic.model.wqes[w.kind].Add(1)
+		e := entry{opcode: header(be.Uint64(block[:])).opcode(), signaled: flags&flagCQE != 0, posted: w.kind != nop}
+		if e.posted {
+			requests = append(requests, q.request(&w, block[:]))
+		}
+		q.entries[q.slot(q.started)] = e
+		q.started++
+		if w.kind == fetchAdd {
+			q.fence = q.started
+		}
+	}
+	if len(requests) > 0 {
+		q.post(first, requests)
+	}
+}
+
+// request turns the WQE that is starting into a request for the inner NIC.
+func (q *qp) request(w *wqe, block []byte) ib.WorkRequest {
+	r := w.request
+	r.ID, r.Signaled = q.serial<<16|q.started&sendMask, block[ctrlFlags]&flagCQE != 0
+	switch w.kind {
+	case inlineWrite:
+		at := q.slot(q.started) * maxInline
+		copy(q.bounce[at:], block[inlineAt:][:r.Length])
+		r.Local, r.LocalKey = q.bounceRegion.Addr()+uint64(at), q.bounceRegion.LocalKey()
+	case fetchAdd:
+		r.Local, r.LocalKey, r.Length = 0, 0, 0
+	}
+	return r
+}
+
+// post sends the requests of the WQEs that have started since first.
+func (q *qp) post(first uint64, requests []ib.WorkRequest) {
+	// A NOP, a fence or a violation may be next, and has to know when these end.
+	requests[len(requests)-1].Signaled = true
+	if err := q.inner.Post(requests); err != nil {
+		for wqe := first; wqe < q.started; wqe++ {
+			q.entries[q.slot(wqe)].posted = false
+		}
+		q.fail(first, Syndrome{codeMalformed, vendorFailure}, "failed: "+err.Error())
+	}
+}
+
+// refuse breaks the queue pair at the first WQE that has not started.
+func (q *qp) refuse(v *violation) {
+	q.nic.model.violations.Add(1)
+	q.fail(q.started, Syndrome{v.code, vendorViolation}, "was refused: "+v.reason)
+}
+
+// fail breaks the queue pair at a WQE, which is ahead of any that has failed.
+func (q *qp) fail(wqe uint64, syndrome Syndrome, what string) {
+	q.broken, q.failed, q.syndrome = true, wqe, syndrome
+	q.note(fmt.Sprintf("WQE %#04x %s", uint16(wqe), what))
+}
