@@ -5,7 +5,6 @@ import (
 	"math"
 	"time"
 
-	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/wait"
 )
@@ -48,6 +47,9 @@ func (c *Comm) shutDown() error {
 	c.control.Lock()
 	defer c.control.Unlock()
 	c.late.wait()
+	c.counting.Lock()
+	c.uncountable = true
+	c.counting.Unlock()
 
 	// Whatever touches memory goes before the memory does.
 	if c.server != nil {
@@ -55,7 +57,7 @@ func (c *Comm) shutDown() error {
 	}
 	if c.network != nil {
 		errs = append(errs, c.network.stop())
-		c.memory.add(&c.network.memory)
+		c.memory.add(c.network)
 	}
 	if c.channels != nil && !c.channels.Retire(retireLimit) {
 		// Unmapping would crash a call that is in a long copy or its own callback.
@@ -88,7 +90,7 @@ func (c *Comm) idle() bool {
 		}
 		for column, q := range link.Queues {
 			// Credits would only let the peer send what this rank will never read.
-			if ib.Direction(column%2) == ib.Send && !q.Idle() {
+			if !isExpendable(column) && !q.Idle() {
 				return false
 			}
 		}

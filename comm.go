@@ -51,6 +51,10 @@ type Comm struct {
 	control sync.Mutex
 	windows windows
 
+	// counting is held for reading while counters are, and guards uncountable.
+	counting    sync.RWMutex
+	uncountable bool
+
 	close func() error
 }
 

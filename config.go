@@ -6,11 +6,15 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"slices"
 	"strconv"
 	"time"
 
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/ib/mlx5"
+	"github.com/ibchan/ibchan/ib/sim"
+	"github.com/ibchan/ibchan/ib/tcp"
 	"github.com/ibchan/ibchan/internal/bootstrap"
 	"github.com/ibchan/ibchan/internal/fabric"
 	"github.com/ibchan/ibchan/internal/fault"
@@ -37,6 +41,20 @@ const (
 	NVL Transport = "nvl"
 	// IBRC has proxy goroutines post writes to a NIC.
 	IBRC Transport = "ibrc"
+	// IBGDA has the owner of a channel, a kernel or a goroutine, post to an mlx5
+	// NIC itself. It has run only against a model of one, never on ConnectX.
+	IBGDA Transport = "ibgda"
+)
+
+// A Doorbell is a way for IBGDA to tell the NIC of new requests.
+type Doorbell string
+
+const (
+	// DirectDoorbell has the owner of a channel store to the NIC's register. A GPU
+	// can do so only if its driver lets it map the register.
+	DirectDoorbell Doorbell = "direct"
+	// AssistedDoorbell has a proxy goroutine do that when the owner asks.
+	AssistedDoorbell Doorbell = "assisted"
 )
 
 // Config describes one rank. With the zero value a rank uses host memory, and
@@ -69,16 +87,20 @@ type Config struct {
 	GPU string
 
 	// Transport, if set, is used for every peer, or Connect fails. By default each
-	// peer gets the best that works.
+	// peer gets the best that works: NVL, IBGDA or IBRC.
 	Transport Transport
-	// NIC, if set, is the network that IBRC uses, or Connect fails. By default it is
-	// verbs.Fabric if that works for all ranks and $IBCHAN_IB_DISABLE or
-	// $NCCL_IB_DISABLE does not forbid it, and otherwise tcp.Fabric.
+	// NIC, if set, is the network that IBRC and IBGDA use, or Connect fails. By
+	// default it is verbs.Fabric if that works for all ranks and $IBCHAN_IB_DISABLE
+	// or $NCCL_IB_DISABLE does not forbid it, and otherwise tcp.Fabric. If Transport
+	// is IBGDA, tcp and sim are put behind an [mlx5.Model].
 	NIC ib.Fabric
-	// Rings is where a GPU communicator keeps IBRC's rings: by default in GPU
+	// Doorbell, if set, is how IBGDA rings. By default it rings directly; if it
+	// cannot, it is assisted where Transport names it, and otherwise gives way to IBRC.
+	Doorbell Doorbell
+	// Rings is where a GPU communicator keeps the rings that a NIC fills: by default in GPU
 	// memory if the NIC reaches that well, and otherwise in pinned host memory.
 	Rings Memory
-	// Proxies is the most goroutines that serve IBRC. The default, from 1 to 4,
+	// Proxies is the most goroutines that serve the NICs. The default, from 1 to 4,
 	// depends on the cores that a rank has.
 	Proxies int
 
@@ -93,11 +115,14 @@ type Config struct {
 	// local says that all ranks are in this process.
 	local bool
 	// For tests: where counters start, which peers to treat as remote, the NICs to
-	// try by default, and whether to distrust the GPU's ordering of their writes.
-	origin    uint64
-	remote    func(rank, peer int) bool
-	fabrics   []ib.Fabric
-	unordered bool
+	// try by default, whether to distrust the GPU's ordering of their writes, whether
+	// to take the model for hardware, and which ranks cannot map a doorbell.
+	origin         uint64
+	remote         func(rank, peer int) bool
+	fabrics        []ib.Fabric
+	unordered      bool
+	trustModel     bool
+	refuseDoorbell func(rank int) error
 }
 
 const maxProxies = 256
@@ -120,6 +145,12 @@ func (cfg *Config) resolve() error {
 			return invalidConfig("%w", err)
 		}
 	}
+	switch cfg.NIC.(type) {
+	case tcp.Fabric, *tcp.Fabric, *sim.Fabric:
+		if cfg.Transport == IBGDA {
+			cfg.NIC = mlx5.NewModel(cfg.NIC)
+		}
+	}
 	if cfg.Logger == nil {
 		cfg.Logger = slog.New(slog.DiscardHandler)
 	}
@@ -128,8 +159,10 @@ func (cfg *Config) resolve() error {
 		return invalidConfig("Memory is %q; it must be %q or %q", cfg.Memory, HostMemory, GPUMemory)
 	case cfg.Rings != "" && cfg.Rings != HostMemory && cfg.Rings != GPUMemory:
 		return invalidConfig("Rings is %q; it must be %q, %q or empty", cfg.Rings, HostMemory, GPUMemory)
-	case cfg.Transport != "" && cfg.Transport != NVL && cfg.Transport != IBRC:
-		return invalidConfig("Transport is %q; it must be %q, %q or empty", cfg.Transport, NVL, IBRC)
+	case !slices.Contains([]Transport{"", NVL, IBRC, IBGDA}, cfg.Transport):
+		return invalidConfig("Transport is %q; it must be %q, %q, %q or empty", cfg.Transport, NVL, IBRC, IBGDA)
+	case cfg.Doorbell != "" && cfg.Doorbell != DirectDoorbell && cfg.Doorbell != AssistedDoorbell:
+		return invalidConfig("Doorbell is %q; it must be %q, %q or empty", cfg.Doorbell, DirectDoorbell, AssistedDoorbell)
 	case cfg.Memory == HostMemory && (cfg.GPU != "" || cfg.Rings == GPUMemory):
 		return invalidConfig("GPU and Rings ask for a GPU, so Memory must be %q", GPUMemory)
 	case cfg.Proxies < 0 || cfg.Proxies > maxProxies:
@@ -142,13 +175,15 @@ func (cfg *Config) resolve() error {
 	return err
 }
 
+func (cfg *Config) allowsNVL() bool { return cfg.Transport == "" || cfg.Transport == NVL }
+
 const minDefaultSlotBytes, maxDefaultSlotBytes = 16 << 10, 128 << 10
 
 // defaultSlotBytes keeps the rings of mapped peers small enough for the cache,
 // however many there are. A NIC does best with large messages.
 func (cfg *Config) defaultSlotBytes(oneHost bool) int {
 	slot := maxDefaultSlotBytes
-	for oneHost && cfg.Transport != IBRC && slot > minDefaultSlotBytes && slot*(cfg.Size-1) > maxDefaultSlotBytes {
+	for oneHost && cfg.allowsNVL() && slot > minDefaultSlotBytes && slot*(cfg.Size-1) > maxDefaultSlotBytes {
 		slot /= 2
 	}
 	return slot

@@ -3,7 +3,6 @@ package ibchan
 import (
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib"
-	"github.com/ibchan/ibchan/internal/layout"
 )
 
 // WithOrigin returns cfg with every counter starting at origin.
@@ -37,7 +36,24 @@ func (c *Comm) Flushes() uint64 { return c.wiring.Pool.Stats().Flushes }
 func (c *Comm) SlotFree(peer int) (uint64, error) {
 	addr := c.wiring.Links[peer].Load().Row[0].Counter
 	if c.paths[peer].Rings == HostMemory {
-		return block{host: layout.Bytes(addr, 8)}.readWord(0)
+		return hostBlock(addr, 8).readWord(0)
 	}
 	return block{span: gpu.Span{Device: c.device, Ptr: gpu.Ptr(addr), Len: 8}}.readWord(0)
+}
+
+// WithModelAsHardware returns cfg with the mlx5 model open to the default transport.
+func (cfg Config) WithModelAsHardware() Config {
+	cfg.trustModel = true
+	return cfg
+}
+
+// WithDoorbellRefused returns cfg with one rank unable to map doorbells.
+func (cfg Config) WithDoorbellRefused(rank int, why error) Config {
+	cfg.refuseDoorbell = func(r int) error {
+		if r == rank {
+			return why
+		}
+		return nil
+	}
+	return cfg
 }

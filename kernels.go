@@ -10,7 +10,9 @@ import (
 	"time"
 
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/ibgda"
 	"github.com/ibchan/ibchan/internal/layout"
 	"github.com/ibchan/ibchan/internal/wait"
 	"github.com/ibchan/ibchan/internal/wiring"
@@ -68,14 +70,11 @@ func newKernels(c *Comm, share sharing) (*kernels, error) {
 }
 
 // allocate makes room on the GPU for a State, all peers' endpoints, and their keys.
-func (k *kernels) allocate() error {
+func (k *kernels) allocate() (err error) {
 	n := k.keysOffset(k.c.Size())
-	memory, err := k.c.device.Alloc(n)
-	if err != nil {
+	if k.table, err = k.c.allocPrivate(&k.c.memory, n); err != nil {
 		return err
 	}
-	k.c.memory.add(memory)
-	k.table = block{span: memory.Span}
 	k.view.State, k.view.Endpoints = k.table.addr(), k.table.addr()+uint64(k.rowOffset(0))
 	return k.table.write(0, make([]byte, n))
 }
@@ -144,6 +143,14 @@ func (k *kernels) collectFault() {
 		err.Err = errors.New("the peer, or its part of a window, is not linked; call Prepare before the launch")
 	case layout.FaultRange:
 		err.Err = errors.New("a peer, a channel, a group or a range of a window is out of bounds")
+	case layout.FaultCompletion:
+		channel := err.Channel
+		if channel == fault.None {
+			channel = c.cfg.Geometry.Channels
+		}
+		// Only senders fail: credits are expendable.
+		q := c.wiring.Links[err.Peer].Load().Queues[layout.Column(channel, int(ib.Send))]
+		err.Err = c.word.Blame(err.Peer, q.(*ibgda.Queue).Explain(s.Failure))
 	default:
 		err.Err = fmt.Errorf("unknown fault %d", s.Fault)
 	}

@@ -49,7 +49,7 @@ func (c *Comm) linkFirst(ctx context.Context, job roster) error {
 	for _, peer := range c.firstPeers() {
 		links = append(links, &link{path: Path{Peer: peer}})
 	}
-	if c.cfg.Transport != IBRC && len(links) > 0 {
+	if c.cfg.allowsNVL() && len(links) > 0 {
 		c.listen()
 		if err := eachLink(links, func(l *link) error { return c.tryNVL(ctx, l) }); err != nil {
 			return err
@@ -61,7 +61,7 @@ func (c *Comm) linkFirst(ctx context.Context, job roster) error {
 		if err := c.chooseNetwork(ctx, job, remote); err != nil {
 			return err
 		}
-		c.endPhase("ibrc")
+		c.endPhase("nic")
 	}
 	if k := c.kernels.Load(); k != nil {
 		if err := k.allocate(); err != nil {
@@ -187,7 +187,7 @@ func (c *Comm) linkLate(ctx context.Context, peer int, knock bool) error {
 		}
 	}
 	l := &link{path: Path{Peer: peer}}
-	if c.cfg.Transport != IBRC {
+	if c.cfg.allowsNVL() {
 		if err := c.tryNVL(ctx, l); err != nil {
 			return err
 		}

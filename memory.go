@@ -20,6 +20,8 @@ type block struct {
 
 func blockOf(s *nvl.Segment) block { return block{s.Bytes(), s.Span()} }
 
+func hostBlock(addr uint64, n int) block { return block{host: layout.Bytes(addr, n)} }
+
 // addr is valid for kernels too: they see pinned memory at the host's address.
 func (b block) addr() uint64 {
 	if b.host != nil {
@@ -33,6 +35,12 @@ func (b block) slice(offset, n int) block {
 		return block{host: b.host[offset : offset+n]}
 	}
 	return block{span: b.span.Slice(offset, n)}
+}
+
+// part returns the i'th of so many equal parts.
+func (b block) part(i, of int) block {
+	n := max(len(b.host), b.span.Len) / of
+	return b.slice(i*n, n)
 }
 
 func (b block) forNIC() ib.Memory { return ib.Memory{Host: b.host, GPU: b.span} }
@@ -75,6 +83,20 @@ func (c *Comm) alloc(owner *closers, n int, kind Memory) (block, error) {
 	}
 	owner.add(segment)
 	return blockOf(segment), nil
+}
+
+// allocPrivate returns memory of the communicator's kind that no peer or NIC
+// needs, with undefined contents.
+func (c *Comm) allocPrivate(owner *closers, n int) (block, error) {
+	if c.device == nil {
+		return c.alloc(owner, n, HostMemory)
+	}
+	memory, err := c.device.Alloc(n)
+	if err != nil {
+		return block{}, err
+	}
+	owner.add(memory)
+	return block{span: memory.Span}, nil
 }
 
 // release frees memory that kernels or goroutines are done with.

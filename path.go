@@ -11,11 +11,15 @@ import (
 type Path struct {
 	Peer      int
 	Transport Transport
-	// NIC is the kind of NIC that IBRC uses, such as "verbs" or "tcp". Devices
+	// NIC is the kind of NIC that IBRC or IBGDA uses, such as "verbs" or "tcp". Devices
 	// names this rank's NICs, and QueuePairs counts what the peer takes on them.
 	NIC        string
 	Devices    []string
 	QueuePairs int
+	// Doorbell says who rings for IBGDA, and Modelled that an mlx5.Model plays
+	// the NIC.
+	Doorbell Doorbell
+	Modelled bool
 	// Rings is the memory that holds this rank's rings.
 	Rings Memory
 	// Refused lists what would have been better, best first.
@@ -42,7 +46,7 @@ func (c *Comm) Paths() []Path {
 
 // A Phase is a part of the time that Connect took.
 type Phase struct {
-	// Name is "meet", "agree", "gpu", "nvl", "ibrc" or "barrier".
+	// Name is "meet", "agree", "gpu", "nvl", "nic" or "barrier".
 	Name     string
 	Duration time.Duration
 }

@@ -145,15 +145,12 @@ func (w *window) attach(ctx context.Context, path Path) error {
 	return w.table.writeWord(8*path.Peer, addr)
 }
 
-func (w *window) upload() error {
+func (w *window) upload() (err error) {
 	addrs := layout.AsBytes(w.Addrs)
 	table := slices.Concat(addrs, layout.AsBytes(w.Keys))
-	memory, err := w.c.device.Alloc(len(table))
-	if err != nil {
+	if w.table, err = w.c.allocPrivate(&w.memory, len(table)); err != nil {
 		return err
 	}
-	w.memory.add(memory)
-	w.table = block{span: memory.Span}
 	w.View = layout.Window{Addrs: w.table.addr(), Keys: w.table.addr() + uint64(len(addrs)), Bytes: uint64(w.Len)}
 	return w.table.write(0, table)
 }

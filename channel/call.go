@@ -156,7 +156,7 @@ func (m *mail) announce(ctx context.Context, mine *layout.Fingerprint) error {
 	}
 	box, remote := m.state.Ring+m.boxOffset(), m.state.PeerRing+m.boxOffset()
 	layout.At[layout.Mailbox](box).Fingerprint = *mine
-	if m.queue == nil {
+	if m.mapped() {
 		layout.Counter(box + layout.FingerprintBytes).Store(m.state.Slot + layout.Mailboxes) // The fingerprint before its stamp.
 		return nil
 	}

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/ibgda"
 	"github.com/ibchan/ibchan/internal/layout"
 	"github.com/ibchan/ibchan/internal/wait"
 	"github.com/ibchan/ibchan/proxy"
@@ -34,17 +35,24 @@ type endpoint struct {
 	owner         owner
 	set           *Set
 	peer, channel int
-	queue         *proxy.Queue // nil if the peer is mapped
-	keys          []layout.Keys
+	// Unless the peer is mapped, one of these takes the descriptors.
+	queue    *proxy.Queue
+	direct   *ibgda.Queue
+	assisted bool
+	keys     []layout.Keys
 }
 
 func (e *endpoint) init(s *Set, peer, channel, column int) {
 	link := s.wiring.Links[peer].Load()
 	e.state, e.set, e.peer, e.channel, e.keys = link.Row[column], s, peer, channel, link.Keys
 	if link.Queues != nil {
-		e.queue = link.Queues[column]
+		e.queue, _ = link.Queues[column].(*proxy.Queue)
+		e.direct, _ = link.Queues[column].(*ibgda.Queue)
+		e.assisted = e.direct != nil && e.direct.Assisted()
 	}
 }
+
+func (e *endpoint) mapped() bool { return e.state.Queue == 0 }
 
 func (e *endpoint) errorIn(op string, cause error) *fault.Error {
 	return &fault.Error{Op: op, Rank: e.set.wiring.Rank, Peer: e.peer, Channel: e.channel, Err: cause}
@@ -93,13 +101,17 @@ func (e *endpoint) nic(lane uint32) int { return int(lane % e.state.NICs) }
 // post needs the room that awaitQueue made. It is then refused only by a closed
 // pool, and the next call reports that.
 func (e *endpoint) post(d *proxy.Descriptor) {
-	e.queue.TryPost(d)
+	if e.queue != nil {
+		e.queue.TryPost(d)
+	} else if e.direct.Post(d, e.state.Posted); e.assisted {
+		e.set.wiring.Pool.Wake()
+	}
 	e.state.Posted++
 }
 
 // awaitQueue waits until fewer than limit descriptors are outstanding.
 func (e *endpoint) awaitQueue(ctx context.Context, op string, limit int) error {
-	if e.queue == nil {
+	if e.mapped() {
 		return nil
 	}
 	return e.awaitCached(ctx, op, e.state.Queue, e.state.Posted+1-uint64(limit), &e.state.Completed, layout.AwaitedCompletion)
@@ -123,7 +135,7 @@ func (e *endpoint) awaitCached(ctx context.Context, op string, counter, want uin
 func (e *endpoint) await(ctx context.Context, op string, addr, want uint64, awaited layout.Awaited) error {
 	// About a microsecond of loads, or as much of the NIC's work.
 	spins, w, counter := 2000, e.set.wiring, layout.Counter(addr)
-	if e.queue != nil {
+	if !e.mapped() {
 		spins = 4
 	}
 	var backoff wait.Backoff
@@ -133,8 +145,13 @@ func (e *endpoint) await(ctx context.Context, op string, addr, want uint64, awai
 			if layout.Reached(counter.Load(), want) {
 				return nil
 			}
-			if e.queue != nil {
+			if e.queue != nil || e.assisted {
 				w.Pool.Help()
+			}
+			if e.direct != nil && awaited == layout.AwaitedCompletion {
+				if err := e.direct.Poll(e.state.Posted); err != nil {
+					return e.fail(op, w.Word.Blame(e.peer, err))
+				}
 			}
 		}
 		// Only after another look: a peer may deliver and then leave.

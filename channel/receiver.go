@@ -103,7 +103,7 @@ func (r *Receiver) acquire(ctx context.Context, n int) ([]byte, error) {
 // release hands the slot back to the peer.
 func (r *Receiver) release() {
 	r.state.Slot++
-	if r.queue == nil {
+	if r.mapped() {
 		layout.Counter(r.state.PeerCounter).Store(r.state.Slot) // Reads of the slot before SLOT_FREE.
 		return
 	}

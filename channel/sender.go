@@ -47,7 +47,7 @@ func (s *Sender) acquire(ctx context.Context, n int) ([]byte, error) {
 // release hands the filled slot to the peer.
 func (s *Sender) release(n int) {
 	e := &s.state
-	if s.queue == nil {
+	if s.mapped() {
 		layout.Counter(e.PeerCounter).Store(e.Slot + 1) // The payload before DATA_READY.
 	} else {
 		lane := s.slotLane()
@@ -123,11 +123,20 @@ func (s *Sender) put(ctx context.Context, dst, src Region, signal bool) error {
 	}
 	rank := s.set.wiring.Rank
 	d := proxy.Descriptor{Local: src.addr(rank), Remote: dst.addr(s.peer), Bytes: uint64(src.n)}
-	if s.queue == nil {
+	if s.mapped() {
 		copy(layout.Bytes(d.Remote, dst.n), layout.Bytes(d.Local, src.n))
 	} else {
 		nic, nics := s.nic(s.putLane()), int(s.state.NICs)
 		d.LocalKey, d.RemoteKey = src.window.Keys[rank*nics+nic], dst.window.Keys[s.peer*nics+nic]
+	}
+	for limit := uint64(s.state.MaxPut); limit != 0 && d.Bytes > limit; {
+		piece := d
+		piece.Bytes = limit
+		s.finish(&piece, false)
+		if err := s.makeRoom(ctx, op); err != nil {
+			return err
+		}
+		d.Local, d.Remote, d.Bytes = d.Local+limit, d.Remote+limit, d.Bytes-limit
 	}
 	s.finish(&d, signal)
 	return nil
@@ -150,7 +159,7 @@ func (s *Sender) finish(d *proxy.Descriptor, signal bool) {
 	if signal {
 		e.Signals++
 	}
-	if s.queue == nil {
+	if s.mapped() {
 		// Also without a signal: the store orders the put before a later flush.
 		layout.Counter(e.Signal).Store(e.Signals)
 		return

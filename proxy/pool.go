@@ -125,6 +125,23 @@ func NewPool(cfg Config) (*Pool, error) {
 	return p, nil
 }
 
+// Watch has a worker, picked as by [QueueConfig.Worker], call chore in every pass
+// until the pool is closed. It is for other memory that kernels write to ask for
+// something. chore reports whether it found work, and must not use the pool.
+func (p *Pool) Watch(worker int, chore func() bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed.Load() || chore == nil {
+		return
+	}
+	w := p.workers[uint(worker)%uint(len(p.workers))]
+	w.mu.Lock()
+	w.chores = append(w.chores, chore)
+	w.mu.Unlock()
+	w.start()
+	slow.add(p)
+}
+
 // Wake makes the workers poll as if they had just had work. Call it after
 // launching a kernel that posts. It costs next to nothing if they are awake.
 func (p *Pool) Wake() {

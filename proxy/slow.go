@@ -68,5 +68,5 @@ func (w *worker) overslept() bool {
 		return false
 	}
 	defer w.mu.Unlock()
-	return slices.ContainsFunc(w.consumers, func(c *consumer) bool { return c.kernel && c.fresh() || c.wantsFlush() })
+	return w.doChores() || slices.ContainsFunc(w.consumers, func(c *consumer) bool { return c.kernel && c.fresh() || c.wantsFlush() })
 }

@@ -30,7 +30,8 @@ type worker struct {
 
 	mu          sync.Mutex
 	consumers   []*consumer
-	flushers    []*consumer        // those of them that have a Flush
+	flushers    []*consumer // those of them that have a Flush
+	chores      []func() bool
 	lanes       []*lane            // by the high half of a request's ID
 	batches     [][]ib.WorkRequest // by lane of the queue being served
 	failed      []*consumer        // in this pass
@@ -84,6 +85,7 @@ func (w *worker) pass() (worked bool, failures []*Error) {
 	if w.pool.closed.Load() {
 		return false, nil
 	}
+	worked = w.doChores()
 	for _, c := range w.flushers {
 		if c.wantsFlush() {
 			c.flush()
@@ -121,12 +123,19 @@ func (w *worker) pass() (worked bool, failures []*Error) {
 	return worked, failures
 }
 
+func (w *worker) doChores() (worked bool) {
+	for _, chore := range w.chores {
+		worked = chore() || worked
+	}
+	return worked
+}
+
 // help makes a pass on the caller's goroutine, unless one is under way.
 func (w *worker) help() {
 	if !w.mu.TryLock() {
 		return
 	}
-	if len(w.consumers) == 0 {
+	if len(w.consumers)+len(w.chores) == 0 {
 		w.mu.Unlock()
 		return
 	}

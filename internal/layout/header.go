@@ -23,6 +23,7 @@ func Header() []byte {
 		{"FaultMismatch", uint32(FaultMismatch)},
 		{"FaultRange", uint32(FaultRange)},
 		{"FaultUnlinked", uint32(FaultUnlinked)},
+		{"FaultCompletion", uint32(FaultCompletion)},
 		{"AwaitedData", uint32(AwaitedData)},
 		{"AwaitedSlot", uint32(AwaitedSlot)},
 		{"AwaitedCompletion", uint32(AwaitedCompletion)},
@@ -37,14 +38,14 @@ func Header() []byte {
 		reflect.TypeFor[Comm](), reflect.TypeFor[Endpoint](), reflect.TypeFor[Keys](),
 		reflect.TypeFor[Window](), reflect.TypeFor[QueueHead](), reflect.TypeFor[Descriptor](),
 		reflect.TypeFor[Fingerprint](), reflect.TypeFor[Mailbox](), reflect.TypeFor[State](),
-		reflect.TypeFor[Status](),
+		reflect.TypeFor[Status](), reflect.TypeFor[WorkQueue](),
 	} {
 		fmt.Fprintf(&decls, "\n%s {\n", cType(t))
 		fmt.Fprintf(&checks, "static_assert(sizeof(%s) == %d, \"size\");\n", cType(t), t.Size())
 		for f := range t.Fields() {
 			name, elem, suffix := snake(f.Name), f.Type, ""
 			if f.Name == "_" {
-				name = "padding"
+				name = fmt.Sprint("padding_", f.Offset)
 			}
 			if elem.Kind() == reflect.Array {
 				elem, suffix = elem.Elem(), fmt.Sprintf("[%d]", elem.Len())
@@ -69,7 +70,7 @@ const headerFormat = `// Code generated from internal/layout, which explains eac
 %s#endif
 `
 
-var wordStart = regexp.MustCompile(`([a-z])([A-Z])`)
+var wordStart = regexp.MustCompile(`([a-z]|[A-Z]{2,})([A-Z][a-z]{2}|[A-Z]{3,}$)`)
 
 func snake(name string) string { return strings.ToLower(wordStart.ReplaceAllString(name, "${1}_$2")) }
 

@@ -61,11 +61,15 @@ type Endpoint struct {
 	// Flushes counts a receiver's requests for a flush, which it makes after each
 	// wait if NeedsFlush is set.
 	Flushes uint64
+	// WorkQueues is the address of a WorkQueue for each lane if the owner posts to
+	// the NIC itself. No descriptors then follow the QueueHead.
+	WorkQueues uint64
 	// Lanes is zero until the peer has been linked.
 	Lanes      uint32
 	NICs       uint32
 	NeedsFlush uint32
-	_          [12]byte
+	// MaxPut is the most bytes that one descriptor may write, or zero for no limit.
+	MaxPut uint32
 }
 
 // Keys are one NIC's keys to the memory that joins two ranks.
@@ -153,6 +157,8 @@ type Status struct {
 	Awaited Awaited
 	Peer    int32
 	Channel int32
+	Failure Failure
+	_       [4]byte
 	Mine    Fingerprint
 	Theirs  Fingerprint
 }
@@ -167,6 +173,7 @@ const (
 	FaultMismatch
 	FaultRange
 	FaultUnlinked
+	FaultCompletion
 )
 
 // Awaited is what a wait is for.

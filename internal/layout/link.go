@@ -17,7 +17,9 @@ const (
 // DATA_READY for each lane.
 const (
 	// Probe is a word for the round trip at connect.
-	Probe    = 0
+	Probe = 0
+	// Sink takes the results of the fetch-adds that IBGDA posts.
+	Sink     = 8
 	inbox    = Line
 	outbox   = inbox + Mailboxes*MailboxBytes // where a NIC reads this rank's mail
 	counters = outbox + Mailboxes*MailboxBytes
@@ -68,6 +70,12 @@ func (s Shape) Control(origin uint64) []byte {
 // Column is an endpoint's place in its peer's row. Direction is 0 to send and 1
 // to receive; the mail endpoint is the sender of the channel past the last.
 func Column(channel, direction int) int { return 2*channel + direction }
+
+// ChannelOf returns the channel of a [Column].
+func ChannelOf(column int) int { return column / 2 }
+
+// DirectionOf returns the direction of a [Column].
+func DirectionOf(column int) int { return column % 2 }
 
 // Columns is the number of endpoints in a row.
 func Columns(channels int) int { return Column(channels, 0) + 1 }

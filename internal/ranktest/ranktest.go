@@ -19,6 +19,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/gputest"
+	"github.com/ibchan/ibchan/internal/ibgda"
 	"github.com/ibchan/ibchan/internal/launch"
 )
 
@@ -86,6 +87,9 @@ func (job Job) config(t *testing.T) ibchan.Config {
 	if job.Path.Memory == ibchan.GPUMemory {
 		gputest.Require(t)
 	}
+	if err := ibgda.Check(); err != nil && job.Path.Transport == ibchan.IBGDA {
+		t.Skip("no IBGDA: ", err)
+	}
 	cfg := job.Path.Config(job.Config)
 	if cfg.Timeout == 0 {
 		cfg.Timeout = time.Minute
@@ -115,6 +119,7 @@ func runRank(t *testing.T, job Job, comm *ibchan.Comm, body func(*testing.T, Ran
 			r.job.Cleanup(func() { require.NoError(r.job, r.Stream.Close()) })
 		}
 		body(t, r)
+		job.Path.checkCounters(t, comm)
 	})
 }
 

@@ -30,9 +30,17 @@ type Rank struct {
 type Link struct {
 	// Row and Queues are by [layout.Column]. A mapped peer has no queues or keys.
 	Row    []layout.Endpoint
-	Queues []*proxy.Queue
+	Queues []Queue
 	// Keys is by NIC.
 	Keys []layout.Keys
+}
+
+// A Queue takes an endpoint's descriptors: a *proxy.Queue or an *ibgda.Queue.
+type Queue interface {
+	Addresses() [][]byte
+	Connect(ctx context.Context, remote [][]byte) error
+	Idle() bool
+	String() string
 }
 
 // Window is memory that every rank has registered.

@@ -38,17 +38,16 @@ __device__ inline u64 nanoseconds() {
   return t;
 }
 
-// Waits until the counter reaches want, and leaves its value in seen. What the counter's writer did before
-// raising it is then visible.
-__device__ inline bool await(const Comm& comm, u64 counter, u64 want, u64& seen, Place place, u32 awaited) {
+// Waits until done() is true.
+template <class Done>
+__device__ inline bool await(const Comm& comm, Place place, u32 awaited, Done done) {
   // The host's flags are a microsecond away, so they are read seldom.
   constexpr u32 kPollsPerCheck = 128;
   u64 start = 0;
   u32 fault = 0;
 #pragma unroll 1
   for (u32 polls = 1;; ++polls) {
-    seen = load_acquire(at<u64>(counter));
-    if (reached(seen, want)) return true;
+    if (done()) return true;
     if (fault != 0) break;  // Only after one more poll: a peer may deliver and then leave.
     if (polls % kPollsPerCheck != 0) continue;
 

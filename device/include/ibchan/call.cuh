@@ -16,7 +16,7 @@ class MailCursor : public Cursor {
     if (!await_queue(kBoxes)) return false;
     ibchan_mailbox* box = at<ibchan_mailbox>(e_.ring + box_offset());
     box->fingerprint = mine;
-    if (proxied()) {
+    if (!mapped()) {
       const u64 remote = e_.peer_ring + box_offset();
       const ibchan_keys k = keys(0);
       post({e_.ring + box_offset(), remote, sizeof mine, remote + sizeof mine, kBoxes, k.local_control,

@@ -120,12 +120,24 @@ class Sender : public detail::Held<detail::SendCursor> {
       detail::fail(comm_, IBCHAN_FAULT_RANGE, place_);
       return false;
     }
+    do {
+      const u64 n = cursor_.piece(bytes);
+      bytes -= n;
+      if (!transfer_piece(dst, dst_offset, src, src_offset, n, signal && bytes == 0)) return false;
+      dst_offset += n;
+      src_offset += n;
+    } while (bytes != 0);
+    return true;
+  }
+
+  __device__ bool transfer_piece(const Window& dst, u64 dst_offset, const Window& src, u64 src_offset,
+                                 u64 bytes, bool signal) {
     if (!lead([&] { return cursor_.wait_for_room(); })) return false;
     if (bytes != 0 && detail::at<u64>(dst.addrs)[place_.peer] == 0) {
       detail::fail(comm_, IBCHAN_FAULT_UNLINKED, place_);
       return false;
     }
-    if (bytes != 0 && !cursor_.proxied()) {
+    if (bytes != 0 && cursor_.mapped()) {
       char* mapped = detail::at<char>(detail::at<u64>(dst.addrs)[place_.peer]);
       copy(group_, mapped + dst_offset, data(comm_, src) + src_offset, bytes);
       group_.sync();  // The group's stores before the leader's signal or flush.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ibchan/await.cuh>
+#include <ibchan/ibgda.cuh>
 
 namespace ibchan::detail {
 
@@ -20,7 +21,7 @@ class Cursor {
 
   __device__ void advance() {
     ++e_.slot;
-    e_.posted += proxied();
+    e_.posted += !mapped();
   }
 
   __device__ void save() const {
@@ -54,15 +55,17 @@ class Cursor {
     open({peer, channel}, 2 * channel + direction);
   }
 
-  __device__ bool proxied() const { return e_.queue != 0; }
+  __device__ bool mapped() const { return e_.queue == 0; }
   __device__ u64 slot_offset() const { return u64{modulo(e_.slot, comm_.depth)} * comm_.slot_bytes; }
   __device__ u32 slot_lane() const { return modulo(e_.slot, e_.lanes); }
   __device__ ibchan_keys keys(u32 lane) const { return at<ibchan_keys>(e_.keys)[lane % e_.nics]; }
 
-  // Waits for a counter, unless its value as last seen will do.
+  // Waits until a counter reaches want, unless its value as last seen will do. What the counter's writer did
+  // before raising it is then visible.
   __device__ bool await_cached(u64 counter, u64 want, u64& seen, u32 awaited) {
-    if (ok_ && !reached(seen, want)) ok_ = await(comm_, counter, want, seen, place_, awaited);
-    return ok_;
+    if (!ok_ || reached(seen, want)) return ok_;
+    return ok_ = await(comm_, place_, awaited,
+                       [&] { return reached(seen = load_acquire(at<u64>(counter)), want); });
   }
 
   // Waits for a counter that announces data, and until that data can be read.
@@ -75,19 +78,29 @@ class Cursor {
     store_relaxed(&head->flush_wanted, ++e_.flushes);
     // This waits for the rank's own proxy, which does not leave when the peer does.
     const Place self = {static_cast<int>(comm_.rank), place_.channel};
-    ok_ = await(comm_, reinterpret_cast<u64>(&head->flushed), e_.flushes, seen, self,
-                IBCHAN_AWAITED_COMPLETION);
-    return ok_;
+    return ok_ = await(comm_, self, IBCHAN_AWAITED_COMPLETION,
+                       [&] { return reached(load_acquire(&head->flushed), e_.flushes); });
   }
 
   // Waits until fewer than limit descriptors are outstanding.
   __device__ bool await_queue(u32 limit) {
-    if (!proxied()) return ok_;
-    return await_cached(e_.queue, e_.posted + 1 - limit, e_.completed, IBCHAN_AWAITED_COMPLETION);
+    const u64 want = e_.posted + 1 - limit;
+    if (mapped() || !ok_ || reached(e_.completed, want)) return ok_;
+    return ok_ = await(comm_, place_, IBCHAN_AWAITED_COMPLETION, [&] {
+             e_.completed = e_.work_queues == 0
+                                ? load_acquire(at<u64>(e_.queue))
+                                : poll_nic(e_.work_queues, e_.posted, comm_.state, comm_.status, place_);
+             return reached(e_.completed, want);
+           });
   }
 
   // Publishes descriptor number `posted`, for which there must be room.
-  __device__ void post(const ibchan_descriptor& d) const {
+  __device__ void post(ibchan_descriptor d) const {
+    if (e_.work_queues != 0) {
+      d.stamp = e_.posted + 1;
+      post_to_nic(e_.work_queues, d);
+      return;
+    }
     ibchan_descriptor* entry =
         at<ibchan_descriptor>(e_.queue + sizeof(ibchan_queue_head)) + modulo(e_.posted, comm_.queue_depth);
     // Few, wide stores: each crosses PCIe by itself.
@@ -120,7 +133,7 @@ class SendCursor : public Cursor {
 
   // Hands the filled slot to the peer.
   __device__ void publish(u32 bytes) const {
-    if (!proxied()) {
+    if (mapped()) {
       store_release(at<u64>(e_.peer_counter), e_.slot + 1);  // The payload before DATA_READY.
       return;
     }
@@ -133,11 +146,14 @@ class SendCursor : public Cursor {
   // Waits until a put or a signal can be posted.
   __device__ bool wait_for_room() { return await_queue(comm_.queue_depth); }
 
+  // How many of a put's bytes one descriptor can take.
+  __device__ u64 piece(u64 bytes) const { return e_.max_put == 0 ? bytes : min(bytes, u64{e_.max_put}); }
+
   // Has the NIC write bytes from src to dst, if the peer is not mapped, and then signals if asked to.
   __device__ void put(const Window& dst, u64 dst_offset, const Window& src, u64 src_offset, u64 bytes,
                       bool signal) {
     e_.signals += signal;
-    if (!proxied()) {
+    if (mapped()) {
       if (signal) store_release(at<u64>(e_.signal), e_.signals);  // Earlier puts before the signal.
       return;
     }
@@ -156,11 +172,11 @@ class SendCursor : public Cursor {
 
   // Waits until all that was posted has taken effect.
   __device__ bool flush() {
-    if (!proxied()) fence();  // Stores to the mapped peer before whatever follows the flush.
+    if (mapped()) fence();  // Stores to the mapped peer before whatever follows the flush.
     return await_queue(1);
   }
 
-  using Cursor::proxied;
+  using Cursor::mapped;
 };
 
 class RecvCursor : public Cursor {
@@ -177,7 +193,7 @@ class RecvCursor : public Cursor {
 
   // Hands the slot back to the peer.
   __device__ void publish(u32) const {
-    if (!proxied()) {
+    if (mapped()) {
       store_after_loads(at<u64>(e_.peer_counter), e_.slot + 1);  // Reads of the slot before SLOT_FREE.
       return;
     }

@@ -8,6 +8,7 @@ enum {
   IBCHAN_FAULT_MISMATCH = 3,
   IBCHAN_FAULT_RANGE = 4,
   IBCHAN_FAULT_UNLINKED = 5,
+  IBCHAN_FAULT_COMPLETION = 6,
   IBCHAN_AWAITED_DATA = 1,
   IBCHAN_AWAITED_SLOT = 2,
   IBCHAN_AWAITED_COMPLETION = 3,
@@ -42,10 +43,11 @@ struct ibchan_endpoint {
   unsigned long long signal;
   unsigned long long signals;
   unsigned long long flushes;
+  unsigned long long work_queues;
   unsigned int lanes;
   unsigned int nics;
   unsigned int needs_flush;
-  unsigned char padding[12];
+  unsigned int max_put;
 };
 
 struct ibchan_keys {
@@ -65,7 +67,7 @@ struct ibchan_queue_head {
   unsigned long long completed;
   unsigned long long flush_wanted;
   unsigned long long flushed;
-  unsigned char padding[104];
+  unsigned char padding_24[104];
 };
 
 struct ibchan_descriptor {
@@ -96,7 +98,7 @@ struct ibchan_fingerprint {
 struct ibchan_mailbox {
   struct ibchan_fingerprint fingerprint;
   unsigned long long stamp;
-  unsigned char padding[64];
+  unsigned char padding_64[64];
 };
 
 struct ibchan_state {
@@ -106,13 +108,36 @@ struct ibchan_state {
 
 struct ibchan_status {
   unsigned int failed;
-  unsigned char padding[124];
+  unsigned char padding_4[124];
   unsigned int fault;
   unsigned int awaited;
   int peer;
   int channel;
+  unsigned int failure;
+  unsigned char padding_148[4];
   struct ibchan_fingerprint mine;
   struct ibchan_fingerprint theirs;
+};
+
+struct ibchan_work_queue {
+  unsigned long long wqes;
+  unsigned long long cqes;
+  unsigned long long send_record;
+  unsigned long long doorbell;
+  unsigned long long cq_record;
+  unsigned long long sink;
+  unsigned long long produced;
+  unsigned long long consumed;
+  unsigned int number;
+  unsigned int sink_key;
+  unsigned int wqe_count;
+  unsigned int cqe_count;
+  unsigned long long completed;
+  unsigned long long tickets;
+  unsigned int lanes;
+  unsigned int depth;
+  unsigned int expendable;
+  unsigned char padding_108[20];
 };
 
 // NVRTC has no standard headers; it lays structs out as nvcc does.
@@ -145,10 +170,11 @@ static_assert(offsetof(struct ibchan_endpoint, keys) == 72, "offset");
 static_assert(offsetof(struct ibchan_endpoint, signal) == 80, "offset");
 static_assert(offsetof(struct ibchan_endpoint, signals) == 88, "offset");
 static_assert(offsetof(struct ibchan_endpoint, flushes) == 96, "offset");
-static_assert(offsetof(struct ibchan_endpoint, lanes) == 104, "offset");
-static_assert(offsetof(struct ibchan_endpoint, nics) == 108, "offset");
-static_assert(offsetof(struct ibchan_endpoint, needs_flush) == 112, "offset");
-static_assert(offsetof(struct ibchan_endpoint, padding) == 116, "offset");
+static_assert(offsetof(struct ibchan_endpoint, work_queues) == 104, "offset");
+static_assert(offsetof(struct ibchan_endpoint, lanes) == 112, "offset");
+static_assert(offsetof(struct ibchan_endpoint, nics) == 116, "offset");
+static_assert(offsetof(struct ibchan_endpoint, needs_flush) == 120, "offset");
+static_assert(offsetof(struct ibchan_endpoint, max_put) == 124, "offset");
 static_assert(sizeof(struct ibchan_keys) == 16, "size");
 static_assert(offsetof(struct ibchan_keys, local_control) == 0, "offset");
 static_assert(offsetof(struct ibchan_keys, remote_control) == 4, "offset");
@@ -162,7 +188,7 @@ static_assert(sizeof(struct ibchan_queue_head) == 128, "size");
 static_assert(offsetof(struct ibchan_queue_head, completed) == 0, "offset");
 static_assert(offsetof(struct ibchan_queue_head, flush_wanted) == 8, "offset");
 static_assert(offsetof(struct ibchan_queue_head, flushed) == 16, "offset");
-static_assert(offsetof(struct ibchan_queue_head, padding) == 24, "offset");
+static_assert(offsetof(struct ibchan_queue_head, padding_24) == 24, "offset");
 static_assert(sizeof(struct ibchan_descriptor) == 64, "size");
 static_assert(offsetof(struct ibchan_descriptor, local) == 0, "offset");
 static_assert(offsetof(struct ibchan_descriptor, remote) == 8, "offset");
@@ -187,17 +213,38 @@ static_assert(offsetof(struct ibchan_fingerprint, registration) == 54, "offset")
 static_assert(sizeof(struct ibchan_mailbox) == 128, "size");
 static_assert(offsetof(struct ibchan_mailbox, fingerprint) == 0, "offset");
 static_assert(offsetof(struct ibchan_mailbox, stamp) == 56, "offset");
-static_assert(offsetof(struct ibchan_mailbox, padding) == 64, "offset");
+static_assert(offsetof(struct ibchan_mailbox, padding_64) == 64, "offset");
 static_assert(sizeof(struct ibchan_state) == 8, "size");
 static_assert(offsetof(struct ibchan_state, failed) == 0, "offset");
 static_assert(offsetof(struct ibchan_state, calls) == 4, "offset");
-static_assert(sizeof(struct ibchan_status) == 256, "size");
+static_assert(sizeof(struct ibchan_status) == 264, "size");
 static_assert(offsetof(struct ibchan_status, failed) == 0, "offset");
-static_assert(offsetof(struct ibchan_status, padding) == 4, "offset");
+static_assert(offsetof(struct ibchan_status, padding_4) == 4, "offset");
 static_assert(offsetof(struct ibchan_status, fault) == 128, "offset");
 static_assert(offsetof(struct ibchan_status, awaited) == 132, "offset");
 static_assert(offsetof(struct ibchan_status, peer) == 136, "offset");
 static_assert(offsetof(struct ibchan_status, channel) == 140, "offset");
-static_assert(offsetof(struct ibchan_status, mine) == 144, "offset");
-static_assert(offsetof(struct ibchan_status, theirs) == 200, "offset");
+static_assert(offsetof(struct ibchan_status, failure) == 144, "offset");
+static_assert(offsetof(struct ibchan_status, padding_148) == 148, "offset");
+static_assert(offsetof(struct ibchan_status, mine) == 152, "offset");
+static_assert(offsetof(struct ibchan_status, theirs) == 208, "offset");
+static_assert(sizeof(struct ibchan_work_queue) == 128, "size");
+static_assert(offsetof(struct ibchan_work_queue, wqes) == 0, "offset");
+static_assert(offsetof(struct ibchan_work_queue, cqes) == 8, "offset");
+static_assert(offsetof(struct ibchan_work_queue, send_record) == 16, "offset");
+static_assert(offsetof(struct ibchan_work_queue, doorbell) == 24, "offset");
+static_assert(offsetof(struct ibchan_work_queue, cq_record) == 32, "offset");
+static_assert(offsetof(struct ibchan_work_queue, sink) == 40, "offset");
+static_assert(offsetof(struct ibchan_work_queue, produced) == 48, "offset");
+static_assert(offsetof(struct ibchan_work_queue, consumed) == 56, "offset");
+static_assert(offsetof(struct ibchan_work_queue, number) == 64, "offset");
+static_assert(offsetof(struct ibchan_work_queue, sink_key) == 68, "offset");
+static_assert(offsetof(struct ibchan_work_queue, wqe_count) == 72, "offset");
+static_assert(offsetof(struct ibchan_work_queue, cqe_count) == 76, "offset");
+static_assert(offsetof(struct ibchan_work_queue, completed) == 80, "offset");
+static_assert(offsetof(struct ibchan_work_queue, tickets) == 88, "offset");
+static_assert(offsetof(struct ibchan_work_queue, lanes) == 96, "offset");
+static_assert(offsetof(struct ibchan_work_queue, depth) == 100, "offset");
+static_assert(offsetof(struct ibchan_work_queue, expendable) == 104, "offset");
+static_assert(offsetof(struct ibchan_work_queue, padding_108) == 108, "offset");
 #endif

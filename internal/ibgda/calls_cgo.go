@@ -1,0 +1,40 @@
+//go:build amd64 || arm64
+
+package ibgda
+
+// #cgo CFLAGS: -Wall -I${SRCDIR}/../../device/include
+// #cgo nocallback ibgda_post
+// #cgo nocallback ibgda_poll
+// #include "calls.h"
+import "C"
+
+import (
+	"unsafe"
+
+	// The headers are that package's, so a change to them rebuilds this one.
+	_ "github.com/ibchan/ibchan/device"
+	"github.com/ibchan/ibchan/internal/layout"
+)
+
+// Check returns nil if this build of the program has IBGDA.
+func Check() error { return nil }
+
+func post(lanes uint64, d *layout.Descriptor, n uint64) {
+	C.ibgda_post(C.ibchan_u64(lanes), *(*C.struct_ibchan_descriptor)(unsafe.Pointer(d)), C.ibchan_u64(n))
+}
+
+func poll(lanes, posted uint64) (completed uint64, _ layout.Failure) {
+	o := C.ibgda_poll(C.ibchan_u64(lanes), C.ibchan_u64(posted))
+	return uint64(o.value), layout.Failure(o.failure)
+}
+
+func search(cqes []byte, record uint32, lane int) (idle bool, _ layout.Failure) {
+	o := C.ibgda_search(C.ibchan_u64(layout.Addr(cqes)), C.ibchan_u32(len(cqes)/entryBytes), C.ibchan_u32(record), C.ibchan_u32(lane))
+	return o.value != 0, layout.Failure(o.failure)
+}
+
+func ring(record, doorbell, value uint64) {
+	C.ibchan_mlx5_ring(C.ibchan_u64(record), C.ibchan_u64(doorbell), C.ibchan_u64(value))
+}
+
+func recordFor(doorbell uint64) uint32 { return uint32(C.ibchan_wqe_record(C.ibchan_u64(doorbell))) }

@@ -1,0 +1,108 @@
+package ibgda
+
+import (
+	_ "embed"
+	"sync/atomic"
+
+	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/layout"
+)
+
+// Post posts descriptor number n, for which there must be room. Like Poll, it is
+// for a goroutine that owns the queue.
+func (q *Queue) Post(d *layout.Descriptor, n uint64) { post(q.cfg.State, d, n) }
+
+// Poll raises the head's Completed if it can, given the number of the next
+// descriptor to be posted.
+func (q *Queue) Poll(posted uint64) error {
+	completed, failure := poll(q.cfg.State, posted)
+	if failure != 0 {
+		return q.Explain(failure)
+	}
+	atomic.StoreUint64(&q.head.Completed, completed)
+	return nil
+}
+
+//go:generate go run ../fatbin/gen kernels/trial.cu
+
+//go:embed kernels/trial.fatbin
+var image []byte
+
+// A Prover sends the first requests of queues as their owners will: from a kernel
+// if it has a GPU, since only that shows that the GPU's doorbells reach the NIC.
+// The zero value is for goroutines.
+type Prover struct {
+	kernel *gpu.Kernel
+	stream gpu.Stream
+}
+
+// NewProver returns a prover for d, which may be nil.
+func NewProver(d *gpu.Device) (p Prover, err error) {
+	if d == nil {
+		return p, nil
+	}
+	module, err := d.Load(image)
+	if err != nil {
+		return p, err
+	}
+	if p.kernel, err = module.Kernel("ibgda_trial"); err != nil {
+		return p, err
+	}
+	p.stream, err = d.NewStream()
+	return p, err
+}
+
+// Close releases the prover's stream.
+func (p Prover) Close() error { return p.stream.Close() }
+
+// trialArgs mirrors Args in kernels/trial.cu.
+type trialArgs struct {
+	descriptor       layout.Descriptor
+	workQueues, head uint64
+	posts            uint64
+}
+
+// Prove posts d as descriptor number n, and waits until it has completed. It calls
+// pause between looks, and gives up on an error from that.
+func (p Prover) Prove(q *Queue, d layout.Descriptor, n uint64, pause func() error) error {
+	d.Stamp = n + 1
+	for first := true; ; first = false {
+		if err := p.drive(q, &d, first, pause); err != nil {
+			return err
+		}
+		done := atomic.LoadUint64(&q.head.Completed) == d.Stamp
+		// Also when done: an expendable queue completes what fails.
+		if _, err := q.Inspect(); done || err != nil {
+			return err
+		}
+		if err := pause(); err != nil {
+			return err
+		}
+	}
+}
+
+// drive posts d if asked to, and polls. The kernel waits for nothing, so it can
+// hold up no call that the NIC's answer depends on.
+func (p Prover) drive(q *Queue, d *layout.Descriptor, posts bool, pause func() error) error {
+	if p.kernel == nil {
+		if posts {
+			q.Post(d, d.Stamp-1)
+		}
+		return q.Poll(d.Stamp)
+	}
+	args := trialArgs{descriptor: *d, workQueues: q.cfg.State, head: layout.Addr(q.cfg.Head)}
+	if posts {
+		args.posts = 1
+	}
+	if err := p.kernel.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: p.stream}, gpu.Arg(&args)); err != nil {
+		return err
+	}
+	for {
+		if done, err := p.stream.Done(); done || err != nil {
+			return err
+		}
+		if err := pause(); err != nil {
+			return err
+		}
+	}
+}

@@ -1,0 +1,94 @@
+package ibgda
+
+import (
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	"github.com/ibchan/ibchan/ib/mlx5"
+	"github.com/ibchan/ibchan/internal/layout"
+)
+
+// Assisted reports whether Tend rings any of the doorbells.
+func (q *Queue) Assisted() bool {
+	return slices.ContainsFunc(q.lanes, func(l *lane) bool { return l.request != 0 })
+}
+
+// Tend does what the owner has asked of the host: it rings doorbells, and counts
+// them, and it flushes. One goroutine at a time may call it.
+func (q *Queue) Tend() (rung int, flushed bool, err error) {
+	for _, l := range q.lanes {
+		if l.request == 0 {
+			continue
+		}
+		if value := layout.Counter(l.request).Load(); value != l.rung {
+			ring(layout.Addr(l.rings.SendRecord), layout.Addr(l.rings.Doorbell), value)
+			l.rung = value
+			rung++
+		}
+	}
+	if q.cfg.Flush == nil {
+		return rung, false, nil
+	}
+	// Read first: the call does not cover a request that is made while it runs.
+	wanted := atomic.LoadUint64(&q.head.FlushWanted)
+	if wanted == q.flushTried {
+		return rung, false, nil
+	}
+	q.flushTried = wanted
+	if err := q.cfg.Flush(); err != nil {
+		return rung, true, fmt.Errorf("flush: %w", err)
+	}
+	atomic.StoreUint64(&q.head.Flushed, wanted)
+	return rung, true, nil
+}
+
+// Idle reports that all requests have completed, or that one has failed.
+func (q *Queue) Idle() bool {
+	idle, err := q.Inspect()
+	return idle || err != nil
+}
+
+// Inspect looks at the completions, without taking any. An owner polls only when
+// it needs room, and so may wait for an answer to a request that has failed.
+func (q *Queue) Inspect() (idle bool, err error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	idle = true
+	for i, l := range q.lanes {
+		if l.failure == 0 {
+			idle = l.inspect(i) && idle
+		}
+		if l.failure != 0 {
+			return false, q.Explain(l.failure)
+		}
+	}
+	return idle, nil
+}
+
+func (l *lane) inspect(index int) (idle bool) {
+	record := layout.At[atomic.Uint32](layout.Addr(l.rings.SendRecord)).Load()
+	if l.request != 0 {
+		if value := layout.Counter(l.request).Load(); value != 0 {
+			record = recordFor(value)
+		}
+	}
+	if record == l.settled {
+		return true
+	}
+	if idle, l.failure = search(l.rings.CQEs, record, index); idle {
+		l.settled = record
+	}
+	return idle
+}
+
+// Explain returns a failure in words, with the ends of its queue pair. The error
+// wraps an [mlx5.Syndrome].
+func (q *Queue) Explain(f layout.Failure) error {
+	var s mlx5.Syndrome
+	s.Code, s.Vendor = f.Syndromes()
+	if lane := f.Lane(); lane >= 0 && lane < len(q.lanes) {
+		return fmt.Errorf("%v: %w", q.lanes[lane].qp, s)
+	}
+	return s
+}

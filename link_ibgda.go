@@ -1,0 +1,106 @@
+package ibchan
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/internal/ibgda"
+	"github.com/ibchan/ibchan/internal/layout"
+)
+
+// ibgdaQueues gives each endpoint of a link queue pairs that its owner drives.
+type ibgdaQueues struct {
+	*nicAttempt
+	queues        []*ibgda.Queue
+	heads, states block
+	// unmapped is why the owner cannot ring, once a doorbell has been refused.
+	unmapped error
+}
+
+func (a *ibgdaQueues) create() (err error) {
+	c, g := a.c, a.c.cfg.Geometry
+	if need, limit := max(g.SlotBytes(), int(layout.FingerprintBytes)), a.n.maxMessage(); need > limit {
+		return fmt.Errorf("a slot takes a message of %d bytes, and the NIC's limit is %d; use a smaller ChannelBytes", need, limit)
+	}
+	if a.heads, err = c.alloc(&a.n.memory, a.columns()*ibgda.HeadBytes(a.shape.Lanes), HostMemory); err != nil {
+		return err
+	}
+	stateBytes := ibgda.StateBytes(a.shape.Lanes, g.QueueDepth)
+	image := make([]byte, a.columns()*stateBytes)
+	if a.states, err = c.allocPrivate(&a.n.memory, len(image)); err != nil {
+		return err
+	}
+	for column := range a.columns() {
+		q, err := a.newQueue(column)
+		if err != nil {
+			return err
+		}
+		copy(image[column*stateBytes:], q.State())
+		a.queues, a.Queues = append(a.queues, q), append(a.Queues, q)
+		if q.Assisted() || a.flush(column) != nil {
+			a.n.tend(q, a.worker(column), a.peer, column)
+		}
+	}
+	return a.states.write(0, image)
+}
+
+func (a *ibgdaQueues) bind(column int, e *layout.Endpoint) {
+	e.Queue, e.WorkQueues = a.heads.part(column, a.columns()).addr(), a.states.part(column, a.columns()).addr()
+	e.MaxPut = uint32(a.n.maxMessage())
+}
+
+func (a *ibgdaQueues) newQueue(column int) (*ibgda.Queue, error) {
+	cfg := ibgda.Config{
+		Sink: a.memory.addr() + layout.Sink, Depth: a.c.cfg.Geometry.QueueDepth, Origin: a.c.cfg.origin,
+		Expendable: isExpendable(column), Flush: a.flush(column),
+		Head: a.heads.part(column, a.columns()).host, State: a.states.part(column, a.columns()).addr(),
+		Map: func(memory []byte) (uint64, error) { return a.n.reach(memory, false) }, MapDoorbell: a.mapDoorbell,
+	}
+	for _, route := range a.n.routes(column) {
+		cfg.Lanes = append(cfg.Lanes, a.n.direct.nics[route.NIC])
+		cfg.SinkKeys = append(cfg.SinkKeys, a.Keys[route.NIC].LocalControl)
+	}
+	return ibgda.NewQueue(cfg)
+}
+
+// mapDoorbell returns zero if a proxy is to ring.
+func (a *ibgdaQueues) mapDoorbell(rings ib.Rings) (addr uint64, _ error) {
+	cfg := &a.c.cfg
+	if cfg.Doorbell == AssistedDoorbell || a.unmapped != nil {
+		return 0, nil
+	}
+	if cfg.refuseDoorbell != nil {
+		a.unmapped = cfg.refuseDoorbell(cfg.Rank)
+	}
+	if a.unmapped == nil {
+		addr, a.unmapped = a.n.reach(rings.Doorbell, !rings.Modelled)
+	}
+	// If a proxy must take part anyway, ibrc is the better tried way to use one.
+	if a.unmapped != nil && (cfg.Doorbell == DirectDoorbell || cfg.Transport != IBGDA) {
+		return 0, fmt.Errorf("map the doorbell: %w", a.unmapped)
+	}
+	return addr, nil
+}
+
+func (a *ibgdaQueues) prove(ctx context.Context) error {
+	for column, q := range a.queues {
+		for i, d := range a.probes(column) {
+			if err := a.n.direct.prover.Prove(q, d, a.c.cfg.origin+uint64(i), a.pacer(ctx, q)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (a *ibgdaQueues) describe(p *Path) {
+	p.Modelled, p.Doorbell = a.n.direct.modelled, DirectDoorbell
+	if slices.ContainsFunc(a.queues, (*ibgda.Queue).Assisted) {
+		p.Doorbell = AssistedDoorbell
+	}
+	if a.unmapped != nil {
+		p.Refused = append(p.Refused, Refusal{What: "direct doorbell", Reason: a.unmapped.Error()})
+	}
+}

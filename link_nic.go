@@ -1,0 +1,206 @@
+package ibchan
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/layout"
+	"github.com/ibchan/ibchan/internal/wait"
+	"github.com/ibchan/ibchan/internal/wiring"
+)
+
+// A nicOffer is what a peer needs in order to write to this rank.
+type nicOffer struct {
+	Addr uint64
+	// Keys is by NIC, with the remote keys set.
+	Keys []layout.Keys
+	// QPs is by column, and then by lane.
+	QPs [][][]byte //nolint:revive // QPs is a plural, not queries per second.
+}
+
+// A nicAttempt is a try at linking one peer through a network.
+type nicAttempt struct {
+	wiring.Link
+	c      *Comm
+	n      *network
+	peer   int
+	shape  layout.Shape
+	queues queues
+	// memory is the control block, the rings and the staging rings.
+	memory       block
+	ours, theirs nicOffer
+}
+
+// queues is the part of an attempt in which the transports differ.
+type queues interface {
+	// create adds a queue to the link for each column, and bind tells an endpoint of its own.
+	create() error
+	bind(column int, e *layout.Endpoint)
+	// prove posts each endpoint's probes, and waits for them.
+	prove(ctx context.Context) error
+	describe(*Path)
+}
+
+// link fills in l, or tells the peer why this rank is unready to.
+func (n *network) link(ctx context.Context, l *link, unready error) error {
+	g := n.c.cfg.Geometry
+	a := &nicAttempt{c: n.c, n: n, peer: l.path.Peer}
+	a.shape = layout.Shape{Channels: g.Channels, ChannelBytes: g.ChannelBytes, Lanes: n.mapping().Lanes()}
+	if a.queues = (&ibrcQueues{nicAttempt: a}); n.transport == IBGDA {
+		a.queues = &ibgdaQueues{nicAttempt: a}
+	}
+	err := unready
+	if err == nil {
+		err = a.prepare()
+	}
+	if a.theirs, err = swap(ctx, n.c, a.peer, a.ours, err); err == nil {
+		err = inStep(ctx, n.c, a.peer, a.connect, a.probe, a.checkProbes)
+	}
+	if err != nil {
+		return fmt.Errorf("to rank %d: %w", a.peer, err)
+	}
+
+	// All that an earlier network left in the path, but why nvl was refused, goes.
+	nvl := slices.DeleteFunc(l.path.Refused, func(r Refusal) bool { return r.What != string(NVL) })
+	l.Link, l.path = a.Link, Path{
+		Peer: a.peer, Transport: n.transport, NIC: n.fabric.Name(), Rings: n.rings, QueuePairs: len(n.allRoutes()),
+		Refused: slices.Concat(nvl, n.refused, n.stepsDown),
+	}
+	for _, nic := range n.nics {
+		l.path.Devices = append(l.path.Devices, nic.Info().Name)
+	}
+	a.queues.describe(&l.path)
+	return nil
+}
+
+func direction(column int) ib.Direction { return ib.Direction(layout.DirectionOf(column)) }
+
+// isExpendable reports whether a column posts only credits. If they fail, what a
+// sender delivered before it closed must stay readable.
+func isExpendable(column int) bool { return direction(column) == ib.Recv }
+
+func (a *nicAttempt) columns() int       { return layout.Columns(a.shape.Channels) }
+func (a *nicAttempt) stagingOffset() int { return a.shape.ControlBytes() + a.shape.RingBytes() }
+
+// worker picks a column's proxy. Fingerprints go with channel 0, whose data they
+// precede.
+func (a *nicAttempt) worker(column int) int { return layout.ChannelOf(column) % a.shape.Channels }
+
+// flush is nil unless a column's owner reads what the NIC wrote, and must have it
+// flushed first.
+func (a *nicAttempt) flush(column int) func() error {
+	if a.n.flush && (direction(column) == ib.Recv || a.n.isMail(column)) {
+		return a.c.device.FlushRDMAWrites
+	}
+	return nil
+}
+
+// prepare allocates and registers the link's memory, and creates its queues.
+func (a *nicAttempt) prepare() (err error) {
+	c := a.c
+	if a.memory, err = c.alloc(&a.n.memory, a.stagingOffset()+a.shape.RingBytes(), a.n.rings); err != nil {
+		return err
+	}
+	if err := a.memory.write(0, a.shape.Control(c.cfg.origin)); err != nil {
+		return err
+	}
+	a.ours.Addr = a.memory.addr()
+	for _, nic := range a.n.nics {
+		// Payloads may land in any order, but counters never.
+		control, err := nic.Register(a.memory.slice(0, a.shape.ControlBytes()).forNIC(), ib.RemoteWrite|ib.RemoteAtomic)
+		if err != nil {
+			return err
+		}
+		ring, err := nic.Register(a.memory.slice(a.shape.ControlBytes(), 2*a.shape.RingBytes()).forNIC(), ib.RemoteWrite|ib.RelaxedOrdering)
+		if err != nil {
+			return err
+		}
+		a.Keys = append(a.Keys, layout.Keys{LocalControl: uint32(control.LocalKey()), LocalRing: uint32(ring.LocalKey())})
+		a.ours.Keys = append(a.ours.Keys, layout.Keys{RemoteControl: uint32(control.RemoteKey()), RemoteRing: uint32(ring.RemoteKey())})
+	}
+
+	if err := a.queues.create(); err != nil {
+		return err
+	}
+	for _, q := range a.Queues {
+		a.ours.QPs = append(a.ours.QPs, q.Addresses())
+	}
+	return nil
+}
+
+func (a *nicAttempt) connect(ctx context.Context) error {
+	if len(a.theirs.Keys) != len(a.Keys) || len(a.theirs.QPs) != len(a.Queues) {
+		return fault.New(ErrMismatch, "this rank has %d NICs and that one has %d", len(a.Keys), len(a.theirs.Keys))
+	}
+	for nic, keys := range a.theirs.Keys {
+		a.Keys[nic].RemoteControl, a.Keys[nic].RemoteRing = keys.RemoteControl, keys.RemoteRing
+	}
+	a.Row = a.shape.Row(a.memory.addr(), a.theirs.Addr, false, a.c.cfg.origin)
+	for column, q := range a.Queues {
+		e := &a.Row[column]
+		a.queues.bind(column, e)
+		// By the time that the link is used, the probes have completed.
+		e.Posted = a.c.cfg.origin + uint64(len(a.n.routes(column)))
+		e.Completed, e.NICs = e.Posted, uint32(len(a.Keys))
+		if a.flush(column) != nil {
+			e.NeedsFlush = 1
+		}
+		if err := q.Connect(ctx, a.theirs.QPs[column]); err != nil {
+			return err
+		}
+	}
+	return a.memory.writeWord(a.stagingOffset(), probeWord(a.c.Rank()))
+}
+
+// probeBytes fits the smallest ring, and is too long for a WQE to carry inline.
+const probeBytes = 32
+
+// probes returns a write and a signal for each queue pair of a column.
+func (a *nicAttempt) probes(column int) (ds []layout.Descriptor) {
+	for lane, route := range a.n.routes(column) {
+		keys := a.Keys[route.NIC]
+		ds = append(ds, layout.Descriptor{
+			Local: a.Row[0].Ring, LocalKey: keys.LocalRing, Remote: a.Row[0].PeerRing, RemoteKey: keys.RemoteRing, Bytes: probeBytes,
+			Signal: a.theirs.Addr + layout.Probe, SignalKey: keys.RemoteControl, Add: 1, Lane: uint32(lane),
+		})
+	}
+	return ds
+}
+
+func (a *nicAttempt) probe(ctx context.Context) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, a.n.probeLimit(), fault.New(ErrTimeout, "no answer in %v", a.n.probeLimit()))
+	defer cancel()
+	if err := a.queues.prove(ctx); err != nil {
+		return fmt.Errorf("the first round trip: %w", err)
+	}
+	return nil
+}
+
+// pacer returns the pause for one wait on q, which fails when the wait must end.
+func (a *nicAttempt) pacer(ctx context.Context, q wiring.Queue) func() error {
+	var backoff wait.Backoff
+	return func() error {
+		if err := cmp.Or(a.c.word.Err(), context.Cause(ctx)); err != nil {
+			return fmt.Errorf("%v: %w", q, err)
+		}
+		a.n.pool.Help()
+		backoff.Pause()
+		return nil
+	}
+}
+
+func (a *nicAttempt) checkProbes(context.Context) error {
+	signals, err := a.memory.readWord(layout.Probe)
+	if err != nil {
+		return err
+	}
+	word, err := a.memory.readWord(a.shape.ControlBytes())
+	if want := len(a.n.allRoutes()); err == nil && (signals != uint64(want) || word != probeWord(a.peer)) {
+		return fmt.Errorf("the peer's probes completed, but %d of %d signals and the word %#x arrived", signals, want, word)
+	}
+	return err
+}

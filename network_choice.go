@@ -1,0 +1,177 @@
+package ibchan
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/ib/tcp"
+	"github.com/ibchan/ibchan/ib/verbs"
+	"github.com/ibchan/ibchan/internal/fabric"
+	"github.com/ibchan/ibchan/proxy"
+)
+
+// trialLimit bounds the first round trips on a path that has an alternative. A
+// fabric that drops packets may take minutes to say so.
+const trialLimit = 20 * time.Second
+
+// chooseNetwork links remote peers through the best kind of NIC, and the best
+// transport on it, that work for the whole job. It opens no NIC if this rank can
+// have no use for one.
+func (c *Comm) chooseNetwork(ctx context.Context, job roster, remote []*link) error {
+	fabrics, transport := c.cfg.candidates(), cmp.Or(c.cfg.Transport, IBGDA)
+	var refused []Refusal
+	for {
+		n := &network{
+			c: c, fabric: fabrics[0], transport: transport, refused: refused,
+			lastFabric: len(fabrics) == 1, probeErrs: make([]atomic.Pointer[proxy.Error], c.Size()),
+		}
+		c.network = n
+		err := n.try(ctx, job, remote)
+		if err == nil {
+			c.wiring.Pool = n.pool
+			return nil
+		}
+		if n.isLastResort() || !isRefused(err) {
+			return fmt.Errorf("%s on %s: %w", cmp.Or(c.cfg.Transport, IBRC), n.fabric.Name(), err)
+		}
+		c.network = nil
+		if err := errors.Join(n.stop(), c.release(n)); err != nil {
+			return err
+		}
+		refusal := Refusal{What: n.fabric.Name(), Reason: err.Error()}
+		if refused = n.refused; n.settled && n.transport == IBGDA {
+			refusal.What = string(IBGDA)
+		} else {
+			fabrics = fabrics[1:]
+		}
+		c.log.Info("not using a path", "path", refusal.What, "reason", err)
+		refused = append(refused, refusal)
+		if n.settled {
+			transport = IBRC // Whether IBGDA will do has been said.
+		}
+	}
+}
+
+// isLastResort reports whether there is nothing to try if n fails.
+func (n *network) isLastResort() bool {
+	return n.lastFabric && (n.c.cfg.Transport != "" || !n.settled || n.transport == IBRC)
+}
+
+func (n *network) probeLimit() time.Duration {
+	if n.isLastResort() {
+		return n.c.cfg.Timeout
+	}
+	return trialLimit
+}
+
+// candidates returns the kinds of NIC to try, best first.
+func (cfg *Config) candidates() []ib.Fabric {
+	if cfg.NIC != nil {
+		return []ib.Fabric{cfg.NIC}
+	}
+	fabrics := []ib.Fabric{verbs.Fabric{}, tcp.Fabric{}}
+	if reason, off := fabric.Disabled(); off {
+		fabrics[0] = disabledFabric{reason: reason}
+	}
+	if cfg.fabrics != nil {
+		fabrics = cfg.fabrics
+	}
+	if cfg.Transport == IBGDA {
+		return fabrics[:1] // Others would need the model.
+	}
+	return fabrics
+}
+
+// A disabledFabric takes verbs' turn, so that all ranks try the same sequence.
+type disabledFabric struct {
+	verbs.Fabric
+	reason string
+}
+
+func (f disabledFabric) Open(context.Context, ib.Host) ([]ib.NIC, error) {
+	return nil, errors.New(f.reason)
+}
+
+// try opens the NICs and links the peers. If that fails on any rank, all get a
+// refusedError.
+func (n *network) try(ctx context.Context, job roster, remote []*link) error {
+	c := n.c
+	var err error
+	// A large job keeps its NICs ready for peers that it links later.
+	if len(remote) > 0 || c.Size() > maxEagerRanks {
+		n.nics, err = n.fabric.Open(ctx, ib.Host{
+			Rank: c.Rank(), Addr: c.mesh.LocalAddr(), Secret: c.mesh.Secret(),
+			LocalRank: c.localRank(job), GPU: c.device, Logger: c.log,
+		})
+	}
+	fewest, err := n.agree(ctx, err)
+	if err != nil || fewest == 0 {
+		return err
+	}
+	if err := n.settleTransport(ctx); err != nil {
+		return err
+	}
+	var unready error
+	if len(n.nics) > 0 {
+		unready = n.start(fewest, job.ranksOnHost(c.Rank()))
+	}
+	if unready == nil && len(remote) > 0 {
+		unready = n.reserve(len(remote))
+	}
+	if err = eachLink(remote, func(l *link) error { return n.link(ctx, l, unready) }); err != nil && !isRefused(err) {
+		return err
+	}
+	_, err = n.agree(ctx, cmp.Or(unready, err))
+	return err
+}
+
+// settleTransport steps down to IBRC, if that is allowed, unless every rank's NICs
+// can serve IBGDA.
+func (n *network) settleTransport(ctx context.Context) error {
+	if n.transport == IBGDA {
+		_, err := n.agree(ctx, n.checkDirect())
+		if err != nil && (n.c.cfg.Transport == IBGDA || !isRefused(err)) {
+			return err
+		}
+		if err != nil {
+			n.transport, n.refused = IBRC, slices.Insert(n.refused, 0, Refusal{What: string(IBGDA), Reason: err.Error()})
+		}
+	}
+	n.settled = true
+	return nil
+}
+
+// agree tells all ranks how a step went here. It returns the fewest NICs of any
+// rank that has some.
+func (n *network) agree(ctx context.Context, cause error) (fewest int, err error) {
+	type outcome struct {
+		NICs  int
+		Error string
+	}
+	mine := outcome{NICs: len(n.nics)}
+	if cause != nil {
+		mine.Error = cause.Error()
+	}
+	all, err := gather(ctx, n.c, mine)
+	if err != nil {
+		return 0, err
+	}
+	if cause != nil {
+		return 0, refusedError{cause}
+	}
+	for rank, o := range all {
+		if o.Error != "" {
+			return 0, refusedError{reported(rank, o.Error)}
+		}
+		if o.NICs > 0 && (fewest == 0 || o.NICs < fewest) {
+			fewest = o.NICs
+		}
+	}
+	return fewest, nil
+}

@@ -1,0 +1,128 @@
+package ibchan
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/ib/mlx5"
+	"github.com/ibchan/ibchan/internal/ibgda"
+	"github.com/ibchan/ibchan/internal/layout"
+)
+
+// direct is what a network has beside its NICs if it serves IBGDA.
+type direct struct {
+	nics     []ib.DirectNIC
+	modelled bool
+	prover   ibgda.Prover
+	// mappings are of the NICs' queues into the GPU.
+	mappings closers
+	assisted atomic.Uint64
+
+	stopWatch chan struct{}
+	watcher   sync.WaitGroup
+}
+
+// checkDirect says why this rank's NICs cannot serve IBGDA.
+func (n *network) checkDirect() error {
+	cfg := &n.c.cfg
+	if len(n.nics) == 0 {
+		return nil
+	}
+	if _, modelled := n.fabric.(*mlx5.Model); modelled && cfg.Transport != IBGDA && !cfg.trustModel {
+		return errors.New("the NIC is a model, which is used only if the transport is asked for by name")
+	}
+	for _, nic := range n.nics {
+		d, ok := nic.(ib.DirectNIC)
+		if !ok {
+			return fmt.Errorf("it needs an mlx5 device (ConnectX), and the NIC is %s", n.fabric.Name())
+		}
+		if err := d.CheckDirect(); err != nil {
+			return err
+		}
+	}
+	return ibgda.Check()
+}
+
+func (n *network) startDirect() (err error) {
+	d := &direct{stopWatch: make(chan struct{})}
+	for _, nic := range n.nics {
+		d.nics = append(d.nics, nic.(ib.DirectNIC))
+	}
+	_, d.modelled = n.fabric.(*mlx5.Model)
+	if d.prover, err = ibgda.NewProver(n.c.device); err != nil {
+		return err
+	}
+	n.direct = d
+	d.watcher.Go(n.watchCompletions)
+	return nil
+}
+
+// reach returns the address at which the owners of channels see a NIC's memory.
+func (n *network) reach(memory []byte, register bool) (uint64, error) {
+	device := n.c.device
+	if device == nil {
+		return layout.Addr(memory), nil
+	}
+	open := device.MapHost
+	if register {
+		open = device.MapIO
+	}
+	m, err := open(memory)
+	if err != nil {
+		return 0, err
+	}
+	n.direct.mappings.add(m)
+	return uint64(m.Ptr()), nil
+}
+
+// tend has a proxy ring q's doorbells and answer its requests for a flush.
+func (n *network) tend(q *ibgda.Queue, worker, peer, column int) {
+	n.pool.Watch(worker, func() bool {
+		rung, flushed, err := q.Tend()
+		if rung > 0 {
+			n.direct.assisted.Add(uint64(rung))
+		}
+		if err != nil {
+			n.failed(peer, layout.ChannelOf(column), err)
+		}
+		return rung > 0 || flushed
+	})
+}
+
+// watchCompletions reports the failures that no owner has come across.
+func (n *network) watchCompletions() {
+	ticker := time.NewTicker(watchEvery)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-n.direct.stopWatch:
+			return
+		case <-ticker.C:
+		}
+		n.c.eachDirectQueue(func(peer, column int, q *ibgda.Queue) {
+			if _, err := q.Inspect(); err != nil && !n.c.word.Left(peer) {
+				n.failed(peer, layout.ChannelOf(column), err)
+			}
+		})
+	}
+}
+
+func (c *Comm) eachDirectQueue(f func(peer, column int, q *ibgda.Queue)) {
+	for peer := range c.wiring.Links {
+		link := c.wiring.Links[peer].Load()
+		for column := 0; link != nil && column < len(link.Queues); column++ {
+			if q, ok := link.Queues[column].(*ibgda.Queue); ok {
+				f(peer, column, q)
+			}
+		}
+	}
+}
+
+func (d *direct) stop() {
+	close(d.stopWatch)
+	d.watcher.Wait()
+}
