@@ -4,6 +4,7 @@ package gpu_test
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"sync"
 	"testing"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/ibchan/ibchan/gpu"
@@ -121,23 +123,25 @@ func TestMappingConcurrently(t *testing.T) {
 		return
 	}
 	b := pages(t, 2)
-	var wg sync.WaitGroup
+	var group errgroup.Group
 	for i := range 16 {
-		wg.Go(func() {
+		group.Go(func() error {
 			d, want, got := all[i%len(all)], b[i*pageBytes/8:][:8], make([]byte, 8)
 			for range 200 {
 				m, err := d.MapHost(want)
-				if !assert.NoError(t, err) {
-					return
+				if err != nil {
+					return err
 				}
 				clear(got)
-				assert.NoError(t, gpu.Span{Device: d, Ptr: m.Ptr(), Len: 8}.Read(got))
+				if err := errors.Join(gpu.Span{Device: d, Ptr: m.Ptr(), Len: 8}.Read(got), m.Close()); err != nil {
+					return err
+				}
 				assert.Equal(t, want, got)
-				assert.NoError(t, m.Close())
 			}
+			return nil
 		})
 	}
-	wg.Wait()
+	require.NoError(t, group.Wait())
 	requireRegistered(t, 0, 0)
 }
 
