@@ -17,7 +17,7 @@ import (
 	"github.com/ibchan/ibchan/ib"
 )
 
-const realHeader = "#include <infiniband/verbs.h>\n"
+const realHeader = "#include <infiniband/verbs.h>\n#include <infiniband/mlx5dv.h>\n"
 
 func TestTypesMatchRDMACore(t *testing.T) {
 	requireHeader(t)
@@ -26,6 +26,8 @@ func TestTypesMatchRDMACore(t *testing.T) {
 	require.Subset(t, facts, []string{
 		"IBV_QP_AV", "sizeof(struct ibv_wc)", "offsetof(struct ibv_qp, qp_num)", "offsetof(struct ibv_send_wr, wr.atomic.rkey)",
 		"offsetof(struct ibv_async_event, element.port_num)", "offsetof(struct ibv_context_ops, post_send)",
+		"MLX5_SND_DBR", "sizeof(struct mlx5dv_qp)", "offsetof(struct mlx5dv_qp, bf.size)", "offsetof(struct mlx5dv_obj, cq.out)",
+		"(offsetof(struct verbs_context, context) - offsetof(struct verbs_context, alloc_td))",
 	})
 	var body strings.Builder
 	for _, fact := range facts {
@@ -33,19 +35,23 @@ func TestTypesMatchRDMACore(t *testing.T) {
 	}
 	want := runC(t, realHeader, body.String())
 	require.Len(t, want, len(facts))
-	assert.Equal(t, want, runC(t, `#include "abi.h"`, body.String()))
+	assert.Equal(t, want, runC(t, `#include "abi_direct.h"`, body.String()))
 }
 
 func TestCallsMatchRDMACore(t *testing.T) {
 	requireHeader(t)
-	body := []string{"VERBS_REQUIRED(SHOW) VERBS_OPTIONAL(SHOW)"}
-	for _, m := range matches(`int \(\*(\w+)\)(\(.*\));`, declarations(t)) {
-		body = append(body, fmt.Sprintf("SAME(%q, *((struct ibv_context_ops*)0)->%[1]s, int %s)", m[1], m[2]))
+	body := []string{"VERBS_REQUIRED(SHOW) VERBS_OPTIONAL(SHOW) MLX5_REQUIRED(SHOW)"}
+	for _, table := range matches(structPattern, declarations(t)) {
+		for _, m := range matches(`  (.*) \(\*(\w+)\)(\(.*\));`, table[3]) {
+			body = append(body, fmt.Sprintf("SAME(%q, *((%s*)0)->%[1]s, %[3]s %s)", m[2], table[2], m[1], m[3]))
+		}
 	}
 	lines := runC(t, realHeader+`#include "symbols.h"
 #define SAME(name, real, ...) printf("%s %d\n", name, __builtin_types_compatible_p(__typeof__(real), __VA_ARGS__));
 #define SHOW(result, name, ...) SAME(#name, name, result(__VA_ARGS__))`, strings.Join(body, "\n"))
-	require.Subset(t, lines, []string{"ibv_create_cq 1", "ibv_reg_dmabuf_mr 1", "poll_cq 1", "req_notify_cq 1", "post_send 1"})
+	require.Subset(t, lines, []string{
+		"ibv_create_cq 1", "ibv_reg_dmabuf_mr 1", "poll_cq 1", "req_notify_cq 1", "post_send 1", "mlx5dv_init_obj 1", "alloc_td 1",
+	})
 	for _, line := range lines {
 		assert.True(t, strings.HasSuffix(line, " 1"), "the signature of %s", line)
 	}
@@ -74,23 +80,29 @@ func requireHeader(t *testing.T) {
 	}
 }
 
-func declarations(t *testing.T) string {
-	header, err := os.ReadFile("abi.h")
-	require.NoError(t, err)
-	return string(header)
+func declarations(t *testing.T) (text string) {
+	for _, name := range []string{"abi.h", "abi_direct.h"} {
+		header, err := os.ReadFile(name)
+		require.NoError(t, err)
+		text += string(header)
+	}
+	return text
 }
+
+// structPattern finds which part of a struct is declared, its name and its members.
+const structPattern = `(?m)^(?:// Only the (start|end).*\n)?(struct \w+) {\n((?s:.*?))\n};`
 
 func matches(pattern, text string) [][]string {
 	return regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1)
 }
 
-// declaredFacts returns a C expression for every constant, size, alignment and offset in abi.h.
+// declaredFacts returns a C expression for every constant, size, alignment and offset that the package declares.
 func declaredFacts(t *testing.T) (facts []string) {
 	header := declarations(t)
-	for _, m := range matches(`(?m)^  (IBV_\w+) =`, header) {
+	for _, m := range matches(`(?m)^  ((?:IBV|MLX5)\w+) =`, header) {
 		facts = append(facts, m[1])
 	}
-	for _, m := range matches(`(?m)^(// Only the start.*\n)?(struct \w+) {\n((?s:.*?))\n};`, header) {
+	for _, m := range matches(structPattern, header) {
 		if m[1] == "" {
 			facts = append(facts, "sizeof("+m[2]+")", "_Alignof("+m[2]+")")
 		}
@@ -104,8 +116,13 @@ func declaredFacts(t *testing.T) (facts []string) {
 				continue
 			}
 			name := matches(`(\w+)(?:\[\d+]|\)\(.*\))?;$`, line)[0][1]
-			if member := strings.Join(append(path, name), "."); !strings.HasPrefix(name, "skip") {
-				facts = append(facts, "offsetof("+m[2]+", "+member+")", "sizeof((("+m[2]+"*)0)->"+member+")")
+			member := strings.Join(append(path, name), ".")
+			switch offset := "offsetof(" + m[2] + ", " + member + ")"; {
+			case strings.HasPrefix(name, "skip"):
+			case m[1] == "end":
+				facts = append(facts, "(offsetof("+m[2]+", context) - "+offset+")")
+			default:
+				facts = append(facts, offset, "sizeof((("+m[2]+"*)0)->"+member+")")
 			}
 			if strings.Contains(line, "}") {
 				path = append(path, name)

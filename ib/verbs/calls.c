@@ -6,18 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "result.h"
+
 // The most requests behind one doorbell.
 enum { CHAIN = 32 };
-
-static int last_error(void) { return errno ? errno : EIO; }
-
-// Providers report failure as an errno, as its negative, or as -1 with errno set.
-static int error_of(int result) { return result == -1 ? last_error() : abs(result); }
 
 const verbs_library* verbs_load(const char* path, char* why, size_t why_size) {
   void* handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   verbs_library* l = handle ? malloc(sizeof *l) : NULL;
-#define VERBS_NEED(result, name, ...) &&(l->name = dlsym(handle, #name))
 #define VERBS_WANT(result, name, ...) l->name = dlsym(handle, #name);
   if (l VERBS_REQUIRED(VERBS_NEED)) {
     VERBS_OPTIONAL(VERBS_WANT)
@@ -124,7 +120,7 @@ int verbs_resize_cq(verbs_device d, struct ibv_cq* cq, int size) {
 int verbs_destroy_cq(verbs_device d, struct ibv_cq* cq) {
   struct ibv_comp_channel* channel = cq->channel;
   int error = error_of(d.library->ibv_destroy_cq(cq));
-  return error ? error : error_of(d.library->ibv_destroy_comp_channel(channel));
+  return error || !channel ? error : error_of(d.library->ibv_destroy_comp_channel(channel));
 }
 
 int verbs_next_notice(verbs_device d, struct ibv_cq* cq) {
@@ -143,18 +139,7 @@ int verbs_poll(struct ibv_cq* cq, struct ibv_wc* completions, int count) {
 
 int verbs_create_qp(verbs_device d, uint32_t id, struct ibv_cq* cq, uint32_t depth, uint32_t max_inline,
                     struct ibv_qp** qp) {
-  struct ibv_qp_init_attr attr = {
-      .qp_context = (void*)(uintptr_t)id,
-      .send_cq = cq,
-      .recv_cq = cq,
-      // Nothing is ever received, but some providers refuse an empty queue.
-      .cap = {.max_send_wr = depth,
-              .max_recv_wr = 1,
-              .max_send_sge = 1,
-              .max_recv_sge = 1,
-              .max_inline_data = max_inline},
-      .qp_type = IBV_QPT_RC,
-  };
+  struct ibv_qp_init_attr attr = {VERBS_QP_ATTRIBUTES(id, cq, depth, max_inline)};
   *qp = d.library->ibv_create_qp(d.pd, &attr);
   return *qp ? 0 : last_error();
 }

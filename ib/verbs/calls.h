@@ -4,8 +4,20 @@
 #include "abi.h"
 #include "symbols.h"
 
-typedef struct {
+// Turn a list of symbols into the members of a library l, and into a condition that finds them in handle.
 #define VERBS_POINTER(result, name, ...) result (*name)(__VA_ARGS__);
+#define VERBS_NEED(result, name, ...) &&(l->name = dlsym(handle, #name))
+
+// How either kind of queue pair is asked for. Nothing is ever received, but some providers refuse an empty
+// queue.
+// clang-format off
+#define VERBS_QP_ATTRIBUTES(id, cq, depth, max_inline)                                     \
+  .qp_context = (void*)(uintptr_t)id, .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC, \
+  .cap = {.max_send_wr = depth, .max_send_sge = 1, .max_inline_data = max_inline,          \
+          .max_recv_wr = 1, .max_recv_sge = 1}
+// clang-format on
+
+typedef struct {
   VERBS_REQUIRED(VERBS_POINTER)
   VERBS_OPTIONAL(VERBS_POINTER)
 } verbs_library;

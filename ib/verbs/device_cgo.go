@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -53,15 +54,27 @@ func load() (library, error) {
 	if l, ok := libraries.Load(path); ok {
 		return l.(library), nil
 	}
-	name := C.CString(path)
-	defer C.free(unsafe.Pointer(name))
-	var why [512]C.char
-	l := library{C.verbs_load(name, &why[0], C.size_t(len(why)))}
-	if l.c == nil {
-		return l, fmt.Errorf("%s (install rdma-core, or set IBCHAN_LIBIBVERBS to the path of libibverbs.so.1)", C.GoString(&why[0]))
+	var l library
+	err := loadWith(path, func(name, why *C.char, size C.size_t) bool {
+		l.c = C.verbs_load(name, why, size)
+		return l.c != nil
+	})
+	if err != nil {
+		return l, fmt.Errorf("%w (install rdma-core, or set IBCHAN_LIBIBVERBS to the path of libibverbs.so.1)", err)
 	}
 	libraries.Store(path, l)
 	return l, nil
+}
+
+// loadWith calls a C function that opens a library, or says why it could not.
+func loadWith(path string, open func(name, why *C.char, size C.size_t) bool) error {
+	name := C.CString(path)
+	defer C.free(unsafe.Pointer(name))
+	var why [512]C.char
+	if !open(name, &why[0], C.size_t(len(why))) {
+		return errors.New(C.GoString(&why[0]))
+	}
+	return nil
 }
 
 func (l library) countDevices() (int, error) {

@@ -65,6 +65,9 @@ func (n *nic) fail(why string) {
 		c.fail()
 		c.mu.Unlock()
 	}
+	for _, q := range n.qps { // The direct ones are on no cq.
+		q.stop()
+	}
 }
 
 // failQueue ends the requests of a completion queue or a queue pair, unless it
@@ -79,11 +82,8 @@ func (n *nic) failQueue(id uint32, why string) {
 		c.collectAll()
 		c.fail()
 	} else if q := n.qps[id]; q != nil {
-		q.history.add(why)
-		q.cq.mu.Lock()
-		defer q.cq.mu.Unlock()
-		q.cq.collectAll()
-		q.halt()
+		q.note(why)
+		q.stop()
 	}
 }
 

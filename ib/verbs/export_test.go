@@ -14,3 +14,10 @@ func SetChoose(tb testing.TB, f func(fabric.Resolved, fabric.Request) ([]fabric.
 	choose = f
 	tb.Cleanup(func() { choose = old })
 }
+
+// SetSysfs replaces the folder in which a device's driver is looked up, until the test ends.
+func SetSysfs(tb testing.TB, dir string) {
+	old := sysfs
+	sysfs = fabric.Sysfs(dir)
+	tb.Cleanup(func() { sysfs = old })
+}

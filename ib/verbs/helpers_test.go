@@ -28,7 +28,7 @@ const patience = time.Minute
 
 func TestMain(m *testing.M) {
 	for _, variable := range os.Environ() {
-		if strings.HasPrefix(variable, "NCCL_IB_") || strings.HasPrefix(variable, "IBCHAN_IB_") {
+		if strings.HasPrefix(variable, "NCCL_IB_") || strings.HasPrefix(variable, "IBCHAN_IB_") || strings.HasPrefix(variable, "MLX5_") {
 			name, _, _ := strings.Cut(variable, "=")
 			_ = os.Unsetenv(name)
 		}
@@ -67,6 +67,15 @@ func openEnd(t *testing.T, f ib.Fabric, host ib.Host) *end {
 func (e *end) qp(depth int) ib.QP {
 	e.t.Helper()
 	qp, err := e.NewQP(e.cq, depth)
+	require.NoError(e.t, err)
+	return qp
+}
+
+func (e *end) direct() ib.DirectNIC { return e.NIC.(ib.DirectNIC) }
+
+func (e *end) directQP(depth int) ib.DirectQP {
+	e.t.Helper()
+	qp, err := e.direct().NewDirectQP(depth)
 	require.NoError(e.t, err)
 	return qp
 }
@@ -116,20 +125,26 @@ func write(dst, src ib.Region, n uint32) ib.WorkRequest {
 	}
 }
 
-var standInLibrary = sync.OnceValues(func() (_ []byte, err error) {
+var (
+	standInVerbs = sync.OnceValues(func() ([]byte, error) { return compile("testdata/standin.c") })
+	standInMLX5  = sync.OnceValues(func() ([]byte, error) { return compile("testdata/standin_mlx5.c") })
+)
+
+// compile returns a shared library.
+func compile(source string) (_ []byte, err error) {
 	dir, err := os.MkdirTemp("", "standin")
 	if err != nil {
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
 	path := filepath.Join(dir, "standin.so")
-	if out, err := exec.Command("cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", path, "testdata/standin.c").CombinedOutput(); err != nil {
+	if out, err := exec.Command("cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", path, source, "-ldl").CombinedOutput(); err != nil {
 		return nil, errors.Join(err, errors.New(string(out)))
 	}
 	return os.ReadFile(path)
-})
+}
 
-// A standIn controls testdata/standin.c, which takes the library's place for a test.
+// A standIn controls the stand-ins of testdata, which take the libraries' places for a test.
 type standIn struct {
 	t    *testing.T
 	dir  string
@@ -138,19 +153,22 @@ type standIn struct {
 
 // newStandIn also checks, when the test ends, that all that was created has been destroyed.
 func newStandIn(t *testing.T) *standIn {
-	library, err := standInLibrary()
-	if errors.Is(err, exec.ErrNotFound) {
-		t.Skipf("needs a C compiler: %v", err)
-	}
-	require.NoError(t, err)
 	s := &standIn{t: t, dir: t.TempDir()}
+	for variable, build := range map[string]func() ([]byte, error){"IBCHAN_LIBIBVERBS": standInVerbs, "IBCHAN_LIBMLX5": standInMLX5} {
+		library, err := build()
+		if errors.Is(err, exec.ErrNotFound) {
+			t.Skipf("needs a C compiler: %v", err)
+		}
+		require.NoError(t, err)
+		require.NoError(t, os.WriteFile(s.path(variable), library, 0o700))
+		t.Setenv(variable, s.path(variable))
+	}
 	require.NoError(t, errors.Join(
-		os.WriteFile(s.path("standin.so"), library, 0o700), os.WriteFile(s.path("log"), nil, 0o600),
-		unix.Mkfifo(s.path("events"), 0o600), unix.Mkfifo(s.path("notices"), 0o600)))
-	t.Setenv("IBCHAN_LIBIBVERBS", s.path("standin.so"))
+		os.WriteFile(s.path("log"), nil, 0o600), unix.Mkfifo(s.path("events"), 0o600), unix.Mkfifo(s.path("notices"), 0o600)))
+	verbs.SetSysfs(t, s.dir)
 	t.Setenv("STANDIN_DIR", s.dir)
 	t.Cleanup(func() {
-		for _, what := range []string{"context", "pd", "mr", "channel", "cq", "qp"} {
+		for _, what := range []string{"context", "pd", "td", "parent", "mr", "channel", "cq", "qp"} {
 			assert.Equal(t, strings.Count(s.log(), "create "+what), strings.Count(s.log(), "destroy "+what), what)
 		}
 	})

@@ -44,12 +44,13 @@ type nic struct {
 	close    func() error
 
 	// mu is held to create, connect or destroy anything, and never on the data path.
-	mu      sync.Mutex
-	refusal error // why nothing more can be created
-	lastID  uint32
-	cqs     map[uint32]*cq
-	qps     map[uint32]*qp
-	inline  int // the most bytes that a new queue pair is asked to inline
+	mu       sync.Mutex
+	refusal  error // why nothing more can be created
+	lastID   uint32
+	cqs      map[uint32]*cq
+	qps      map[uint32]queuePair
+	provider *provider // nil until a direct queue pair is asked for
+	inline   int       // the most bytes that a new queue pair is asked to inline
 }
 
 func openNIC(lib library, port fabric.Choice, settings fabric.Resolved, host ib.Host) (*nic, error) {
@@ -66,7 +67,7 @@ func openNIC(lib library, port fabric.Choice, settings fabric.Resolved, host ib.
 	n := &nic{
 		device: d, port: port, settings: settings, ways: newWays(), inline: maxInline,
 		log: cmp.Or(host.Logger, slog.New(slog.DiscardHandler)).With("nic", port.Name()),
-		cqs: make(map[uint32]*cq), qps: make(map[uint32]*qp),
+		cqs: make(map[uint32]*cq), qps: make(map[uint32]queuePair),
 	}
 	n.close = sync.OnceValue(n.release)
 	if err := n.start(); err != nil {
@@ -125,6 +126,10 @@ func (n *nic) release() error {
 	for _, c := range n.cqs {
 		err = errors.Join(err, c.destroy())
 	}
+	for _, q := range n.qps { // The direct ones are left.
+		err = errors.Join(err, q.destroy())
+	}
+	err = errors.Join(err, n.closeProvider())
 	for _, r := range n.regions.all() {
 		err = errors.Join(err, r.destroy())
 	}

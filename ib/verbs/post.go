@@ -38,7 +38,7 @@ func (q *qp) Post(requests []ib.WorkRequest) error {
 	switch {
 	case q.closed:
 		return net.ErrClosed
-	case !q.connected:
+	case !q.connected.Load():
 		return ib.ErrNotConnected
 	case len(requests) > q.depth-int(q.posted-q.polled):
 		return ib.ErrQueueFull

@@ -192,3 +192,16 @@ func TestRDMACloseUnderTraffic(t *testing.T) {
 		require.NoError(t, errors.Join(a.Close(), b.Close()))
 	}
 }
+
+func TestRDMADirectNeedsMLX5(t *testing.T) {
+	e := openEnd(t, softRoCE(t, "rxe0"), ib.Host{})
+	require.ErrorContains(t, e.direct().CheckDirect(), "rxe0:1: create a direct queue pair: it is not an mlx5 device: software plays it")
+
+	// Passed off as hardware, it meets the real libmlx5, which must load and have every symbol.
+	port := chosen["=rxe0"][0]
+	port.Software = false
+	verbs.SetChoose(t, func(fabric.Resolved, fabric.Request) ([]fabric.Choice, error) { return []fabric.Choice{port}, nil })
+	verbs.SetSysfs(t, t.TempDir())
+	_, err := openEnd(t, verbs.Fabric{}, ib.Host{}).direct().NewDirectQP(1)
+	require.ErrorContains(t, err, `it is not an mlx5 device: "libmlx5.so.1" is not the provider`)
+}

@@ -1,4 +1,4 @@
-// The functions of libibverbs that ibchan calls, each as X(result, name, parameters...).
+// The functions of rdma-core that ibchan calls, each as X(result, name, parameters...).
 #pragma once
 
 #define VERBS_REQUIRED(X)                                                                          \
@@ -30,3 +30,11 @@
 #define VERBS_OPTIONAL(X)                                                                    \
   X(struct ibv_mr*, ibv_reg_mr_iova2, struct ibv_pd*, void*, size_t, uint64_t, unsigned int) \
   X(struct ibv_mr*, ibv_reg_dmabuf_mr, struct ibv_pd*, uint64_t, size_t, uint64_t, int, int)
+
+// Those of libmlx5. Of the two versions of mlx5dv_init_obj, dlsym finds the newer; they differ only in a
+// member that ibchan leaves alone.
+#define MLX5_REQUIRED(X)                                                                \
+  X(bool, mlx5dv_is_supported, struct ibv_device*)                                      \
+  X(struct ibv_qp*, mlx5dv_create_qp, struct ibv_context*, struct ibv_qp_init_attr_ex*, \
+    struct mlx5dv_qp_init_attr*)                                                        \
+  X(int, mlx5dv_init_obj, struct mlx5dv_obj*, uint64_t)

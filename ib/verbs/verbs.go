@@ -3,6 +3,10 @@
 // It opens libibverbs.so.1 at run time, or the library that IBCHAN_LIBIBVERBS
 // names, so building it takes cgo but none of rdma-core's files.
 //
+// Its NICs implement [ib.DirectNIC], which works on mlx5 devices. That opens
+// libmlx5.so.1 on first use, or the library that IBCHAN_LIBMLX5 names, which must
+// be the one that libibverbs has as its provider.
+//
 // Small writes from host memory travel inside their work requests. The NIC
 // copies such a source when it is posted, so it must be ready by then.
 package verbs

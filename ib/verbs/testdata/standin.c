@@ -1,46 +1,16 @@
 // A libibverbs with one device, mlx5_0, which logs what it is asked and completes nothing.
 //
-//   STANDIN_DIR     holds the file log, and the FIFOs events and notices
-//   STANDIN_QUIRKS  words that change what the device does; read at every call
-//
 // An event is two 32-bit words: its type, and a port or the number of a queue in order of creation.
 #include <arpa/inet.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
-#include "../abi.h"
-#include "../symbols.h"
+#include "standin.h"
 
-#define DECLARE(result, name, ...) result name(__VA_ARGS__);
 VERBS_REQUIRED(DECLARE)
 VERBS_OPTIONAL(DECLARE)
 
 enum { MAX_QUEUES = 4096, FIRST_QPN = 100 };
 static void* queues[MAX_QUEUES];
 static uint32_t made, keys;
-
-static bool quirk(const char* word) { return strstr(getenv("STANDIN_QUIRKS") ?: "", word); }
-
-static int open_file(const char* name, int flags) {
-  char path[4096];
-  snprintf(path, sizeof path, "%s/%s", getenv("STANDIN_DIR"), name);
-  return open(path, flags | O_CLOEXEC);
-}
-
-#define LOG(format, ...)                             \
-  do {                                               \
-    int log = open_file("log", O_WRONLY | O_APPEND); \
-    dprintf(log, format "\n", ##__VA_ARGS__);        \
-    close(log);                                      \
-  } while (0)
-
-#define REFUSE(condition, error) \
-  if (condition) return errno = error, NULL
 
 static void* create(const char* what, size_t size) {
   LOG("create %s", what);
@@ -77,15 +47,41 @@ void ibv_free_device_list(struct ibv_device** list) {}
 
 const char* ibv_get_device_name(struct ibv_device* device) { return (const char*)device; }
 
+static struct ibv_pd* new_pd(const char* name) {
+  struct ibv_pd* pd = create(name, sizeof *pd);
+  pd->name = name;
+  return pd;
+}
+
+static struct ibv_td* alloc_td(struct ibv_context* c, struct ibv_td_init_attr* a) {
+  REFUSE(a->comp_mask, EINVAL);
+  REFUSE(quirk("no-td"), EOPNOTSUPP);
+  return create("td", 1);
+}
+
+static int dealloc_td(struct ibv_td* td) { return destroy("td", td); }
+
+static struct ibv_pd* alloc_parent(struct ibv_context* c, struct ibv_parent_domain_init_attr* a) {
+  REFUSE(!a->pd || !a->td || a->comp_mask, EINVAL);
+  REFUSE(quirk("no-parent"), ENOMEM);
+  return new_pd("parent");
+}
+
 struct ibv_context* ibv_open_device(struct ibv_device* device) {
-  struct ibv_context* c = create("context", sizeof *c);
+  struct verbs_context* whole = create("context", sizeof *whole);
+  *whole = (struct verbs_context){
+      .alloc_td = alloc_td, .dealloc_td = dealloc_td, .alloc_parent_domain = alloc_parent};
+  struct ibv_context* c = &whole->context;
+  c->device = device;
   c->ops = (struct ibv_context_ops){.poll_cq = poll_cq, .req_notify_cq = notify, .post_send = post_send};
   c->async_fd = open_file("events", O_RDWR);
   made = 0;
   return c;
 }
 
-int ibv_close_device(struct ibv_context* c) { return close(c->async_fd) ?: destroy("context", c); }
+int ibv_close_device(struct ibv_context* c) {
+  return close(c->async_fd) ?: destroy("context", (char*)c - offsetof(struct verbs_context, context));
+}
 
 int ibv_query_device(struct ibv_context* c, struct ibv_device_attr* a) {
   int atomics = quirk("small") ? 4 : 128;
@@ -120,9 +116,9 @@ int ibv_get_async_event(struct ibv_context* c, struct ibv_async_event* e) {
 
 void ibv_ack_async_event(struct ibv_async_event* e) { LOG("ack %u", e->event_type); }
 
-struct ibv_pd* ibv_alloc_pd(struct ibv_context* c) { return create("pd", 1); }
+struct ibv_pd* ibv_alloc_pd(struct ibv_context* c) { return new_pd("pd"); }
 
-int ibv_dealloc_pd(struct ibv_pd* pd) { return destroy("pd", pd); }
+int ibv_dealloc_pd(struct ibv_pd* pd) { return destroy(pd->name, pd); }
 
 static struct ibv_mr* new_mr(void) {
   struct ibv_mr* mr = create("mr", sizeof *mr);
@@ -164,6 +160,8 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel* c) { return close(c->fd) ?
 
 struct ibv_cq* ibv_create_cq(struct ibv_context* c, int size, void* id, struct ibv_comp_channel* channel,
                              int vector) {
+  REFUSE(quirk("no-cq"), ENOMEM);
+  LOG("ask cq size=%d channel=%d", size, channel != NULL);
   struct ibv_cq* cq = queues[made++] = create("cq", sizeof *cq);
   *cq = (struct ibv_cq){.context = c, .channel = channel, .cq_context = id};
   return cq;
@@ -194,7 +192,19 @@ struct ibv_qp* ibv_create_qp(struct ibv_pd* pd, struct ibv_qp_init_attr* a) {
   return qp;
 }
 
+// Logs every byte but those of the random sequence number.
+static void log_attributes(const struct ibv_qp_attr* a, int mask) {
+  unsigned char bytes[sizeof *a];
+  char hex[2 * sizeof bytes + 1];
+  memcpy(bytes, a, sizeof bytes);
+  memset(bytes + offsetof(struct ibv_qp_attr, sq_psn), 0, sizeof a->sq_psn);
+  for (size_t i = 0; i < sizeof bytes; i++) sprintf(hex + 2 * i, "%02x", bytes[i]);
+  LOG("attributes mask=%#x %s", mask, hex);
+}
+
 int ibv_modify_qp(struct ibv_qp* qp, struct ibv_qp_attr* a, int mask) {
+  if (quirk("bad-modify")) return EPROTO;
+  log_attributes(a, mask);
   const struct ibv_ah_attr* ah = &a->ah_attr;
   char gid[INET6_ADDRSTRLEN];
   inet_ntop(AF_INET6, ah->grh.dgid, gid, sizeof gid);
