@@ -9,12 +9,15 @@ import (
 // acknowledge takes in a completion of the inner NIC, which covers the requests
 // before it too.
 func (q *qp) acknowledge(index uint16, status ib.Status) {
-	wqe := q.retired + uint64(index-uint16(q.retired))
+	wqe := q.unwrap(index)
 	q.acknowledged = wqe + 1
 	if status != ib.Success && (!q.broken || wqe < q.failed) {
 		q.fail(wqe, syndromeOf(status), "failed: "+status.Error())
 	}
 }
+
+// unwrap returns the number of the WQE, not yet retired, that has an index.
+func (q *qp) unwrap(index uint16) uint64 { return q.retired + uint64(index-uint16(q.retired)) }
 
 // retire completes, in order, the WQEs that the inner NIC is done with. If the
 // queue pair is broken, it goes on to those that will never start.

@@ -18,6 +18,7 @@ func (n *nic) run() {
 		backoff wait.Backoff
 		idle    int
 		armed   bool
+		seen    uint64 // doorbells of the whole model
 		wake    = make(chan struct{}, 1)
 	)
 	for {
@@ -25,6 +26,11 @@ func (n *nic) run() {
 		case <-wake:
 			armed = false
 		default:
+		}
+		// A peer in this process may be sending here. While it spins, Go hardly looks
+		// at sockets, so an inner NIC left to work in the background would starve.
+		if doorbells := n.model.doorbells.Load(); doorbells != seen {
+			backoff, armed, seen = wait.Backoff{}, false, doorbells
 		}
 		worked, open := n.pass(!armed)
 		switch idle++; {

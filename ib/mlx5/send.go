@@ -124,7 +124,7 @@ func (q *qp) post(first uint64, requests []ib.WorkRequest) {
 		for wqe := first; wqe < q.started; wqe++ {
 			q.entries[q.slot(wqe)].posted = false
 		}
-		q.fail(first, Syndrome{codeMalformed, vendorFailure}, "failed: "+err.Error())
+		q.fail(q.unwrap(uint16(requests[0].ID)), Syndrome{codeMalformed, vendorFailure}, "failed: "+err.Error())
 	}
 }
 
