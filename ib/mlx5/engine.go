@@ -62,7 +62,7 @@ func (n *nic) pass(poll bool) (worked, open bool) {
 		worked, poll = worked || count > 0, count == len(n.completions)
 	}
 	for _, q := range n.qps {
-		if q.overrun {
+		if q.resting && header(load64(q.rings.Doorbell)) == q.doorbell || q.overrun {
 			continue
 		}
 		before := q.started + q.retired
@@ -70,6 +70,7 @@ func (n *nic) pass(poll bool) (worked, open bool) {
 		q.start()
 		q.retire()
 		worked = worked || q.started+q.retired != before
+		q.resting = q.retired == q.rung && !q.broken
 	}
 	return worked, true
 }

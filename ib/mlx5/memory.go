@@ -11,12 +11,13 @@ import (
 	"github.com/ibchan/ibchan/ib"
 )
 
-// The layout is that of rdma-core's provider.
+// The layout is that of rdma-core's provider, but for doorbells being closer
+// together, which makes many of them much cheaper to watch.
 const (
 	receiveQueueSize = 64 // ahead of the send queue
 	recordStride     = 64
 	firstDoorbell    = 0x800
-	doorbellStride   = 0x200
+	doorbellStride   = 64
 )
 
 // The counters start just short of their wraps, at different places in their rings.

@@ -27,14 +27,15 @@ type qp struct {
 	nic          *nic
 	serial       uint64 // never reused; with a WQE's index, the ID of its inner request
 	inner        ib.QP
-	rings        ib.Rings
 	bounce       []byte // the inline payload of each block
 	bounceRegion ib.Region
+	rings        ib.Rings
 
 	// Guarded by the NIC's lock.
+	doorbell          header // as last seen
+	resting           bool   // has nothing to do until the doorbell changes
 	memory            memory
 	connected, closed bool
-	doorbell          header  // as last seen
 	entries           []entry // for the WQEs from retired to started
 	cqes              uint64  // the number of the next CQE
 
@@ -118,7 +119,7 @@ func (q *qp) connect(ctx context.Context, remote []byte) error {
 		return fmt.Errorf("connect: %w", net.ErrClosed)
 	}
 	q.watch() // The engine may not have seen an early doorbell yet.
-	q.connected = true
+	q.connected, q.resting = true, false
 
 	q.textMu.Lock()
 	defer q.textMu.Unlock()
