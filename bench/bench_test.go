@@ -37,8 +37,22 @@ func small(collective string) Options {
 // outcome's kind, and rank 0's is returned.
 func job(t *testing.T, memory ibchan.Memory, o Options, set func(*runner)) (*Report, error) {
 	t.Helper()
-	comms, err := ibchan.Local(t.Context(), 3, ibchan.Config{Memory: memory, Timeout: 30 * time.Second})
+	return jobOn(t, connect(t, ibchan.Config{Memory: memory}), o, set)
+}
+
+func connect(t *testing.T, cfg ibchan.Config) []*ibchan.Comm {
+	t.Helper()
+	cfg.Timeout = 30 * time.Second
+	comms, err := ibchan.Local(t.Context(), 3, cfg)
 	require.NoError(t, err)
+	for _, comm := range comms {
+		t.Cleanup(func() { assert.NoError(t, comm.Close()) })
+	}
+	return comms
+}
+
+func jobOn(t *testing.T, comms []*ibchan.Comm, o Options, set func(*runner)) (*Report, error) {
+	t.Helper()
 	reports, errs := make([]*Report, len(comms)), make([]error, len(comms))
 	var wg sync.WaitGroup
 	for rank, comm := range comms {
@@ -65,12 +79,13 @@ func onEachMemory(t *testing.T, test func(*testing.T, ibchan.Memory)) {
 }
 
 // output returns what the first call of a shape writes.
-func output(r *runner, s shape) area {
-	if r.windows != nil {
-		return r.windows.area(r.windows.dst, s)
+func output(work workload, s shape) area {
+	if w, ok := work.(*oneSided); ok {
+		return w.area(w.dst, s)
 	}
-	whole, part := r.work.(*blockwise).areas(s, 0)
-	if r.Collective == allGather {
+	b := work.(*blockwise)
+	whole, part := b.areas(s, 0)
+	if b.gather {
 		return whole
 	}
 	return part
@@ -88,6 +103,15 @@ func flipLastBit(a area) error {
 	return last.Write([]byte{b[0] ^ 0x80})
 }
 
+// spoil makes one element of each checked call wrong.
+func spoil(e *entrant) {
+	sound := e.checked
+	e.checked = func(ctx context.Context, s shape, n int) (time.Duration, error) {
+		took, err := sound(ctx, s, n)
+		return took, errors.Join(err, flipLastBit(output(e.work, s)))
+	}
+}
+
 func TestCheckCatchesOneWrongElement(t *testing.T) {
 	onEachMemory(t, func(t *testing.T, memory ibchan.Memory) {
 		for _, collective := range []string{reduceScatter, allGather, put} {
@@ -98,13 +122,7 @@ func TestCheckCatchesOneWrongElement(t *testing.T) {
 				if r.comm.Rank() != 2 {
 					return
 				}
-				r.tamper = func(r *runner) {
-					sound := r.ours
-					r.ours = func(ctx context.Context, s shape, n int) (time.Duration, error) {
-						took, err := sound(ctx, s, n)
-						return took, errors.Join(err, flipLastBit(output(r, s)))
-					}
-				}
+				r.tamper = func(r *runner) { spoil(r.ours) }
 			})
 			require.ErrorIs(t, err, ErrWrong)
 			require.Len(t, report.Rows, 12)
@@ -131,7 +149,7 @@ func TestCheckCatchesUnwrittenOutputs(t *testing.T) {
 			reduceScatter: {elements, elements}, allGather: {3 * elements, 2 * elements}, put: {3 * elements, 0},
 		} {
 			report, err := job(t, memory, small(collective), func(r *runner) {
-				r.checked = idle // The timed calls still write.
+				r.tamper = func(r *runner) { r.ours.checked = idle } // The timed calls still write.
 			})
 			require.ErrorIs(t, err, ErrWrong)
 			row := report.Rows[2]
@@ -163,7 +181,8 @@ func TestPeerIsInterleavedAndChecked(t *testing.T) {
 			}
 		}
 		r.tamper = func(r *runner) {
-			r.ours, r.theirs = scripted("o", r.ours, 90, 2, 4), scripted("t", idle, 10, 1, 50)
+			r.ours.timed = scripted("o", r.ours.timed, 90, 2, 4)
+			r.theirs = &entrant{work: r.ours.work, timed: scripted("t", idle, 10, 1, 50), checked: idle}
 		}
 	})
 	require.ErrorIs(t, err, ErrWrong)
@@ -177,8 +196,8 @@ func TestPeerIsInterleavedAndChecked(t *testing.T) {
 func TestRowsBeforeAFailureAreKept(t *testing.T) {
 	report, err := job(t, ibchan.HostMemory, small(reduceScatter), func(r *runner) {
 		r.tamper = func(r *runner) {
-			sound := r.ours
-			r.ours = func(ctx context.Context, s shape, n int) (time.Duration, error) {
+			sound := r.ours.timed
+			r.ours.timed = func(ctx context.Context, s shape, n int) (time.Duration, error) {
 				if s.bytes == 96<<10 && r.comm.Rank() == 1 {
 					return 0, errors.New("out of luck")
 				}
@@ -213,8 +232,8 @@ func TestProgress(t *testing.T) {
 	var line string
 	_, err := job(t, ibchan.HostMemory, o, func(r *runner) {
 		r.tamper = func(r *runner) {
-			sound := r.ours
-			r.ours = func(ctx context.Context, s shape, n int) (time.Duration, error) {
+			sound := r.ours.timed
+			r.ours.timed = func(ctx context.Context, s shape, n int) (time.Duration, error) {
 				for buf := make([]byte, 200); r.comm.Rank() == 0 && !strings.Contains(line, "row"); {
 					n, _ := lines.Read(buf)
 					if line = string(buf[:n]); strings.Contains(line, "row") {

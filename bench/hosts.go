@@ -26,7 +26,7 @@ type hello struct {
 	Hardware   string
 	Need, Free int
 
-	Transports, NICs, Rings []string
+	Routes, PeerRoutes []route
 }
 
 var processID = rand.Text()
@@ -39,16 +39,10 @@ func (r *runner) hello() (h hello, err error) {
 		r.Collective, r.MinBytes, r.MaxBytes, r.StepBytes, r.StepFactor, r.Warmup, r.Iters, r.Checks, r.Unalign,
 		r.Types, r.Ops, r.Rounds, r.Algorithm, cmp.Or(r.Peer, "none"))
 	h.Process, h.Need = processID, r.need()
-	if r.Peer != "" {
+	if r.Peer == peerNCCL {
 		h.Need += peerBytes
 	}
-	for _, path := range r.comm.Paths() {
-		h.Transports = append(h.Transports, string(path.Transport))
-		if path.Transport != ibchan.NVL {
-			h.NICs, h.Rings = append(h.NICs, path.NIC), append(h.Rings, string(path.Rings))
-		}
-	}
-	h.Transports, h.NICs, h.Rings = distinct(h.Transports), distinct(h.NICs), distinct(h.Rings)
+	h.Routes, h.PeerRoutes = routesOf(r.comm), routesOf(r.PeerComm)
 	if device := r.comm.Device(); device != nil {
 		h.Place, h.Hardware = device.UUID().String(), device.Name()
 		h.Free, err = device.FreeBytes()
@@ -86,14 +80,15 @@ func (r *runner) meet(ctx context.Context) error {
 	if r.comm.Device() != nil {
 		memory = ibchan.GPUMemory
 	}
-	var processes, hardware, transports, nics, rings []string
+	var processes, hardware []string
+	var routes, peerRoutes []route
 	need, sharers, mostSharers := map[string]int{}, map[string]int{}, 0
 	for rank, h := range all {
 		if rank == r.comm.Rank() {
 			r.localRank = sharers[h.Place]
 		}
 		processes, hardware = append(processes, h.Process), append(hardware, h.Hardware)
-		transports, nics, rings = append(transports, h.Transports...), append(nics, h.NICs...), append(rings, h.Rings...)
+		routes, peerRoutes = append(routes, h.Routes...), append(peerRoutes, h.PeerRoutes...)
 		need[h.Place] += h.Need
 		sharers[h.Place]++
 		mostSharers = max(mostSharers, sharers[h.Place])
@@ -104,13 +99,18 @@ func (r *runner) meet(ctx context.Context) error {
 				formatSize(need[h.Place]), memory, rank, formatSize(h.Free))
 		}
 	}
+	path := merge(routes)
 	r.report = &Report{
 		Collective: r.Collective, Ranks: len(all), Processes: len(distinct(processes)),
 		Memory: memory, Hardware: list(hardware), Sharing: mostSharers,
-		Transport: list(transports), NIC: list(nics), Rings: list(rings), Geometry: r.comm.Geometry(),
-		Iters: r.Iters, Rounds: r.Rounds, Rows: []Row{},
+		Transport: path.Transport, NIC: path.NIC, Rings: path.Rings, Doorbell: path.Doorbell, Modelled: path.Modelled,
+		Geometry: r.comm.Geometry(), Iters: r.Iters, Rounds: r.Rounds, Rows: []Row{},
 	}
-	return nil
+	if r.Peer != peerIBRC {
+		return nil
+	}
+	r.report.Peer = peerIBRC
+	return checkPeerRoute(path, merge(peerRoutes))
 }
 
 func distinct(names []string) []string { return slices.Compact(slices.Sorted(slices.Values(names))) }

@@ -1,6 +1,6 @@
 // Package bench measures ibchan over a sweep of sizes and checks every element
-// of its results, alone or beside NCCL. Its options, table and bandwidths are
-// those of nccl-tests.
+// of its results: alone, beside NCCL, or one transport beside another. Its
+// options, table and bandwidths are those of nccl-tests.
 package bench
 
 import (
@@ -31,13 +31,16 @@ const (
 	allGather     = "all_gather"
 	put           = "put"
 	signal        = "signal"
+
+	peerNCCL = "nccl"
+	peerIBRC = "ibrc"
 )
 
 // Collectives returns the names that [Options.Collective] takes.
 func Collectives() []string { return []string{reduceScatter, allGather, put, signal} }
 
 // Options describe a sweep. Start from [Defaults]. All ranks must give the same
-// ones, apart from Timeout and the writers.
+// ones, apart from PeerComm, Timeout and the writers.
 type Options struct {
 	Collective string
 
@@ -56,9 +59,13 @@ type Options struct {
 	Ops       []collectives.Op // for collectives that reduce
 	Algorithm collectives.Algorithm
 
-	// Peer is "nccl" to run that library beside ibchan, or empty.
+	// Peer is "nccl" to run that library beside ibchan, "ibrc" to run that transport
+	// beside IBGDA, or empty.
 	Peer string
-	// Timeout bounds the peer's start and each of its rounds. Zero means 10 minutes.
+	// PeerComm is for the peer "ibrc": this rank's second communicator, connected like
+	// the first but with Transport set to IBRC. The caller closes it.
+	PeerComm *ibchan.Comm
+	// Timeout bounds NCCL's start and each of its rounds. Zero means 10 minutes.
 	Timeout time.Duration
 
 	// Rank 0 writes rows to Table as they finish, and a line to Progress every
@@ -121,10 +128,12 @@ func (o Options) Validate(ranks int) error {
 		return badOptions("the operators %v are none or unknown", o.Ops)
 	case o.Timeout < 0:
 		return badOptions("the timeout, %v, is negative", o.Timeout)
-	case o.Peer != "" && o.Peer != "nccl":
-		return badOptions("unknown peer %q: use nccl", o.Peer)
-	case o.oneSided() && o.Peer != "":
-		return badOptions("%s has no peer to compare with: use %s or %s", o.Collective, reduceScatter, allGather)
+	case o.Peer != "" && o.Peer != peerNCCL && o.Peer != peerIBRC:
+		return badOptions("unknown peer %q: use %s or %s", o.Peer, peerNCCL, peerIBRC)
+	case o.oneSided() && o.Peer == peerNCCL:
+		return badOptions("%s has no peer in NCCL: use %s or %s, or the peer %s", o.Collective, reduceScatter, allGather, peerIBRC)
+	case o.Peer == peerIBRC && ranks < 2:
+		return badOptions("the peer %s needs two ranks or more, not %d", peerIBRC, ranks)
 	case o.oneSided() && o.Algorithm != collectives.Auto:
 		return badOptions("%s has no algorithm to choose", o.Collective)
 	case o.oneSided() && ranks < 2:

@@ -47,6 +47,7 @@ func TestValidate(t *testing.T) {
 		`"mpi": use nccl`:                   func(o *Options) { o.Peer = "mpi" },
 		"put needs two ranks":               func(o *Options) { o.Collective = put },
 		"signal has no peer":                func(o *Options) { o.Collective, o.Peer = signal, "nccl" },
+		"the peer ibrc needs two ranks":     func(o *Options) { o.Peer = "ibrc" },
 		"put has no algorithm":              func(o *Options) { o.Collective, o.Algorithm = put, collectives.Ring },
 	} {
 		o := Defaults(reduceScatter)

@@ -60,8 +60,7 @@ func (r *Report) Plot(w io.Writer, format string) error {
 
 	page := draw.New(canvas)
 	page.FillPolygon(color.White, []vg.Point{{}, {X: width}, {X: width, Y: height}, {Y: height}})
-	page.FillText(times.Title.TextStyle, vg.Point{X: width / 2, Y: height - margin},
-		fmt.Sprintf("%s, %s, %s memory, over %s\n%s", r.Collective, counted(r.Ranks, "rank", "s"), r.Memory, r.path(), r.hardware()))
+	page.FillText(times.Title.TextStyle, vg.Point{X: width / 2, Y: height - margin}, r.title())
 	tiles := draw.Tiles{Rows: 1, Cols: 2, PadTop: 5 * margin, PadBottom: margin, PadLeft: margin, PadRight: 2 * margin, PadX: 3 * margin}
 	for i, p := range []*plot.Plot{times, rates} {
 		p.X.Min, p.X.Max = p.X.Min/1.5, p.X.Max*1.5 // A log axis needs a range even for one size.
@@ -69,6 +68,14 @@ func (r *Report) Plot(w io.Writer, format string) error {
 	}
 	_, err := canvas.WriteTo(w)
 	return err
+}
+
+func (r *Report) title() string {
+	title := fmt.Sprintf("%s, %s, %s memory, over %s\n%s", r.Collective, counted(r.Ranks, "rank", "s"), r.Memory, r.path(), r.hardware())
+	if r.Modelled {
+		title += "; " + modelWarning
+	}
+	return title
 }
 
 func (r *Report) curves() []*curve {
@@ -94,8 +101,12 @@ func (r *Report) curves() []*curve {
 		c.time = append(c.time, plotter.XY{X: float64(row.Bytes), Y: micros})
 		c.bandwidth = append(c.bandwidth, plotter.XY{X: float64(row.Bytes), Y: rate * row.Micros / micros})
 	}
+	ours := "ibchan"
+	if r.Peer == peerIBRC {
+		ours = r.transport()
+	}
 	for _, row := range r.Rows {
-		add("ibchan", false, row, row.Micros)
+		add(ours, false, row, row.Micros)
 		add(r.Peer, true, row, row.PeerMicros)
 	}
 	return curves

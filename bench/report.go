@@ -18,17 +18,23 @@ type Report struct {
 	Hardware   string        `json:"hardware"`
 	// Sharing is the most ranks on one GPU or, with host memory, on one host.
 	Sharing int `json:"sharing"`
-	// Transport, NIC and Rings are each "none", or the names in use joined by "+".
-	Transport string          `json:"transport"`
-	NIC       string          `json:"nic"`
-	Rings     string          `json:"rings"`
-	Geometry  ibchan.Geometry `json:"geometry"`
-	Iters     int             `json:"iters"`
-	Rounds    int             `json:"rounds"`
-	Peer      string          `json:"peer,omitempty"`     // its name and version
-	PeerEnv   []string        `json:"peer_env,omitempty"` // its variables on this rank
-	Rows      []Row           `json:"rows"`
-	Error     string          `json:"error,omitempty"` // why rows are missing
+	// Transport, NIC, Rings and Doorbell are each "none", or the names in use joined by "+".
+	Transport string `json:"transport"`
+	NIC       string `json:"nic"`
+	Rings     string `json:"rings"`
+	Doorbell  string `json:"doorbell"`
+	// Modelled says that software played the mlx5 NIC of IBGDA.
+	Modelled bool            `json:"modelled"`
+	Geometry ibchan.Geometry `json:"geometry"`
+	Iters    int             `json:"iters"`
+	Rounds   int             `json:"rounds"`
+	Peer     string          `json:"peer,omitempty"`     // "ibrc", or NCCL's name and version
+	PeerEnv  []string        `json:"peer_env,omitempty"` // NCCL's variables on this rank
+	// Counters is nil if the sweep ended early. PeerCounters is for the peer "ibrc".
+	Counters     *Counters `json:"counters,omitempty"`
+	PeerCounters *Counters `json:"peer_counters,omitempty"`
+	Rows         []Row     `json:"rows"`
+	Error        string    `json:"error,omitempty"` // why rows are missing
 }
 
 // A Row is one size, type and operator.
@@ -115,5 +121,18 @@ func (r *Report) path() string {
 	} else if strings.Contains(nic, "tcp") {
 		nic += " (software, not RDMA)"
 	}
-	return fmt.Sprintf("%s, NIC %s, rings in %s memory", r.Transport, nic, r.Rings)
+	transport := r.transport()
+	if r.Doorbell != "none" {
+		transport += ", " + r.Doorbell + " doorbell"
+	}
+	return fmt.Sprintf("%s, NIC %s, rings in %s memory", transport, nic, r.Rings)
 }
+
+func (r *Report) transport() string {
+	if r.Modelled {
+		return r.Transport + " (modelled)"
+	}
+	return r.Transport
+}
+
+const modelWarning = "software plays the mlx5 NIC, so these times say nothing of ConnectX"

@@ -16,8 +16,9 @@ import (
 func sampleReport() *Report {
 	r := &Report{
 		Collective: allGather, Ranks: 8, Processes: 8, Memory: ibchan.GPUMemory, Hardware: "Some GPU", Sharing: 8,
-		Transport: "ibrc", NIC: "tcp", Rings: "host", Peer: "NCCL 2.32.3", PeerEnv: []string{"NCCL_A=\x1b1"},
-		Geometry: ibchan.Geometry{Channels: 8, ChannelBytes: 512 << 10, Depth: 4, QPsPerConnection: 1},
+		Transport: "ibrc", NIC: "tcp", Rings: "host", Doorbell: "none", Peer: "NCCL 2.32.3", PeerEnv: []string{"NCCL_A=\x1b1"},
+		Geometry: ibchan.Geometry{Channels: 8, ChannelBytes: 512 << 10, Depth: 4, QPsPerConnection: 1, QueueDepth: 64},
+		Counters: &Counters{Descriptors: 7},
 	}
 	for _, c := range []struct{ bytes, micros, algbw, busbw, peer float64 }{
 		{0, 4, 0, 0, 0.04}, {1 << 20, 100, 10.486, 9.175, 200}, {1 << 31, 123456.7, 17.395, 15.22, 987653.6},
@@ -41,7 +42,7 @@ func TestTable(t *testing.T) {
 # hardware   Some GPU (8 ranks share one GPU)
 # transport  ibrc, NIC tcp (software, not RDMA), rings in host memory
 # algorithm  direct
-# geometry   8 channels of 512 KiB, depth 4, 1 QP a connection
+# geometry   8 channels of 512 KiB, depth 4, 1 QP a connection, queue depth 64
 # sizes      32 MiB to 32 MiB, adding 1 MiB
 # calls      1 to warm up, median of 3 rounds of 20, 1 checked
 # peer       NCCL 2.32.3, 8 blocks a rank; ratio is its time over ours, out of place
@@ -56,8 +57,27 @@ func TestTable(t *testing.T) {
 # Out of bounds values : 0 OK
 # Avg bus bandwidth    : 8.13167
 # Peer time / our time : 4.000 (geometric mean of 2 rows)
+# Posted by all ranks  : 7 descriptors, 0 WQEs, 0 assisted doorbells
 #
 `, table.String())
+}
+
+func TestOnlyTheModelIsCalledModelled(t *testing.T) {
+	for _, modelled := range []bool{true, false} {
+		report := sampleReport()
+		report.Transport, report.NIC, report.Doorbell, report.Modelled, report.Peer = "ibgda", "verbs", "assisted", modelled, "ibrc"
+		var table, plot strings.Builder
+		r := runner{Options: Options{Table: &table}, report: report}
+		r.printHeader()
+		require.NoError(t, report.Plot(&plot, "svg"))
+		for _, text := range []string{table.String(), plot.String()} {
+			assert.Contains(t, text, ", assisted doorbell, NIC verbs")
+			assert.Equal(t, modelled, strings.Contains(text, "ibgda (modelled)"))
+			assert.Equal(t, modelled, strings.Contains(text, "say nothing of ConnectX"))
+		}
+		assert.Contains(t, table.String(), "# peer       ibrc on NIC verbs")
+		assert.Contains(t, plot.String(), "ibrc, float")
+	}
 }
 
 func TestPlot(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/internal/oracle"
 )
 
@@ -28,7 +29,7 @@ func (r *runner) sweep(ctx context.Context) error {
 			if err := r.mem.use(newPattern(typeNames[t], opName, r.comm.Rank(), r.comm.Size())); err != nil {
 				return err
 			}
-			if err := r.work.touch(t); err != nil {
+			if err := r.touch(t); err != nil {
 				return err
 			}
 			for _, size := range sizes {
@@ -47,6 +48,13 @@ func (r *runner) sweep(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+func (r *runner) touch(t ibchan.DataType) error {
+	if err := r.ours.work.touch(t); err != nil || r.theirs == nil || r.theirs.work == r.ours.work {
+		return err
+	}
+	return r.theirs.work.touch(t)
 }
 
 var progressEvery = 5 * time.Second
@@ -77,28 +85,31 @@ func (r *runner) showProgress(status *atomic.Value) (stop func()) {
 // row measures one size. The peer is checked both ways, but timed only out of place.
 func (r *runner) row(ctx context.Context, s shape, op oracle.Op) (Row, error) {
 	row := Row{Bytes: s.bytes, Count: s.bytes / s.typ.Size(), Type: string(typeNames[s.typ]), Op: string(op), Algo: r.algo}
-	sides := []side{r.ours}
+	all := []*entrant{r.ours}
 	if r.theirs != nil {
-		sides = append(sides, r.theirs)
+		all = append(all, r.theirs)
 	}
-	times, wrong, err := r.measure(ctx, s, sides, sides)
+	times, wrong, err := r.measure(ctx, s, all, all)
 	if err != nil {
 		return row, err
 	}
 	row.Result = r.result(s, times[0], wrong[0])
+	if r.theirs != nil {
+		theirs := r.result(s, times[1], wrong[1])
+		row.PeerMicros, row.PeerWrong = theirs.Micros, theirs.Wrong
+	}
 	if r.oneSided() {
 		return row, nil
 	}
 	row.Count /= r.comm.Size()
 	s.inPlace = true
-	inPlaceTimes, inPlaceWrong, err := r.measure(ctx, s, sides[:1], sides)
+	inPlaceTimes, inPlaceWrong, err := r.measure(ctx, s, all[:1], all)
 	if err != nil {
 		return row, err
 	}
 	row.InPlace = new(r.result(s, inPlaceTimes[0], inPlaceWrong[0]))
-	if r.theirs != nil {
-		theirs := r.result(s, times[1], wrong[1]+inPlaceWrong[1])
-		row.PeerMicros, row.PeerWrong = theirs.Micros, theirs.Wrong
+	if row.PeerWrong != nil {
+		*row.PeerWrong += inPlaceWrong[1]
 	}
 	return row, nil
 }
@@ -115,19 +126,16 @@ func (r *runner) result(s shape, micros float64, wrong int) Result {
 	return res
 }
 
-// measure returns the microseconds a call of each timed side, and the wrong
+// measure returns the microseconds a call of each timed entrant, and the wrong
 // elements on all ranks of each checked one. Ours is the first of both.
-func (r *runner) measure(ctx context.Context, s shape, timed, checked []side) (micros []float64, wrong []int, err error) {
+func (r *runner) measure(ctx context.Context, s shape, timed, checked []*entrant) (micros []float64, wrong []int, err error) {
 	if micros, err = r.time(ctx, s, timed); err != nil {
 		return nil, nil, err
 	}
-	if r.checked != nil {
-		checked = []side{r.checked}
-	}
 	wrong = make([]int, len(checked))
-	for i, side := range checked {
+	for i, e := range checked {
 		for check := range r.Checks {
-			n, err := r.check(ctx, s, side, i > 0, i*r.Checks+check)
+			n, err := r.check(ctx, s, e, i > 0, i*r.Checks+check)
 			if err != nil {
 				return nil, nil, err
 			}
@@ -137,9 +145,9 @@ func (r *runner) measure(ctx context.Context, s shape, timed, checked []side) (m
 	return micros, wrong, nil
 }
 
-// time gives the sides their rounds in turn. A round counts as the mean over
-// ranks, and a side as the median of its rounds.
-func (r *runner) time(ctx context.Context, s shape, sides []side) ([]float64, error) {
+// time gives the entrants their rounds in turn. A round counts as the mean over
+// ranks, and an entrant as the median of its rounds.
+func (r *runner) time(ctx context.Context, s shape, entrants []*entrant) ([]float64, error) {
 	ranks := r.comm.Size()
 	if r.Collective == signal {
 		ranks &^= 1
@@ -148,14 +156,14 @@ func (r *runner) time(ctx context.Context, s shape, sides []side) ([]float64, er
 	// calls take. One untimed call of the least size lines them up.
 	least := s
 	least.bytes = r.granule(s.typ)
-	rounds := make([][]float64, len(sides))
+	rounds := make([][]float64, len(entrants))
 	for round := range r.Rounds {
-		for i, side := range sides {
+		for i, e := range entrants {
 			batches := []batch{{s, r.Warmup}, {least, 1}, {s, r.Iters}}
 			if round > 0 || r.Warmup == 0 {
 				batches = batches[1:]
 			}
-			took, err := r.turn(ctx, side, i > 0, batches...)
+			took, err := r.turn(ctx, e.timed, i > 0, batches...)
 			if err != nil {
 				return nil, err
 			}
@@ -166,7 +174,7 @@ func (r *runner) time(ctx context.Context, s shape, sides []side) ([]float64, er
 			rounds[i] = append(rounds[i], float64(max(nanos, 1))/1e3/float64(ranks*r.Iters))
 		}
 	}
-	micros := make([]float64, len(sides))
+	micros := make([]float64, len(entrants))
 	for i, times := range rounds {
 		slices.Sort(times)
 		micros[i] = (times[len(times)/2] + times[(len(times)-1)/2]) / 2
@@ -207,14 +215,14 @@ func (r *runner) turn(ctx context.Context, side side, isPeer bool, batches ...ba
 }
 
 // check makes one call on fresh inputs, and returns its wrong elements on all ranks.
-func (r *runner) check(ctx context.Context, s shape, side side, isPeer bool, check int) (int, error) {
-	if err := r.work.prepare(s, check); err != nil {
+func (r *runner) check(ctx context.Context, s shape, e *entrant, isPeer bool, check int) (int, error) {
+	if err := e.work.prepare(s, check); err != nil {
 		return 0, err
 	}
-	if _, err := r.turn(ctx, side, isPeer, batch{s, 1}); err != nil {
+	if _, err := r.turn(ctx, e.checked, isPeer, batch{s, 1}); err != nil {
 		return 0, err
 	}
-	wrong, err := r.work.verify(s, check)
+	wrong, err := e.work.verify(s, check)
 	if err != nil {
 		return 0, err
 	}

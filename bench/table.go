@@ -27,9 +27,12 @@ func (r *runner) printHeader() {
 	line("ibchan", "%s, %s in %s, %s memory", r.Collective, counted(rep.Ranks, "rank", "s"), counted(rep.Processes, "process", "es"), rep.Memory)
 	line("hardware", "%s", rep.hardware())
 	line("transport", "%s", rep.path())
+	if rep.Modelled {
+		line("modelled", "%s", modelWarning)
+	}
 	line("algorithm", "%s", r.algo)
-	line("geometry", "%s of %s, depth %d, %s a connection",
-		counted(g.Channels, "channel", "s"), formatSize(g.ChannelBytes), g.Depth, counted(g.QPsPerConnection, "QP", "s"))
+	line("geometry", "%s of %s, depth %d, %s a connection, queue depth %d",
+		counted(g.Channels, "channel", "s"), formatSize(g.ChannelBytes), g.Depth, counted(g.QPsPerConnection, "QP", "s"), g.QueueDepth)
 	if r.Collective == signal {
 		line("time", "one round trip")
 	} else {
@@ -41,9 +44,14 @@ func (r *runner) printHeader() {
 		strings.Repeat(fmt.Sprintf(resultColumns, "time", "algbw", "busbw", "#wrong"), 2)
 	units := fmt.Sprintf(caseColumns, "(B)", "(elements)", "", "", "") +
 		strings.Repeat(fmt.Sprintf(resultColumns, "(us)", "(GB/s)", "(GB/s)", ""), 2)
-	if rep.Peer != "" {
-		line("peer", "%s, %s a rank; ratio is its time over ours, out of place", rep.Peer, counted(g.Channels, "block", "s"))
+	const ratio = "ratio is its time over ours, out of place"
+	if rep.Peer == peerIBRC {
+		line("peer", "%s on NIC %s, with the same settings; %s", rep.Peer, rep.NIC, ratio)
+	} else if rep.Peer != "" {
+		line("peer", "%s, %s a rank; %s", rep.Peer, counted(g.Channels, "block", "s"), ratio)
 		line("variables", "%s", cmp.Or(strings.Join(rep.PeerEnv, " "), "none"))
+	}
+	if rep.Peer != "" {
 		groups += fmt.Sprintf("%26s", "peer")
 		names += fmt.Sprintf(peerColumns, "time", "#wrong", "ratio")
 		units += fmt.Sprintf(peerColumns, "(us)", "", "")
@@ -102,5 +110,12 @@ func (r *runner) printFooter() {
 	if mean, rows := r.report.meanRatio(); rows > 0 {
 		fmt.Fprintf(r.Table, "# Peer time / our time : %.3f (geometric mean of %s)\n", mean, counted(rows, "row", "s"))
 	}
+	posted := func(label string, n *Counters) {
+		if n != nil && r.report.NIC != "none" {
+			fmt.Fprintf(r.Table, "# %-20s : %d descriptors, %d WQEs, %d assisted doorbells\n", label, n.Descriptors, n.WQEs, n.AssistedDoorbells)
+		}
+	}
+	posted("Posted by all ranks", r.report.Counters)
+	posted("Posted by the peer", r.report.PeerCounters)
 	fmt.Fprintln(r.Table, "#")
 }

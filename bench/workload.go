@@ -20,6 +20,12 @@ type shape struct {
 // The first call uses the start of the buffers, and each later one moves on.
 type side func(ctx context.Context, s shape, n int) (time.Duration, error)
 
+// An entrant is a library, or a transport, that a sweep measures.
+type entrant struct {
+	work           workload
+	timed, checked side
+}
+
 // A workload is what is measured, with its buffers.
 type workload interface {
 	// touch fills all the buffers, so that timed calls meet ordinary numbers on

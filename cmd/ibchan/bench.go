@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -54,7 +55,8 @@ func (b *benchmark) run(ctx context.Context) error {
 		exit.status = statusUsage
 	}
 	if !b.first() {
-		exit.cause = fmt.Errorf("rank %s: %w", os.Getenv("IBCHAN_RANK"), err)
+		rank := "rank " + os.Getenv("IBCHAN_RANK") + ": "
+		exit.cause = errors.New(rank + strings.TrimPrefix(strings.TrimPrefix(err.Error(), "ibchan: "), rank))
 		if usage && isChild() || errors.Is(err, bench.ErrOptions) || errors.Is(err, bench.ErrWrong) {
 			exit.cause = nil // Rank 0 says the same.
 		}
@@ -88,40 +90,56 @@ func (b *benchmark) measure(ctx context.Context) (*bench.Report, error) {
 	if err := b.prepareProcess(); err != nil {
 		return nil, err
 	}
-	comms, err := b.connect(ctx)
+	comms, err := b.connect(ctx, b.config)
 	if err != nil {
-		return nil, err
+		return nil, b.suggestModel(err)
+	}
+	// No kernel waits until all of these are connected and loaded, and none is
+	// closed until every rank is done.
+	var peers []*ibchan.Comm
+	if b.options.Peer == "ibrc" {
+		if peers, err = b.connect(ctx, b.peerConfig()); err != nil {
+			return nil, closeAll(comms, fmt.Errorf("--vs ibrc: %w", err))
+		}
 	}
 	reports, errs := make([]*bench.Report, len(comms)), make([]error, len(comms))
 	var wg sync.WaitGroup
 	for i, comm := range comms {
-		wg.Go(func() { reports[i], errs[i] = bench.Run(ctx, comm, b.options) })
+		options := b.options
+		if peers != nil {
+			options.PeerComm = peers[i]
+		}
+		wg.Go(func() { reports[i], errs[i] = bench.Run(ctx, comm, options) })
 	}
 	wg.Wait()
+	return reports[0], closeAll(slices.Concat(comms, peers), cmp.Or(errs...))
+}
 
+func (b *benchmark) connect(ctx context.Context, cfg ibchan.Config) ([]*ibchan.Comm, error) {
+	if b.inProcess {
+		return ibchan.Local(ctx, b.size(), cfg)
+	}
+	comm, err := ibchan.Connect(ctx, cfg)
+	return []*ibchan.Comm{comm}, err
+}
+
+// closeAll returns the job's error, or else the first from closing.
+func closeAll(comms []*ibchan.Comm, err error) error {
 	closed := make(chan error, len(comms))
 	for _, comm := range comms {
 		go func() { closed <- comm.Close() }()
 	}
 	var giveUp <-chan time.Time
-	if slices.ContainsFunc(errs, func(err error) bool { return err != nil }) {
+	if err != nil {
 		giveUp = time.After(closeTime)
 	}
 	for range comms {
 		select {
-		case err := <-closed:
-			errs = append(errs, err)
+		case failure := <-closed:
+			err = cmp.Or(err, failure)
 		case <-giveUp:
-			return reports[0], cmp.Or(errs...)
+			return err
 		}
 	}
-	return reports[0], cmp.Or(errs...)
-}
-
-func (b *benchmark) connect(ctx context.Context) ([]*ibchan.Comm, error) {
-	if b.inProcess {
-		return ibchan.Local(ctx, b.size(), b.config)
-	}
-	comm, err := ibchan.Connect(ctx, b.config)
-	return []*ibchan.Comm{comm}, err
+	return err
 }

@@ -51,7 +51,7 @@ func (b *benchmark) prepareProcess() error {
 		c.Memory = ibchan.HostMemory
 		return nil
 	} else if err != nil {
-		return fmt.Errorf("%w: without a GPU, use --memory host and no --vs", err)
+		return fmt.Errorf("%w: without a GPU, use --memory host and no --vs nccl", err)
 	}
 	shared := b.localRanks() > len(devices) || b.localRanks() > 1 && c.GPU != ""
 	if shared && !b.inProcess && !doctor.MPSIsRunning() {
@@ -65,7 +65,7 @@ func (b *benchmark) prepareProcess() error {
 		}
 	}
 	c.Memory = cmp.Or(c.Memory, ibchan.GPUMemory)
-	if b.options.Peer == "" || b.ranks == 0 {
+	if b.options.Peer != "nccl" || b.ranks == 0 {
 		return nil
 	}
 	if shared {
@@ -73,12 +73,13 @@ func (b *benchmark) prepareProcess() error {
 			"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0", "NCCL_NVLS_ENABLE": "0",
 		})
 	}
-	if shared && b.nic != "verbs" { // Both libraries heed this one.
+	if shared && !b.needsVerbs() { // Both libraries heed this one.
 		err = errors.Join(err, setDefaults(map[string]string{"NCCL_IB_DISABLE": "1"}))
 	}
-	if c.Transport == ibchan.IBRC && b.inProcess {
-		fmt.Fprintln(os.Stderr, "ibchan: NCCL uses no network between ranks of one process, so it is not on a path like ibrc")
-	} else if c.Transport == ibchan.IBRC { // NCCL uses its network only between hosts.
+	networked := c.Transport == ibchan.IBRC || c.Transport == ibchan.IBGDA
+	if networked && b.inProcess {
+		fmt.Fprintln(os.Stderr, "ibchan: NCCL uses no network between ranks of one process, so it is not on a path like", c.Transport)
+	} else if networked { // NCCL uses its network only between hosts.
 		err = errors.Join(err, setDefaults(map[string]string{"NCCL_HOSTID": "ibchan-rank-" + os.Getenv("IBCHAN_RANK")}))
 	}
 	return err

@@ -15,9 +15,6 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/bench"
 	"github.com/ibchan/ibchan/collectives"
-	"github.com/ibchan/ibchan/ib/sim"
-	"github.com/ibchan/ibchan/ib/tcp"
-	"github.com/ibchan/ibchan/ib/verbs"
 )
 
 // A benchmark is what the flags of ibchan bench ask for.
@@ -26,6 +23,7 @@ type benchmark struct {
 	config    ibchan.Config
 	ranks     int // to start here; 0 makes this process one rank
 	inProcess bool
+	model     bool
 	json      string
 	plot      string
 
@@ -43,7 +41,8 @@ func benchCommand() *cobra.Command {
 		Long: "Measure and check a collective over a sweep of sizes, as nccl-tests does.\n\nCOLLECTIVE is one of " +
 			strings.Join(bench.Collectives(), ", ") + ".",
 		Example: `  ibchan bench reduce_scatter --ranks 4 -b 1K -e 64M -f 2
-  ibchan bench all_gather --ranks 8 --memory gpu -b 1K -e 2G -f 2 --vs nccl --plot sweep.png`,
+  ibchan bench all_gather --ranks 8 --memory gpu -b 1K -e 2G -f 2 --vs nccl --plot sweep.png
+  ibchan bench put --ranks 2 --transport ibgda --nic sim -b 8 -e 1M -f 8 --vs ibrc`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) != 1 {
 				return fmt.Errorf("name one collective: %s", strings.Join(bench.Collectives(), ", "))
@@ -76,17 +75,20 @@ func benchCommand() *cobra.Command {
 	f.BoolVar(&b.inProcess, "in-process", false, "make the ranks goroutines, not processes")
 	f.Var(choose(&c.Memory, ibchan.HostMemory, ibchan.GPUMemory), "memory", "where the buffers live")
 	f.StringVar(&c.GPU, "gpu", "", "`ordinal` or UUID of the GPU (default: by local rank)")
-	f.Var(choose(&c.Transport, ibchan.NVL, ibchan.IBRC), "transport", "peer-mapped memory, or a NIC behind a proxy")
-	f.Var(choose(&b.nic, "verbs", "tcp", "sim"), "nic", "NIC for ibrc; sim implies --in-process")
-	f.Var(choose(&c.Rings, ibchan.HostMemory, ibchan.GPUMemory), "rings", "where ibrc's rings live")
+	f.Var(choose(&c.Transport, ibchan.NVL, ibchan.IBRC, ibchan.IBGDA), "transport", "peer-mapped memory, a NIC behind a proxy, or an mlx5 NIC without one")
+	f.Var(choose(&b.nic, "verbs", "tcp", "sim"), "nic", "kind of NIC; ibgda is modelled on tcp and sim, and sim implies --in-process")
+	f.BoolVar(&b.model, "model", false, "run ibgda on the model in front of any NIC, verbs included")
+	f.Var(choose(&c.Doorbell, ibchan.DirectDoorbell, ibchan.AssistedDoorbell), "doorbell", "who rings for ibgda: a channel's owner, or a proxy")
+	f.Var(choose(&c.Rings, ibchan.HostMemory, ibchan.GPUMemory), "rings", "where the rings that a NIC fills live")
 	f.StringVar(&b.algo, "algo", "auto", "auto, direct or ring")
 	f.IntVar(&c.Geometry.Channels, "channels", 0, "channels to each peer, and blocks in a kernel (default: the library's)")
 	f.Var((*size)(&c.Geometry.ChannelBytes), "channel-bytes", "size of a channel's ring (default: the library's)")
 	f.IntVar(&c.Geometry.Depth, "depth", 0, "slots in a ring (default: the library's)")
 	f.IntVar(&c.Geometry.QPsPerConnection, "qps", 0, "queue pairs in a connection (default: the library's)")
+	f.IntVar(&c.Geometry.QueueDepth, "queue-depth", 0, "operations that a sender may have outstanding on a NIC (default: the library's)")
 	f.IntVar(&c.Proxies, "proxies", 0, "proxy goroutines a rank (default: the library's)")
 
-	f.StringVar(&o.Peer, "vs", "", "run `nccl` in turns on the same buffers")
+	f.StringVar(&o.Peer, "vs", "", "run a `peer` in turns: nccl, or ibrc beside --transport ibgda")
 	f.StringVarP(&b.json, "output_file", "J", "", "write the report to `FILE.json`")
 	f.StringVar(&b.plot, "plot", "", "draw the sweep in `FILE`.png or FILE.svg")
 	return cmd
@@ -117,18 +119,10 @@ func (b *benchmark) resolve(given func(flag string) bool) (err error) {
 	} else if !given("minbytes") {
 		o.MinBytes = min(o.MinBytes, o.MaxBytes)
 	}
-	switch b.nic {
-	case "verbs":
-		c.NIC = verbs.Fabric{}
-	case "tcp":
-		c.NIC = tcp.Fabric{}
-	case "sim":
-		c.NIC, b.inProcess = sim.New(sim.Config{}), true
+	if err := b.resolvePath(); err != nil {
+		return err
 	}
-	if c.NIC != nil && c.Transport == "" && b.ranks > 0 {
-		c.Transport = ibchan.IBRC // Ranks on one host would otherwise never use the NIC.
-	}
-	needsGPU := o.Peer != "" || c.GPU != "" || c.Rings == ibchan.GPUMemory
+	needsGPU := o.Peer == "nccl" || c.GPU != "" || c.Rings == ibchan.GPUMemory
 	if needsGPU && c.Memory == "" {
 		c.Memory = ibchan.GPUMemory
 	} else if o.Algorithm == collectives.Ring && c.Memory == "" {
@@ -142,7 +136,7 @@ func (b *benchmark) resolve(given func(flag string) bool) (err error) {
 		value int
 	}{
 		{"channels", c.Geometry.Channels}, {"channel-bytes", c.Geometry.ChannelBytes}, {"depth", c.Geometry.Depth},
-		{"qps", c.Geometry.QPsPerConnection}, {"proxies", c.Proxies},
+		{"qps", c.Geometry.QPsPerConnection}, {"queue-depth", c.Geometry.QueueDepth}, {"proxies", c.Proxies},
 	} {
 		if given(flag.name) && flag.value < 1 {
 			return fmt.Errorf("--%s must be 1 or more", flag.name)

@@ -28,6 +28,7 @@ func TestGPUSweeps(t *testing.T) {
 		"goroutines": {"", "--ranks 3 --in-process -u 1", "nvl", "none", 1},
 		"tcp":        {"", "--ranks 3 --in-process --nic tcp", "ibrc", "tcp", 1},
 		"sim":        {"", "--ranks 3 --nic sim --rings gpu", "ibrc", "sim", 1},
+		"ibgda":      {"", "--ranks 3 --transport ibgda --nic sim", "ibgda", "sim", 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if p.processes > 1 {
@@ -35,6 +36,15 @@ func TestGPUSweeps(t *testing.T) {
 			}
 			sweep(t, "gpu", p)
 		})
+	}
+}
+
+func TestGPUBesideIBRC(t *testing.T) {
+	gputest.Require(t)
+	for _, collective := range []string{"put", "signal", "reduce_scatter"} {
+		for _, doorbell := range []string{"direct", "assisted"} {
+			t.Run(collective+"/"+doorbell, func(t *testing.T) { besideIBRC(t, collective, "gpu", "sim", doorbell) })
+		}
 	}
 }
 
@@ -106,6 +116,10 @@ func TestPeerOnStandIns(t *testing.T) {
 	assert.Contains(t, o.stderr, "rank 1 of 2 on ibchan-rank-1: id 42, 4 blocks")
 	assert.Len(t, o.rows()[0], 16)
 	assert.NotNil(t, o.report(t).Rows[0].PeerTime)
+
+	t.Setenv("IBCHAN_LIBIBVERBS", filepath.Join(t.TempDir(), "absent.so"))
+	o = run(t, statusFailed, "bench all_gather --ranks 2 --vs nccl --transport ibgda -e 1K -c 0")
+	assert.Contains(t, o.stderr, "absent.so", "NCCL's variables must not turn verbs off")
 
 	o = run(t, statusFailed, "bench reduce_scatter --vs nccl -e 1K -c 0 -T 1")
 	assert.Contains(t, o.stderr, "NCCL did not finish in 1s")

@@ -82,7 +82,9 @@ type report struct {
 	}
 }
 
-func (o outcome) report(t *testing.T) (r report) {
+func (o outcome) report(t *testing.T) report { return decode[report](t, o) }
+
+func decode[T any](t *testing.T, o outcome) (r T) {
 	t.Helper()
 	text, err := os.ReadFile(filepath.Join(o.dir, "out.json"))
 	require.NoError(t, err)
@@ -136,6 +138,7 @@ func TestSweeps(t *testing.T) {
 		"goroutines": {"", "--ranks 3 --in-process -u 1 --channels 2 --channel-bytes 16K --depth 2", "nvl", "none", 1},
 		"launcher":   {"run -n 3 -- SELF", "--transport ibrc --qps 2 --proxies 2", "ibrc", "tcp", 3},
 		"sim":        {"", "--ranks 3 --nic sim", "ibrc", "sim", 1},
+		"ibgda":      {"", "--ranks 3 --transport ibgda --nic tcp --channels 2", "ibgda", "tcp", 3},
 	} {
 		t.Run(name, func(t *testing.T) { sweep(t, "host", p) })
 	}
@@ -175,35 +178,44 @@ func TestOneRankUncheckedWithAPlot(t *testing.T) {
 func TestBadUsage(t *testing.T) {
 	const bench = "bench all_gather --memory host "
 	for line, want := range map[string]string{
-		"":                                  "bench, doctor or run",
-		"nurse":                             `"nurse": use bench, doctor or run`,
-		"doctor now":                        `"now"`,
-		"run true":                          "give -n a number",
-		"run -n 2":                          "name the program",
-		"run -n 2 ibchan-no-such-program":   "not found",
-		"bench":                             "reduce_scatter, all_gather, put, signal",
-		"bench all_reduce --ranks 2":        "use reduce_scatter, all_gather, put, signal",
-		"bench put":                         "two ranks",
-		bench + "--ranks 0":                 "give --ranks a number",
-		bench + "-b 1X":                     `"1X" is not a size`,
-		bench + "-b 2K -e 1K":               "is above the last",
-		bench + "-d quad":                   "quad",
-		bench + "-o mulsum":                 "mulsum",
-		bench + "--algo tree":               "tree",
-		bench + "--transport ibgda":         "use auto|nvl|ibrc",
-		bench + "--nic efa":                 "use auto|verbs|tcp|sim",
-		bench + "--vs mpi":                  "use nccl",
-		bench + "--vs nccl":                 "need --memory gpu",
-		bench + "-G 1":                      "unknown shorthand flag",
-		bench + "-g 2":                      "--ranks 2 --in-process",
-		bench + "-r 1":                      "-r 1 is not one of",
-		bench + "-T NaN":                    "not a number of seconds",
-		bench + "--channels 0":              "--channels must be 1 or more",
-		bench + "--channel-bytes 100":       "ChannelBytes",
-		bench + "-J out.txt":                "must end in .json",
-		bench + "--plot absent/out.png":     "cannot create a file in absent",
-		bench + "--ranks 2 -b 16384G":       "needs 48 TiB of the host memory",
-		"run -n 2 SELF bench put --nic sim": "cannot span",
+		"":                                 "bench, doctor or run",
+		"nurse":                            `"nurse": use bench, doctor or run`,
+		"doctor now":                       `"now"`,
+		"run true":                         "give -n a number",
+		"run -n 2":                         "name the program",
+		"run -n 2 ibchan-no-such-program":  "not found",
+		"bench":                            "reduce_scatter, all_gather, put, signal",
+		"bench all_reduce --ranks 2":       "use reduce_scatter, all_gather, put, signal",
+		"bench put":                        "two ranks",
+		bench + "--ranks 0":                "give --ranks a number",
+		bench + "-b 1X":                    `"1X" is not a size`,
+		bench + "-b 2K -e 1K":              "is above the last",
+		bench + "-d quad":                  "quad",
+		bench + "-o mulsum":                "mulsum",
+		bench + "--algo tree":              "tree",
+		bench + "--transport efa":          "use auto|nvl|ibrc|ibgda",
+		bench + "--doorbell loud":          "use auto|direct|assisted",
+		bench + "--transport ibrc --model": "are for --transport ibgda, not ibrc",
+		bench + "--transport nvl --doorbell direct": "are for --transport ibgda, not nvl",
+		bench + "--ranks 2 --vs ibrc":               "needs --transport ibgda",
+		bench + "--ranks 2 --nic sim --vs ibrc":     "needs --transport ibgda",
+		bench + "--model --vs ibrc":                 "needs two ranks",
+		bench + "--queue-depth 0":                   "--queue-depth must be 1 or more",
+		bench + "--queue-depth 3":                   "QueueDepth is 3",
+		bench + "--model --queue-depth 4097":        "limit is 4096",
+		bench + "--nic efa":                         "use auto|verbs|tcp|sim",
+		bench + "--vs mpi":                          "use nccl",
+		bench + "--vs nccl":                         "need --memory gpu",
+		bench + "-G 1":                              "unknown shorthand flag",
+		bench + "-g 2":                              "--ranks 2 --in-process",
+		bench + "-r 1":                              "-r 1 is not one of",
+		bench + "-T NaN":                            "not a number of seconds",
+		bench + "--channels 0":                      "--channels must be 1 or more",
+		bench + "--channel-bytes 100":               "ChannelBytes",
+		bench + "-J out.txt":                        "must end in .json",
+		bench + "--plot absent/out.png":             "cannot create a file in absent",
+		bench + "--ranks 2 -b 16384G":               "needs 48 TiB of the host memory",
+		"run -n 2 SELF bench put --nic sim":         "cannot span",
 	} {
 		o := run(t, statusUsage, line)
 		assert.Contains(t, o.stderr, want, line)
