@@ -16,7 +16,9 @@ func doctorCommand() *cobra.Command {
 		Long: `Describe this host's GPUs and NICs, and try each transport between two ranks.
 
 For a transport that does not work it says why, and what to change. That is not
-a failure of the command, whose exit status stays 0.`,
+a failure of the command, whose exit status stays 0.
+
+ibgda has not run on ConnectX hardware: make validate-ibgda checks it on a host that has some.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := separateStreams(); err != nil {

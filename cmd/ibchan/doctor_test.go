@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -19,11 +20,12 @@ func bareHost(t *testing.T) {
 	}
 }
 
-func assertBareReport(t *testing.T, text []byte, why string) {
+func assertBareReport(t *testing.T, text []byte, why string, cgo bool) {
 	t.Helper()
 	var report struct {
-		GPUError    string `json:"gpu_error"`
-		NVLinkError string `json:"nvlink_error"`
+		GPUError    string   `json:"gpu_error"`
+		NVLinkError string   `json:"nvlink_error"`
+		Notes       []string `json:"ibgda_notes"`
 		Transports  []struct {
 			Name, Reason, Remedy string
 			Works                bool
@@ -36,10 +38,17 @@ func assertBareReport(t *testing.T, text []byte, why string) {
 	for _, tr := range report.Transports {
 		works[tr.Name] = tr.Works
 		assert.Equal(t, !tr.Works, tr.Reason != "" && tr.Remedy != "", tr.Name)
+		if strings.HasPrefix(tr.Name, "ibgda") {
+			assert.Equal(t, !cgo, strings.Contains(tr.Reason, "without cgo"), tr.Name)
+		}
 	}
 	assert.Equal(t, map[string]bool{
 		"nvl on host memory": true, "nvl on GPU memory": false, "ibrc on tcp": true, "ibrc on verbs": false, "GPUDirect RDMA": false,
+		"ibgda on host memory, direct doorbell": false, "ibgda on host memory, assisted doorbell": false,
+		"ibgda on GPU memory, direct doorbell": false, "ibgda on GPU memory, assisted doorbell": false,
+		"ibgda modelled on tcp": cgo, "ibgda modelled on sim": cgo,
 	}, works)
+	assert.Regexp(t, "has not run on ConnectX hardware.*make validate-ibgda", strings.Join(report.Notes, " "))
 }
 
 func TestDoctor(t *testing.T) {
@@ -72,7 +81,7 @@ func TestBuildsQuietlyAndStartsWithoutLibraries(t *testing.T) {
 		doctor.Env = append(os.Environ(), "LD_BIND_NOW=1")
 		text, err := doctor.Output()
 		require.NoError(t, err)
-		assertBareReport(t, text, why)
+		assertBareReport(t, text, why, cgo == "1")
 	}
 }
 

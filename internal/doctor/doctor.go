@@ -6,10 +6,12 @@ import (
 	"context"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/ib/verbs"
 	"github.com/ibchan/ibchan/internal/fabric"
 	"github.com/ibchan/ibchan/nvl/nvml"
 )
@@ -36,6 +38,8 @@ type Report struct {
 	SettingsError string          `json:"settings_error,omitempty"`
 
 	Transports []Transport `json:"transports"`
+	// IBGDANotes say what no verdict on IBGDA may be taken for.
+	IBGDANotes []string `json:"ibgda_notes"`
 }
 
 // A GPU is a device that CUDA shows.
@@ -84,14 +88,14 @@ func Examine(ctx context.Context) *Report {
 		r.NVLinkError = err.Error()
 	}
 	r.NVLink = append([]nvml.GPU{}, r.NVLink...)
-	r.tryTransports(ctx)
+	r.tryTransports(ctx, verbs.Fabric{}, r.verbsObstacle())
 	return r
 }
 
 // survey gathers what can be known without trying anything.
 func survey(sys fabric.Sysfs) *Report {
 	r := &Report{
-		GPUs: []GPU{}, Ports: []Port{}, Affinity: []Affinity{}, Settings: []fabric.Source{},
+		GPUs: []GPU{}, Ports: []Port{}, Affinity: []Affinity{}, Settings: []fabric.Source{}, IBGDANotes: slices.Clone(ibgdaNotes),
 		Peermem: sys.ModuleLoaded("nvidia_peermem") || sys.ModuleLoaded("nv_peer_mem"), MPS: MPSIsRunning(),
 	}
 	var limit unix.Rlimit

@@ -23,7 +23,10 @@ import (
 	"github.com/ibchan/ibchan/nvl/nvml"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	_ = os.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32") // a stream for each rank
+	goleak.VerifyTestMain(m)
+}
 
 // textOf returns the report with its columns one space apart.
 func textOf(t *testing.T, r *Report) string {
@@ -175,6 +178,9 @@ func TestRDMATransport(t *testing.T) {
 	}
 	before := Examine(t.Context())
 	assertShows(t, before, "ibrc on verbs works", " (chosen)")
+	if before.Ports[0].Software {
+		assertShows(t, before, "host memory, direct doorbell no: this host has no mlx5 device")
+	}
 	sent := func(r *Report) (packets uint64) {
 		for _, p := range r.Ports {
 			packets += p.Counters["sent_pkts"] + p.Counters["port_xmit_packets"]

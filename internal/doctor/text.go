@@ -29,7 +29,7 @@ func (r *Report) WriteText(w io.Writer) error {
 		write func(*Report)
 	}{
 		{"GPUs", p.gpus}, {"NVLink", p.nvlink}, {"RDMA ports", p.ports}, {"Affinity", p.affinity},
-		{"Host", p.host}, {"Settings", p.settings}, {"Transports", p.transports},
+		{"Host", p.host}, {"Settings", p.settings}, {"Transports", p.transports}, {"IBGDA", p.ibgda},
 	} {
 		if i > 0 {
 			fmt.Fprintln(p)
@@ -172,6 +172,12 @@ func (p page) transports(r *Report) {
 		}
 		p.row(t.Name, either(t.Tried, "failed: ", "no: ")+t.Reason)
 		p.row("", "remedy: "+t.Remedy)
+	}
+}
+
+func (p page) ibgda(r *Report) {
+	for _, note := range r.IBGDANotes {
+		p.row(note)
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/ib/tcp"
 	"github.com/ibchan/ibchan/ib/verbs"
 )
@@ -33,19 +34,25 @@ const (
 	trialTime  = 10 * time.Second
 	trialRanks = 2
 	trialBytes = 64 << 10 // from each rank
+
+	loopbackRemedy = "bring the loopback interface up, and allow TCP on it"
 )
 
 // An obstacle rules a transport out before it is tried. The zero value is none.
 type obstacle struct{ reason, remedy string }
 
-func (r *Report) tryTransports(ctx context.Context) {
-	noGPU, noVerbs := r.gpuObstacle(), r.verbsObstacle()
-	for _, t := range []struct {
-		name      string
-		cfg       ibchan.Config
-		obstacles []obstacle
-		remedy    string // if the trial fails
-	}{
+// A trial names its transport and its NIC, so that no other can pass for them.
+type trial struct {
+	name      string
+	cfg       ibchan.Config
+	obstacles []obstacle
+	remedy    string // if the trial fails
+}
+
+// tryTransports takes hardware for the host's RDMA devices, unless noVerbs rules them out.
+func (r *Report) tryTransports(ctx context.Context, hardware ib.Fabric, noVerbs obstacle) {
+	noGPU := r.gpuObstacle()
+	trials := []trial{
 		{
 			"nvl on host memory", ibchan.Config{Transport: ibchan.NVL}, nil,
 			"allow memfd_create and Unix sockets in this sandbox, or use ibrc",
@@ -54,21 +61,19 @@ func (r *Report) tryTransports(ctx context.Context) {
 			"nvl on GPU memory", ibchan.Config{Transport: ibchan.NVL, Memory: ibchan.GPUMemory}, []obstacle{noGPU},
 			"use GPUs that have peer access and free memory, or use ibrc",
 		},
+		{"ibrc on tcp", ibchan.Config{Transport: ibchan.IBRC, NIC: tcp.Fabric{}}, nil, loopbackRemedy},
 		{
-			"ibrc on tcp", ibchan.Config{Transport: ibchan.IBRC, NIC: tcp.Fabric{}}, nil,
-			"bring the loopback interface up, and allow TCP on it",
-		},
-		{
-			"ibrc on verbs", ibchan.Config{Transport: ibchan.IBRC, NIC: verbs.Fabric{}}, []obstacle{noVerbs},
+			"ibrc on verbs", ibchan.Config{Transport: ibchan.IBRC, NIC: hardware}, []obstacle{noVerbs},
 			"check the locked-memory limit (ulimit -l), and choose ports that reach each other with IBCHAN_IB_HCA",
 		},
 		{
 			"GPUDirect RDMA",
-			ibchan.Config{Transport: ibchan.IBRC, NIC: verbs.Fabric{}, Memory: ibchan.GPUMemory, Rings: ibchan.GPUMemory},
+			ibchan.Config{Transport: ibchan.IBRC, NIC: hardware, Memory: ibchan.GPUMemory, Rings: ibchan.GPUMemory},
 			[]obstacle{noGPU, noVerbs},
 			"use NVIDIA's open kernel modules for dma-buf, or modprobe nvidia_peermem; until then rings stay in host memory",
 		},
-	} {
+	}
+	for _, t := range append(trials, r.ibgdaTrials(hardware, noVerbs)...) {
 		result := Transport{Name: t.name}
 		if i := slices.IndexFunc(t.obstacles, func(o obstacle) bool { return o.reason != "" }); i >= 0 {
 			result.Reason, result.Remedy = t.obstacles[i].reason, t.obstacles[i].remedy

@@ -1,0 +1,53 @@
+package doctor
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/ib/sim"
+	"github.com/ibchan/ibchan/ib/tcp"
+	"github.com/ibchan/ibchan/internal/ibgda"
+)
+
+// ibgdaNotes hold whatever the trials show: a single allgather validates nothing.
+var ibgdaNotes = []string{
+	"This path has not run on ConnectX hardware. To validate it on a host that has some: make validate-ibgda",
+	"The model needs no hardware, and validates none: ibchan bench put --ranks 2 --transport ibgda --nic tcp (or sim)",
+}
+
+// ibgdaTrials has each memory and each doorbell on hardware, and then the model.
+func (r *Report) ibgdaTrials(hardware ib.Fabric, noVerbs obstacle) (trials []trial) {
+	const (
+		needs = "choose a ConnectX with IBCHAN_IB_HCA, install libmlx5.so.1 (Debian: ibverbs-providers) or name it in IBCHAN_LIBMLX5, " +
+			"and check the locked-memory limit (ulimit -l)"
+		needsMapping = `if only the assisted doorbell works, load the nvidia module with NVreg_RegistryDwords="PeerMappingOverride=1;"; otherwise `
+	)
+	var noCgo, noMLX5 obstacle
+	if err := ibgda.Check(); err != nil {
+		noCgo = obstacle{err.Error(), "use a build with cgo, for amd64 or arm64"}
+	}
+	// Whether a device in hardware is an mlx5 is for its trial to say.
+	if !slices.ContainsFunc(r.Ports, func(p Port) bool { return !p.Software }) {
+		noMLX5 = obstacle{"this host has no mlx5 device", "load mlx5_ib for a ConnectX or BlueField; with any other NIC, use ibrc"}
+	}
+	for _, memory := range []ibchan.Memory{ibchan.HostMemory, ibchan.GPUMemory} {
+		onGPU := memory == ibchan.GPUMemory
+		for _, doorbell := range []ibchan.Doorbell{ibchan.DirectDoorbell, ibchan.AssistedDoorbell} {
+			t := trial{
+				fmt.Sprintf("ibgda on %s memory, %s doorbell", either(onGPU, "GPU", "host"), doorbell),
+				ibchan.Config{Transport: ibchan.IBGDA, NIC: hardware, Memory: memory, Doorbell: doorbell},
+				[]obstacle{noCgo, noMLX5, noVerbs},
+				either(onGPU && doorbell == ibchan.DirectDoorbell, needsMapping, "") + needs,
+			}
+			if onGPU {
+				t.obstacles = append(t.obstacles, r.gpuObstacle())
+			}
+			trials = append(trials, t)
+		}
+	}
+	return append(trials,
+		trial{"ibgda modelled on tcp", ibchan.Config{Transport: ibchan.IBGDA, NIC: tcp.Fabric{}}, []obstacle{noCgo}, loopbackRemedy},
+		trial{"ibgda modelled on sim", ibchan.Config{Transport: ibchan.IBGDA, NIC: sim.New(sim.Config{})}, []obstacle{noCgo}, loopbackRemedy})
+}
