@@ -5,15 +5,16 @@
 C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' ':!device/include/ibchan/layout.h')
 SWEEP = --ranks 2 --in-process -b 1K -e 16M -f 4
 
-.PHONY: build run test test-race test-rdma rdma-run put-vs-perftest lint cross kernels generate clean
+.PHONY: build run test test-race test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels generate clean
 
 build:
 	go build -o bin/ibchan ./cmd/ibchan
 
-# Checked sweeps, on a GPU if there is one: through mapped memory, and then through the NIC.
+# Checked sweeps, on a GPU if there is one: through mapped memory, through the NIC, and on the model of mlx5.
 run: build
 	bin/ibchan bench reduce_scatter $(SWEEP)
 	bin/ibchan bench all_gather $(SWEEP) --transport ibrc
+	bin/ibchan bench all_gather $(SWEEP) --transport ibgda --nic tcp
 
 # One package at a time: several of them hold gigabytes, or fill the GPU.
 test:
@@ -35,6 +36,11 @@ rdma-run: build
 
 put-vs-perftest: build
 	scripts/put-vs-perftest
+
+# Checks IBGDA on this host's ConnectX. NIC=tcp runs the same on the model, and IBCHAN= names a binary
+# that is built already.
+validate-ibgda: $(if $(IBCHAN),,build)
+	@scripts/validate-ibgda
 
 lint:
 	go vet ./...
