@@ -23,19 +23,23 @@ static inline struct ibgda_outcome ibgda_poll(ibchan_u64 address, ibchan_u64 pos
   return o;
 }
 
-// Searches a completion queue. The value is whether the last request that the record counts has succeeded.
-static inline struct ibgda_outcome ibgda_search(ibchan_u64 cqes, ibchan_u32 count, ibchan_u32 record,
-                                                ibchan_u32 lane) {
+// Searches a completion queue, from entry `first` on, for a failure or for the success of the last request
+// that the record counts. The value is that one's entry plus one, or zero.
+static inline struct ibgda_outcome ibgda_search(ibchan_u64 cqes, ibchan_u32 count, ibchan_u32 first,
+                                                ibchan_u32 record, ibchan_u32 lane) {
   const struct ibchan_work_queue q = {.cqes = cqes, .cqe_count = count};
   struct ibgda_outcome o = {0, 0};
-  for (ibchan_u32 n = 0; n < count; n++) {
+  for (ibchan_u32 n = first, end = first + count; n != end; n++) {
     const ibchan_u64 tail = ibchan_load_completion(ibchan_mlx5_tail(&q, n));
     const ibchan_u32 opcode = ibchan_cqe_any_opcode(tail);
-    if (opcode == IBCHAN_CQE_SUCCESS) {
-      o.value |= ((ibchan_cqe_index(tail) + 1) & 0xffff) == ibchan_swap(record);
-    } else if (opcode != IBCHAN_CQE_INVALID && (o.failure == 0 || (o.failure & 0xff) == IBCHAN_CQE_FLUSHED)) {
-      o.failure = ibchan_mlx5_failure(&q, n, lane);
+    if (opcode == IBCHAN_CQE_SUCCESS && ((ibchan_cqe_index(tail) + 1) & 0xffff) == ibchan_swap(record)) {
+      return (struct ibgda_outcome){n % count + 1, 0};  // Any failure is newer than the record.
     }
+    if (opcode == IBCHAN_CQE_SUCCESS || opcode == IBCHAN_CQE_INVALID) continue;
+    // The cause of a flush may have been written just after the search passed it.
+    if (o.failure == 0) end = n + count;
+    o.failure = ibchan_mlx5_failure(&q, n, lane);
+    if ((o.failure & 0xff) != IBCHAN_CQE_FLUSHED) break;
   }
   return o;
 }

@@ -28,9 +28,10 @@ func poll(lanes, posted uint64) (completed uint64, _ layout.Failure) {
 	return uint64(o.value), layout.Failure(o.failure)
 }
 
-func search(cqes []byte, record uint32, lane int) (idle bool, _ layout.Failure) {
-	o := C.ibgda_search(C.ibchan_u64(layout.Addr(cqes)), C.ibchan_u32(len(cqes)/entryBytes), C.ibchan_u32(record), C.ibchan_u32(lane))
-	return o.value != 0, layout.Failure(o.failure)
+// search returns the entry that completes all that record counts, or -1.
+func search(cqes []byte, first int, record uint32, lane int) (entry int, _ layout.Failure) {
+	o := C.ibgda_search(C.ibchan_u64(layout.Addr(cqes)), C.ibchan_u32(len(cqes)/entryBytes), C.ibchan_u32(first), C.ibchan_u32(record), C.ibchan_u32(lane))
+	return int(o.value) - 1, layout.Failure(o.failure)
 }
 
 func ring(record, doorbell, value uint64) {

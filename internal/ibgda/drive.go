@@ -2,6 +2,7 @@ package ibgda
 
 import (
 	_ "embed"
+	"errors"
 	"sync/atomic"
 
 	"github.com/ibchan/ibchan/gpu"
@@ -52,8 +53,13 @@ func NewProver(d *gpu.Device) (p Prover, err error) {
 	return p, err
 }
 
-// Close releases the prover's stream.
-func (p Prover) Close() error { return p.stream.Close() }
+// Close waits for any kernel that Prove gave up on, and releases the stream.
+func (p Prover) Close() error {
+	if p.kernel == nil {
+		return nil
+	}
+	return errors.Join(p.stream.Sync(), p.stream.Close())
+}
 
 // trialArgs mirrors Args in kernels/trial.cu.
 type trialArgs struct {

@@ -78,8 +78,8 @@ type lane struct {
 	rings ib.Rings
 	// request is zero unless Tend rings for the owner, and rung is what it last rang.
 	request, rung uint64
-	// settled is the send record as it was when all had last completed.
-	settled uint32
+	// settled is the entry of the newest completion, when the lane was last idle.
+	settled int
 	failure layout.Failure
 }
 
@@ -116,7 +116,6 @@ func (q *Queue) open(l *lane, index int) (view layout.WorkQueue, err error) {
 	if err := checkRings(r, 2*cfg.Depth); err != nil {
 		return view, err
 	}
-	l.settled = binary.NativeEndian.Uint32(r.SendRecord)
 	view = layout.WorkQueue{
 		Number: r.Number, Sink: cfg.Sink, SinkKey: cfg.SinkKeys[index],
 		WQECount: uint32(len(r.WQEs) / entryBytes), Produced: uint64(binary.BigEndian.Uint32(r.SendRecord)),

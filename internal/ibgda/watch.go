@@ -43,14 +43,16 @@ func (q *Queue) Tend() (rung int, flushed bool, err error) {
 	return rung, true, nil
 }
 
-// Idle reports that all requests have completed, or that one has failed.
+// Idle reports that all requests have succeeded. A queue that has failed stays
+// busy, so that whoever waits for it does not outrun the report.
 func (q *Queue) Idle() bool {
-	idle, err := q.Inspect()
-	return idle || err != nil
+	idle, _ := q.Inspect()
+	return idle
 }
 
 // Inspect looks at the completions, without taking any. An owner polls only when
 // it needs room, and so may wait for an answer to a request that has failed.
+// No lane is idle before its first request.
 func (q *Queue) Inspect() (idle bool, err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -73,13 +75,12 @@ func (l *lane) inspect(index int) (idle bool) {
 			record = recordFor(value)
 		}
 	}
-	if record == l.settled {
-		return true
+	// An unchanged record proves nothing: it wraps at 2^16.
+	entry, failure := search(l.rings.CQEs, l.settled, record, index)
+	if l.failure = failure; entry >= 0 {
+		l.settled = entry
 	}
-	if idle, l.failure = search(l.rings.CQEs, record, index); idle {
-		l.settled = record
-	}
-	return idle
+	return entry >= 0
 }
 
 // Explain returns a failure in words, with the ends of its queue pair. The error
