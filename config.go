@@ -95,7 +95,8 @@ type Config struct {
 	// is IBGDA, tcp and sim are put behind an [mlx5.Model].
 	NIC ib.Fabric
 	// Doorbell, if set, is how IBGDA rings. By default it rings directly; if it
-	// cannot, it is assisted where Transport names it, and otherwise gives way to IBRC.
+	// cannot, it is assisted where Transport names it or a link is made after
+	// Connect, and otherwise gives way to IBRC.
 	Doorbell Doorbell
 	// Rings is where a GPU communicator keeps the rings that a NIC fills: by default in GPU
 	// memory if the NIC reaches that well, and otherwise in pinned host memory.

@@ -17,6 +17,7 @@ type ibgdaQueues struct {
 	heads, states block
 	// unmapped is why the owner cannot ring, once a doorbell has been refused.
 	unmapped error
+	modelled bool
 }
 
 func (a *ibgdaQueues) create() (err error) {
@@ -68,8 +69,9 @@ func (a *ibgdaQueues) newQueue(column int) (*ibgda.Queue, error) {
 // mapDoorbell returns zero if a proxy is to ring.
 func (a *ibgdaQueues) mapDoorbell(rings ib.Rings) (addr uint64, _ error) {
 	cfg := &a.c.cfg
+	a.modelled = a.modelled || rings.Modelled
 	if cfg.Doorbell == AssistedDoorbell || a.unmapped != nil {
-		return 0, nil
+		return 0, nil //nolint:nilerr // That refusal has been accepted, for all doorbells of the link.
 	}
 	if cfg.refuseDoorbell != nil {
 		a.unmapped = cfg.refuseDoorbell(cfg.Rank)
@@ -78,7 +80,7 @@ func (a *ibgdaQueues) mapDoorbell(rings ib.Rings) (addr uint64, _ error) {
 		addr, a.unmapped = a.n.reach(rings.Doorbell, !rings.Modelled)
 	}
 	// If a proxy must take part anyway, ibrc is the better tried way to use one.
-	if a.unmapped != nil && (cfg.Doorbell == DirectDoorbell || cfg.Transport != IBGDA) {
+	if a.unmapped != nil && (cfg.Doorbell == DirectDoorbell || !a.n.isLastResort()) {
 		return 0, fmt.Errorf("map the doorbell: %w", a.unmapped)
 	}
 	return addr, nil
@@ -96,7 +98,7 @@ func (a *ibgdaQueues) prove(ctx context.Context) error {
 }
 
 func (a *ibgdaQueues) describe(p *Path) {
-	p.Modelled, p.Doorbell = a.n.direct.modelled, DirectDoorbell
+	p.Modelled, p.Doorbell = a.modelled, DirectDoorbell
 	if slices.ContainsFunc(a.queues, (*ibgda.Queue).Assisted) {
 		p.Doorbell = AssistedDoorbell
 	}

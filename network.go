@@ -24,6 +24,8 @@ type network struct {
 	transport Transport
 	settled   bool
 	refused   []Refusal
+	// chosen says that Connect has taken this network, so later links have no other.
+	chosen bool
 
 	nics   []ib.NIC
 	pool   *proxy.Pool

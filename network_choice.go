@@ -34,7 +34,7 @@ func (c *Comm) chooseNetwork(ctx context.Context, job roster, remote []*link) er
 		c.network = n
 		err := n.try(ctx, job, remote)
 		if err == nil {
-			c.wiring.Pool = n.pool
+			c.wiring.Pool, n.chosen = n.pool, true
 			return nil
 		}
 		if n.isLastResort() || !isRefused(err) {
@@ -60,7 +60,7 @@ func (c *Comm) chooseNetwork(ctx context.Context, job roster, remote []*link) er
 
 // isLastResort reports whether there is nothing to try if n fails.
 func (n *network) isLastResort() bool {
-	return n.lastFabric && (n.c.cfg.Transport != "" || !n.settled || n.transport == IBRC)
+	return n.chosen || n.lastFabric && (n.c.cfg.Transport != "" || !n.settled || n.transport == IBRC)
 }
 
 func (n *network) probeLimit() time.Duration {

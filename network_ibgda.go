@@ -15,9 +15,8 @@ import (
 
 // direct is what a network has beside its NICs if it serves IBGDA.
 type direct struct {
-	nics     []ib.DirectNIC
-	modelled bool
-	prover   ibgda.Prover
+	nics   []ib.DirectNIC
+	prover ibgda.Prover
 	// mappings are of the NICs' queues into the GPU.
 	mappings closers
 	assisted atomic.Uint64
@@ -52,7 +51,6 @@ func (n *network) startDirect() (err error) {
 	for _, nic := range n.nics {
 		d.nics = append(d.nics, nic.(ib.DirectNIC))
 	}
-	_, d.modelled = n.fabric.(*mlx5.Model)
 	if d.prover, err = ibgda.NewProver(n.c.device); err != nil {
 		return err
 	}
