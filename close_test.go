@@ -37,6 +37,7 @@ func TestCloseWakesCallsAndFreesEverything(t *testing.T) {
 			}
 			to, _ := r.Ends(t, 1, 1)
 			require.ErrorIs(t, to.Put(t.Context(), window.Slice(0, 1), window.Slice(0, 1)), ibchan.ErrClosed)
+			require.ErrorIs(t, errOf(r.Counters()), ibchan.ErrClosed)
 			require.Nil(t, window.Bytes())
 			require.NoError(t, window.Close())
 			r.Abort(nil)
@@ -122,7 +123,7 @@ func TestRanksMayCloseInAnyOrder(t *testing.T) {
 		for round := range 20 {
 			cfg := small
 			cfg.Geometry.QueueDepth = 4
-			if path == ranktest.HostSim {
+			if path.NIC == "sim" {
 				cfg.NIC = sim.New(sim.Config{Seed: uint64(round), Reorder: true, MaxDelay: time.Millisecond})
 			}
 			ranks := ranktest.Start(t, ranktest.Job{Path: path, Ranks: 3, Config: cfg})
@@ -140,19 +141,21 @@ func TestRanksMayCloseInAnyOrder(t *testing.T) {
 }
 
 func TestCloseSaysWhatItCouldNotDeliver(t *testing.T) {
-	requireNoLeaks(t, "stalled", func(t *testing.T) {
-		fabric := sim.New(sim.Config{})
-		cfg := small
-		cfg.NIC = fabric
-		ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.HostSim, Ranks: 2, Config: cfg})
-		defer fabric.Stall(1)()
-		to, _ := ranks[0].Ends(t, 1, 0)
-		require.NoError(t, to.Send(t.Context(), []byte{1}))
-		for range 2 {
-			ranktest.RequireError(t, ranktest.Go(ranks[0].Close).Next(t), ibchan.ErrAborted, "still in flight")
-		}
-		ranktest.RequireError(t, ranks[1].Failure(t), ibchan.ErrAborted, "rank 0: close")
-	})
+	for _, path := range []ranktest.Path{ranktest.HostSim, ranktest.HostGDADirect, ranktest.HostGDASim} {
+		requireNoLeaks(t, path.Name, func(t *testing.T) {
+			fabric := sim.New(sim.Config{})
+			cfg := small
+			cfg.NIC = fabric
+			ranks := ranktest.Start(t, ranktest.Job{Path: path, Ranks: 2, Config: cfg})
+			defer fabric.Stall(1)()
+			to, _ := ranks[0].Ends(t, 1, 0)
+			require.NoError(t, to.Send(t.Context(), []byte{1}))
+			for range 2 {
+				ranktest.RequireError(t, ranktest.Go(ranks[0].Close).Next(t), ibchan.ErrAborted, "still in flight")
+			}
+			ranktest.RequireError(t, ranks[1].Failure(t), ibchan.ErrAborted, "rank 0: close")
+		})
+	}
 }
 
 // The calls here never wait, so Close meets them in the middle of a copy.

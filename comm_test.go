@@ -108,7 +108,7 @@ func TestZeroCommRefusesEveryCall(t *testing.T) {
 	ctx := t.Context()
 	for _, err := range []error{
 		c.Err(), c.Wait(ctx), errOf(c.Sender(0, 0)), errOf(c.Receiver(0, 0)), errOf(c.Begin(ctx, &channel.Call{}, channel.Everyone)),
-		errOf(c.Exchange(ctx, nil)), errOf(c.NewWindow(ctx, 1)),
+		errOf(c.Exchange(ctx, nil)), errOf(c.NewWindow(ctx, 1)), errOf(c.Counters()),
 	} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "did not come from Connect or Local")
 	}

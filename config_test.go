@@ -50,6 +50,7 @@ func TestInvalidFieldsAreRefusedByName(t *testing.T) {
 		`Memory is "disk"`:          {Memory: "disk"},
 		`Rings is "disk"`:           {Rings: "disk"},
 		`Transport is "udp"`:        {Transport: "udp"},
+		`Doorbell is "knocker"`:     {Doorbell: "knocker"},
 		"GPU and Rings":             {GPU: "0"},
 		`Memory must be "gpu"`:      {Rings: ibchan.GPUMemory},
 		"Proxies is -1":             {Proxies: -1},

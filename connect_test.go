@@ -13,6 +13,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/ib/mlx5"
 	"github.com/ibchan/ibchan/ib/sim"
 	"github.com/ibchan/ibchan/ib/tcp"
 	"github.com/ibchan/ibchan/internal/gputest"
@@ -24,6 +25,7 @@ func TestRanksMeet(t *testing.T) {
 	for name, meet := range map[string]func(*testing.T, int, ibchan.Config) []ibchan.Config{"Addr": byAddr, "AllGather": byAllGather} {
 		t.Run(name, func(t *testing.T) {
 			ranktest.Each(t, ranktest.HostPaths, func(t *testing.T, path ranktest.Path) {
+				path.Require(t)
 				ranks := mustConnect(t, meet(t, 3, path.Config(small)))
 				for _, r := range ranks {
 					path.Check(t, r.Comm)
@@ -46,13 +48,21 @@ func TestConnectsContextBoundsOnlyConnect(t *testing.T) {
 // Ranks 0 and 1 are on one host and ranks 2 and 3 on another. Rank 4 is alone.
 func apart(rank, peer int) bool { return rank/2 != peer/2 }
 
+func notMLX5(nic string) ibchan.Refusal {
+	return ibchan.Refusal{What: "ibgda", Reason: "it needs an mlx5 device (ConnectX), and the NIC is " + nic}
+}
+
 func TestEachPeerGetsItsBestPath(t *testing.T) {
 	mixed := slices.Clone(ranktest.AllPaths)
 	mixed = slices.DeleteFunc(mixed, func(p ranktest.Path) bool { return p.NIC == "" || p == ranktest.GPUSimPinned })
 	ranktest.Each(t, mixed, func(t *testing.T, path ranktest.Path) {
-		path.Transport = ""
 		// Only one end of a pair sees the obstacle.
-		cfg := small.WithRemote(func(rank, peer int) bool { return rank > peer && apart(rank, peer) })
+		cfg := path.Config(small.WithRemote(func(rank, peer int) bool { return rank > peer && apart(rank, peer) }))
+		transport := path.Transport
+		if path.Transport, cfg.Transport = "", ""; transport == ibchan.IBGDA {
+			cfg.NIC = mlx5.NewModel(cfg.NIC)
+			cfg = cfg.WithModelAsHardware()
+		}
 		ranktest.Run(t, ranktest.Job{Path: path, Ranks: 5, Config: cfg}, func(t *testing.T, r ranktest.Rank) {
 			for i, got := range r.Paths() {
 				peer := i
@@ -65,8 +75,11 @@ func TestEachPeerGetsItsBestPath(t *testing.T) {
 					if peer > r.Rank() {
 						reason = fmt.Sprintf("rank %d reports %q", peer, reason)
 					}
-					want.Transport, want.NIC, want.Rings = ibchan.IBRC, path.NIC, path.Rings
+					want.Transport, want.NIC, want.Rings, want.Doorbell = transport, path.NIC, path.Rings, path.Doorbell
 					want.Refused = []ibchan.Refusal{{What: "nvl", Reason: reason}}
+					if want.Modelled = transport == ibchan.IBGDA; !want.Modelled {
+						want.Refused = append(want.Refused, notMLX5(path.NIC))
+					}
 					// Two channels send on each lane. Their credits and the mail take one more each.
 					nics, lanes := 1, 1
 					if path.NIC == "sim" {
@@ -219,11 +232,11 @@ func TestGPUsWithoutPeerAccessFallBackOnTheNIC(t *testing.T) {
 					if apart(r.Rank(), got.Peer) {
 						reason := fmt.Sprintf("GPU %d has no peer access to GPU %d (%v)", r.Rank(), got.Peer, devices[got.Peer].UUID())
 						want.Transport, want.NIC, want.Rings = ibchan.IBRC, c.nic, c.rings
-						want.Refused = []ibchan.Refusal{{What: "nvl", Reason: reason}}
+						want.Refused = []ibchan.Refusal{{What: "nvl", Reason: reason}, notMLX5(c.nic)}
 						want.Devices, want.QueuePairs = got.Devices, 5
 						if c.name == "sim without GPUDirect" {
-							require.Len(t, got.Refused, 2)
-							want.Refused = append(want.Refused, ibchan.Refusal{What: "gpudirect", Reason: got.Refused[1].Reason})
+							require.Len(t, got.Refused, 3)
+							want.Refused = append(want.Refused, ibchan.Refusal{What: "gpudirect", Reason: got.Refused[2].Reason})
 						}
 					}
 					require.Equal(t, want, got)

@@ -200,7 +200,8 @@ func TestKilledRankIsNamed(t *testing.T) {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	name := t.Name()
-	ranktest.Each(t, []ranktest.Path{ranktest.HostNVL, ranktest.HostTCP}, func(t *testing.T, path ranktest.Path) {
+	ranktest.Each(t, []ranktest.Path{ranktest.HostNVL, ranktest.HostTCP, ranktest.HostGDATCP}, func(t *testing.T, path ranktest.Path) {
+		path.Require(t)
 		for victim := range 2 {
 			cfg := small
 			cfg.NIC = tcp.Fabric{}

@@ -1,8 +1,12 @@
 package ibchan
 
 import (
+	"sync/atomic"
+
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/internal/ibgda"
+	"github.com/ibchan/ibchan/internal/layout"
 )
 
 // WithOrigin returns cfg with every counter starting at origin.
@@ -30,7 +34,14 @@ func (cfg Config) WithUnorderedGPU() Config {
 }
 
 // Flushes counts how often the proxies have flushed the NIC's writes to the GPU.
-func (c *Comm) Flushes() uint64 { return c.wiring.Pool.Stats().Flushes }
+func (c *Comm) Flushes() uint64 {
+	n := c.wiring.Pool.Stats().Flushes
+	c.eachDirectQueue(func(peer, column int, _ *ibgda.Queue) {
+		head := layout.At[layout.QueueHead](c.wiring.Links[peer].Load().Row[column].Queue)
+		n += atomic.LoadUint64(&head.Flushed)
+	})
+	return n
+}
 
 // SlotFree reads the SLOT_FREE counter of channel 0 to peer.
 func (c *Comm) SlotFree(peer int) (uint64, error) {

@@ -52,17 +52,19 @@ func TestKernelsHaveWritesFlushedOnlyWhereNeeded(t *testing.T) {
 		needed bool
 	}{"as it is": {overBus(small), !rdma.Ordered}, "unordered": {overBus(small).WithUnorderedGPU(), true}} {
 		t.Run(name, func(t *testing.T) {
-			ranktest.Run(t, ranktest.Job{Path: ranktest.GPUSim, Ranks: 2, Config: c.cfg}, func(t *testing.T, r ranktest.Rank) {
-				const slots, calls = 20, 3
-				b := r.NewBench(t, slots*slotBytes)
-				for range calls {
-					b.Run(ranktest.Trial{Op: oracle.Sum, Type: oracle.Uint8, Count: slots * slotBytes, Algorithm: collectives.Direct})
-				}
-				want := 0
-				if c.needed {
-					want = calls * (slots + 1) // The fingerprint is data too.
-				}
-				require.EqualValues(t, want, r.Flushes())
+			ranktest.Each(t, []ranktest.Path{ranktest.GPUSim, ranktest.GPUGDASim}, func(t *testing.T, path ranktest.Path) {
+				ranktest.Run(t, ranktest.Job{Path: path, Ranks: 2, Config: c.cfg}, func(t *testing.T, r ranktest.Rank) {
+					const slots, calls = 20, 3
+					b := r.NewBench(t, slots*slotBytes)
+					for range calls {
+						b.Run(ranktest.Trial{Op: oracle.Sum, Type: oracle.Uint8, Count: slots * slotBytes, Algorithm: collectives.Direct})
+					}
+					want := 0
+					if c.needed {
+						want = calls * (slots + 1) // The fingerprint is data too.
+					}
+					require.EqualValues(t, want, r.Flushes())
+				})
 			})
 		})
 	}

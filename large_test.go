@@ -6,6 +6,7 @@ package ibchan_test
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -39,7 +40,9 @@ func newGroup(t *testing.T, r ranktest.Rank) *collectives.Group {
 
 func TestLargeOddCountAtOffsets(t *testing.T) {
 	const n = 4 * 10556587
-	ranktest.Each(t, ranktest.AllPaths, func(t *testing.T, path ranktest.Path) {
+	// Who rings has no bearing on lengths.
+	paths := slices.DeleteFunc(slices.Clone(ranktest.AllPaths), func(p ranktest.Path) bool { return p.Doorbell == ibchan.AssistedDoorbell })
+	ranktest.Each(t, paths, func(t *testing.T, path ranktest.Path) {
 		for _, size := range []int{3, 5, 8} {
 			if size > 3 && path.Transport != ibchan.NVL {
 				continue

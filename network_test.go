@@ -155,5 +155,5 @@ func TestConnectReportsItsPhases(t *testing.T) {
 		require.Positive(t, phase.Duration)
 		names = append(names, phase.Name)
 	}
-	require.Equal(t, "meet agree nvl ibrc barrier", strings.Join(names, " "))
+	require.Equal(t, "meet agree nvl nic barrier", strings.Join(names, " "))
 }

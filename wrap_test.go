@@ -26,6 +26,8 @@ func TestCountersPassEveryWidth(t *testing.T) {
 				operations := ranktest.Rounds(10_000)
 				if path.Memory == ibchan.GPUMemory {
 					operations = 40
+				} else if path.Transport == ibchan.IBGDA {
+					operations = 500 // TestIBGDAQueuesWrap makes the long runs.
 				}
 				ranktest.Run(t, ranktest.Job{Path: path, Ranks: 2, Config: cfg.WithOrigin(origin)}, func(t *testing.T, r ranktest.Rank) {
 					counter, err := r.SlotFree(1 - r.Rank())

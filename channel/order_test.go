@@ -19,14 +19,18 @@ import (
 // reorders all that it may, and the others between processes.
 func stress(t *testing.T, g ibchan.Geometry, body func(t *testing.T, r ranktest.Rank, rounds int)) {
 	ranktest.Each(t, ranktest.HostPaths, func(t *testing.T, path ranktest.Path) {
-		if path != ranktest.HostSim {
-			rounds := map[ranktest.Path]int{ranktest.HostNVL: 200_000, ranktest.HostTCP: 20_000}[path]
+		rounds := ranktest.Rounds(map[ranktest.Path]int{
+			ranktest.HostNVL: 200_000, ranktest.HostTCP: 20_000, ranktest.HostSim: 1_000_000,
+			ranktest.HostGDATCP: 10_000, ranktest.HostGDASim: 50_000,
+		}[path])
+		require.Positive(t, rounds)
+		if path.CrossesProcesses() {
 			job := ranktest.Job{Path: path, Ranks: 2, Config: ibchan.Config{Geometry: g}, Processes: true}
-			ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) { body(t, r, ranktest.Rounds(rounds)) })
+			ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) { body(t, r, rounds) })
 			return
 		}
-		rounds := ranktest.Rounds(1_000_000)
 		job, fabric := onSim(2, g, sim.Config{Seed: 7, NICs: 2, Reorder: true})
+		job.Path = path
 		ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) { body(t, r, rounds) })
 		require.Greater(t, fabric.Stats().Reordered, uint64(rounds/100), "the NIC must have reordered")
 	})

@@ -123,7 +123,7 @@ func TestWaitingCollectivesEnd(t *testing.T) {
 }
 
 func TestNICErrorFailsTheCollective(t *testing.T) {
-	ranktest.Each(t, []ranktest.Path{ranktest.HostSim, ranktest.GPUSim}, func(t *testing.T, path ranktest.Path) {
+	ranktest.Each(t, []ranktest.Path{ranktest.HostSim, ranktest.HostGDASim, ranktest.GPUSim, ranktest.GPUGDASim}, func(t *testing.T, path ranktest.Path) {
 		cfg, fabric := tiny, sim.New(sim.Config{})
 		cfg.NIC = fabric
 		ranks, call := startCallers(t, ranktest.Job{Path: path, Ranks: 3, Config: cfg}, 40_000)
@@ -132,8 +132,12 @@ func TestNICErrorFailsTheCollective(t *testing.T) {
 		}
 		fabric.Fail(1, 2, ib.RetriesExceeded)
 		for _, err := range ranktest.All(ranks, func(r ranktest.Rank) error { return call(t.Context(), r, request{count: 10_000}) }) {
-			ranktest.RequireError(t, err, ibchan.ErrPeerLost, "rank 1: post (peer 2")
-			require.ErrorContains(t, err, ib.RetriesExceeded.Error())
+			ranktest.RequireError(t, err, ibchan.ErrPeerLost, "transport retries exceeded")
+			op := "post"
+			if path.Transport == ibchan.IBGDA {
+				op = "(post|send|kernel)" // The channel's owner may find it first.
+			}
+			require.Regexp(t, "rank 1: "+op+` \(peer 2`, err.Error())
 		}
 	})
 }

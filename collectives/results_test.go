@@ -48,7 +48,16 @@ func TestResults(t *testing.T) {
 		}
 	}
 	ranktest.Each(t, ranktest.AllPaths, func(t *testing.T, path ranktest.Path) {
-		for _, ranks := range []int{1, 2, 3, 5, 8} {
+		sizes := []int{1, 2, 3, 5, 8}
+		// The model takes a core for each NIC, and the number of ranks is nothing to a queue.
+		switch {
+		case path.Transport != ibchan.IBGDA:
+		case ranktest.Brief():
+			sizes = []int{3}
+		case path != ranktest.HostGDATCP:
+			sizes = []int{2, 5}
+		}
+		for _, ranks := range sizes {
 			job := ranktest.Job{Path: path, Ranks: ranks, Config: tiny}
 			t.Run(fmt.Sprint(ranks, "-goroutines"), func(t *testing.T) { ranktest.Run(t, job, body) })
 			if job.Processes = true; path.CrossesProcesses() {

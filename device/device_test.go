@@ -61,7 +61,8 @@ func eachJob(t *testing.T, ranks int, cfg ibchan.Config, body func(*testing.T, r
 	ranktest.Each(t, ranktest.GPUPaths, func(t *testing.T, path ranktest.Path) {
 		job := ranktest.Job{Path: path, Ranks: ranks, Config: cfg}
 		t.Run("goroutines", func(t *testing.T) { ranktest.Run(t, job, body) })
-		if job.Processes = true; path.CrossesProcesses() {
+		// Who rings is a matter within one process.
+		if job.Processes = true; path.CrossesProcesses() && path.Doorbell != ibchan.AssistedDoorbell {
 			t.Run("processes", func(t *testing.T) { ranktest.Run(t, job, body) })
 		}
 	})
@@ -107,7 +108,10 @@ func TestSignalFollowsItsPayload(t *testing.T) {
 		const blocks, bytes = 2, 4096
 		// Through a software NIC each round takes several trips of the copy engine.
 		rounds := 4000
-		if r.Paths()[0].Transport == ibchan.NVL && !testing.Short() {
+		switch transport := r.Paths()[0].Transport; {
+		case transport == ibchan.IBGDA:
+			rounds = 1000
+		case transport == ibchan.NVL && !testing.Short():
 			rounds = 500_000
 		}
 		window, err := r.NewWindow(t.Context(), 2*blocks*bytes)

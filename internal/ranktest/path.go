@@ -1,6 +1,7 @@
 package ranktest
 
 import (
+	"cmp"
 	"slices"
 	"testing"
 
@@ -11,6 +12,8 @@ import (
 	"github.com/ibchan/ibchan/ib/sim"
 	"github.com/ibchan/ibchan/ib/tcp"
 	"github.com/ibchan/ibchan/ib/verbs"
+	"github.com/ibchan/ibchan/internal/gputest"
+	"github.com/ibchan/ibchan/internal/ibgda"
 )
 
 // A Path is a way for a job's bytes to travel.
@@ -30,6 +33,8 @@ var (
 	HostSim    = Path{"host-sim", host, host, ibchan.IBRC, "sim", ""}
 	HostGDATCP = Path{"host-ibgda-tcp", host, host, ibchan.IBGDA, "tcp", ibchan.DirectDoorbell}
 	HostGDASim = Path{"host-ibgda-sim-assisted", host, host, ibchan.IBGDA, "sim", ibchan.AssistedDoorbell}
+	// HostGDADirect is for tests of IBGDA alone, and is in none of the lists.
+	HostGDADirect = Path{"host-ibgda-sim", host, host, ibchan.IBGDA, "sim", ibchan.DirectDoorbell}
 	// These need RDMA devices, and so are in none of the lists.
 	HostVerbs    = Path{"host-verbs", host, host, ibchan.IBRC, "verbs", ""}
 	HostGDAVerbs = Path{"host-ibgda-verbs", host, host, ibchan.IBGDA, "verbs", ibchan.DirectDoorbell}
@@ -57,12 +62,23 @@ func Each(t *testing.T, paths []Path, test func(t *testing.T, p Path)) {
 	}
 }
 
+// Require skips the test if this host or this build cannot take the path.
+func (p Path) Require(t testing.TB) {
+	t.Helper()
+	if p.Memory == ibchan.GPUMemory {
+		gputest.Require(t)
+	}
+	if err := ibgda.Check(); err != nil && p.Doorbell != "" {
+		t.Skip("no IBGDA: ", err)
+	}
+}
+
 // CrossesProcesses reports whether the path's ranks can be processes.
 func (p Path) CrossesProcesses() bool { return p.NIC != "sim" }
 
-// Config returns cfg set to take the path.
+// Config returns cfg set to take the path, or as much of it as the path names.
 func (p Path) Config(cfg ibchan.Config) ibchan.Config {
-	cfg.Memory, cfg.Transport, cfg.Doorbell = p.Memory, p.Transport, p.Doorbell
+	cfg.Memory, cfg.Transport, cfg.Doorbell = p.Memory, cmp.Or(p.Transport, cfg.Transport), cmp.Or(p.Doorbell, cfg.Doorbell)
 	switch {
 	case cfg.NIC != nil:
 	case p.NIC == "tcp":

@@ -11,10 +11,15 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Rounds returns n, or a twentieth of it under the race detector or with -short.
-func Rounds(n int) int {
+// Brief reports whether tests run under the race detector or with -short.
+func Brief() bool {
 	info, ok := debug.ReadBuildInfo()
-	if testing.Short() || ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	return testing.Short() || ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
+// Rounds returns n, or a twentieth of it if tests are [Brief].
+func Rounds(n int) int {
+	if Brief() {
 		return n / 20
 	}
 	return n

@@ -18,8 +18,6 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/gpu"
-	"github.com/ibchan/ibchan/internal/gputest"
-	"github.com/ibchan/ibchan/internal/ibgda"
 	"github.com/ibchan/ibchan/internal/launch"
 )
 
@@ -82,14 +80,9 @@ func Run(t *testing.T, job Job, body func(t *testing.T, r Rank)) {
 	}
 }
 
-func (job Job) config(t *testing.T) ibchan.Config {
+func (job Job) config(t testing.TB) ibchan.Config {
 	t.Helper()
-	if job.Path.Memory == ibchan.GPUMemory {
-		gputest.Require(t)
-	}
-	if err := ibgda.Check(); err != nil && job.Path.Transport == ibchan.IBGDA {
-		t.Skip("no IBGDA: ", err)
-	}
+	job.Path.Require(t)
 	cfg := job.Path.Config(job.Config)
 	if cfg.Timeout == 0 {
 		cfg.Timeout = time.Minute

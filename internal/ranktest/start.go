@@ -14,7 +14,7 @@ import (
 
 // Start connects a job within this process, for a test that drives all of its
 // ranks itself. They are closed when the test ends.
-func Start(t *testing.T, job Job) []Rank {
+func Start(t testing.TB, job Job) []Rank {
 	t.Helper()
 	comms, err := ibchan.Local(t.Context(), job.Ranks, job.config(t))
 	require.NoError(t, err)

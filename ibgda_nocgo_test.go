@@ -1,0 +1,24 @@
+//go:build !cgo
+
+package ibchan_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/ib/sim"
+	"github.com/ibchan/ibchan/internal/ranktest"
+)
+
+func TestIBGDANeedsCgo(t *testing.T) {
+	const reason = "built without cgo"
+	_, errs := connect(t, byAllGather(t, 2, ranktest.HostGDATCP.Config(small)))
+	for _, err := range errs {
+		require.ErrorContains(t, err, reason)
+	}
+	runSum(t, ranktest.Path{Memory: ibchan.HostMemory}, onHardware(sim.New(sim.Config{})), func(t *testing.T, _ int, got ibchan.Path) {
+		requireTaken(t, got, ibchan.IBRC, "", "ibgda", reason)
+	})
+}
