@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"os/exec"
 	"testing"
 	"time"
 
@@ -138,6 +139,21 @@ func TestRDMALinkDown(t *testing.T) {
 	}
 }
 
+// secondRank makes cfg that of rank 0 of two, and returns a command that runs the
+// test again as rank 1.
+func secondRank(t *testing.T, cfg *ibchan.Config) *exec.Cmd {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	require.NoError(t, listener.Close())
+	cfg.Size, cfg.Addr, cfg.Secret = 2, listener.Addr().String(), []byte("a test's secret")
+	cmd := self(t, []string{
+		"IBCHAN_RANK=1", "IBCHAN_SIZE=2", "IBCHAN_ADDR=" + cfg.Addr, fmt.Sprintf("IBCHAN_SECRET=%s", cfg.Secret),
+	}, "-test.run=^"+t.Name()+"$")
+	cmd.Stdout = os.Stdout
+	return cmd
+}
+
 func TestRDMAKilledPeer(t *testing.T) {
 	requireGuest(t)
 	job := verbsJob(2, 1, 1, patient())
@@ -156,14 +172,7 @@ func TestRDMAKilledPeer(t *testing.T) {
 		}
 	}
 
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	require.NoError(t, listener.Close())
-	cfg.Size, cfg.Addr, cfg.Secret = 2, listener.Addr().String(), []byte("a test's secret")
-	victim := self(t, []string{
-		"IBCHAN_RANK=1", "IBCHAN_SIZE=2", "IBCHAN_ADDR=" + cfg.Addr, fmt.Sprintf("IBCHAN_SECRET=%s", cfg.Secret),
-	}, "-test.run=^"+t.Name()+"$")
-	victim.Stdout = os.Stdout
+	victim := secondRank(t, &cfg)
 	require.NoError(t, victim.Start())
 	r := connect()
 	defer func() { _ = r.Close() }() // It has failed by then.
@@ -181,7 +190,7 @@ func TestRDMAKilledPeer(t *testing.T) {
 	})
 	sending.RequireBlocked(t)
 	kill(t, victim)
-	err = sending.Next(t)
+	err := sending.Next(t)
 	requireNames(t, err)
 	require.ErrorIs(t, err, ibchan.ErrPeerLost)
 	// The control link usually notices before the NIC does.

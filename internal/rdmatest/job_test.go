@@ -48,22 +48,24 @@ func TestRDMAJobOfProcesses(t *testing.T) {
 			job := verbsJob(c.ranks, c.nics, c.qps, brisk())
 			job.Processes = true
 			withAndWithoutLoss(t, func(t *testing.T) {
-				ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) {
-					for _, path := range r.Paths() {
-						require.Len(t, path.Devices, c.nics)
-						for i, device := range path.Devices {
-							require.Contains(t, device, ports[(r.Rank()+i)%2].device)
-						}
-						// A channel has lanes one way and credits the other. Fingerprints take one more.
-						require.Equal(t, small.Channels*(c.nics*c.qps+1)+1, path.QueuePairs)
-					}
-					checkCollectives(t, r)
-					checkMessages(t, r, c.nics)
-					putRounds(t, r, 8, 100_000)
-				})
+				ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) { checkJob(t, r, c.nics, c.qps) })
 			})
 		})
 	}
+}
+
+func checkJob(t *testing.T, r ranktest.Rank, nics, qps int) {
+	for _, path := range r.Paths() {
+		require.Len(t, path.Devices, nics)
+		for i, device := range path.Devices {
+			require.Contains(t, device, ports[(r.Rank()+i)%2].device)
+		}
+		// A channel has lanes one way and credits the other. Fingerprints take one more.
+		require.Equal(t, small.Channels*(nics*qps+1)+1, path.QueuePairs)
+	}
+	checkCollectives(t, r)
+	checkMessages(t, r, nics)
+	putRounds(t, r, 8, 100_000)
 }
 
 func checkCollectives(t *testing.T, r ranktest.Rank) {
