@@ -102,3 +102,29 @@ KERNEL(put_to) {
   Sender to(args.comm, Group::block(), args.offset, 0);
   if (to.put(args.window, args.bytes, args.window, 0, args.bytes)) to.flush();
 }
+
+// Posts `rounds` batches of `offset` signals, each behind a put of `bytes` if there are any, and flushes
+// after each batch. dst gets the cycles spent posting, and then the cycles and the nanoseconds of the whole
+// run.
+KERNEL(time_posts) {
+  const Group group = Group::block();
+  Sender to(args.comm, group, next(args), 0);
+  const u64 first_nanosecond = ibchan::detail::nanoseconds(), first_cycle = clock64();
+  u64 posting = 0;
+  // The first batch only warms the caches.
+  for (u64 round = 0; round <= args.rounds; ++round) {
+    const u64 start = clock64();
+    for (u64 i = 0; i < args.offset; ++i) {
+      if (!(args.bytes == 0 ? to.signal() : to.put_signal(args.window, 0, args.window, 0, args.bytes)))
+        return;
+    }
+    group.sync();
+    if (round != 0) posting += clock64() - start;
+    if (!to.flush()) return;
+  }
+  if (!group.leader()) return;
+  u64* times = reinterpret_cast<u64*>(args.dst);
+  times[0] = posting;
+  times[1] = clock64() - first_cycle;
+  times[2] = ibchan::detail::nanoseconds() - first_nanosecond;
+}
