@@ -16,10 +16,7 @@ import (
 // The model decodes what the owners of channels write, and Soft-RoCE carries it.
 func TestRDMAIBGDAJobOfProcesses(t *testing.T) {
 	requireGuest(t)
-	for _, c := range []struct {
-		name             string
-		ranks, nics, qps int
-	}{{"one NIC", 3, 1, 1}, {"both NICs", 2, 2, 2}} {
+	for _, c := range jobShapes {
 		t.Run(c.name, func(t *testing.T) {
 			job := verbsJob(c.ranks, c.nics, c.qps, brisk())
 			model := mlx5.NewModel(job.Config.NIC)

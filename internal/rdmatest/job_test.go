@@ -38,12 +38,14 @@ func verbsJob(ranks, nics, qps int, settings verbs.Settings) ranktest.Job {
 	return ranktest.Job{Path: ranktest.HostVerbs, Ranks: ranks, Config: cfg}
 }
 
+var jobShapes = []struct {
+	name             string
+	ranks, nics, qps int
+}{{"one NIC", 3, 1, 1}, {"both NICs", 2, 2, 2}}
+
 func TestRDMAJobOfProcesses(t *testing.T) {
 	requireGuest(t)
-	for _, c := range []struct {
-		name             string
-		ranks, nics, qps int
-	}{{"one NIC", 3, 1, 1}, {"both NICs", 2, 2, 2}} {
+	for _, c := range jobShapes {
 		t.Run(c.name, func(t *testing.T) {
 			job := verbsJob(c.ranks, c.nics, c.qps, brisk())
 			job.Processes = true
