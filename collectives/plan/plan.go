@@ -1,66 +1,123 @@
-// Package plan states collective algorithms as data.
+// Package plan states collective algorithms as data, and proves them.
 //
-// A plan is one rank's steps on each channel, over chunks: the equal parts, one
-// for each rank or one in all, of the call's input and output. An executor cuts
-// chunks into tiles of at most a slot, deals the tiles out to the channels, and
-// runs a channel's steps once for each of its tiles. So a plan never mentions a
-// size, and no size can overrun a ring.
+// A plan gives each rank's steps over chunks: the equal parts of a call's input
+// and output. An executor cuts the chunks into tiles, deals the tiles out to as
+// many copies of the plan as the communicator has channels for, and runs the steps
+// once for each tile. So a plan never mentions a size, no size can overrun a ring,
+// and one proof covers all sizes.
 package plan
 
-// A Plan is one rank's part in an algorithm.
+// A Plan is an algorithm for one number of ranks.
 type Plan struct {
 	Name string
-	// Channels holds each channel's steps. All have the same number.
-	Channels [][]Step
+	// Collective is what the plan claims to compute, and Root its root if it has one.
+	Collective Collective
+	Root       int
+	// Inputs and Outputs are the numbers of shards in the buffers of a [Custom]
+	// collective. Other collectives say that themselves.
+	Inputs, Outputs int
+	// Chunks is how many chunks a shard has. Zero means 1.
+	Chunks int
+	// Channels is how many channels one copy of the plan takes. Zero means 1.
+	Channels int
+	// InPlace claims that the plan also works if its buffers overlap as the
+	// collective allows.
+	InPlace bool
+	Ranks   []Rank
 }
 
-// A Step combines its sources and writes the result to each of its targets.
-// Sends, receives, forwards and local copies are all steps; they differ in
-// which operands are peers.
+// A Rank is one rank's part in a plan.
+type Rank struct {
+	// Scratch is how many chunks of private memory it needs.
+	Scratch int
+	// Groups run side by side, and each takes its steps in order. One group owns a
+	// (peer, channel, direction).
+	Groups [][]Step
+	// Want, for a [Custom] collective, says by output chunk which inputs must have
+	// been reduced or copied into it. Without it, nothing is claimed.
+	Want [][]Origin
+}
+
+// An Origin is a chunk of a rank's input.
+type Origin struct{ Rank, Chunk int }
+
+// A Step waits for all that it needs: earlier steps, slots, signals and flushes.
+// It then makes its moves, in any order, and passes on its slots and signals.
+//
+// Toward one peer, a step may fill a slot, or put once and signal, or flush. From
+// one peer, it may read a slot or wait for a signal.
 type Step struct {
+	// Channel carries all that the step exchanges with peers.
+	Channel int
+	Moves   []Move
+	// Signal lists the ranks to signal, behind all puts to them on the channel, and
+	// Wait those from which to await a signal. Flush lists those whose earlier puts
+	// and posts on the channel must have ended.
+	Signal, Wait, Flush []int
+	// After lists steps of this rank's other groups that must have ended.
+	After []Ref
+	// Lag has the step work so many tiles behind, so that a group need not idle
+	// between two phases. It never falls along a group or an After, and is the same
+	// at both ends of a slot, a put's signal or any other signal.
+	Lag int
+}
+
+// A Ref names a step of the same rank.
+type Ref struct{ Group, Step int }
+
+// A Move combines its sources and writes the result to each of its targets. Sends,
+// receives, forwards, puts, gets and local copies are all moves; they differ in
+// where their operands are.
+type Move struct {
 	Action  Action
 	Sources []Operand
 	Targets []Operand
 }
 
-// An Action is how a step combines its sources.
+// An Action is how a move combines its sources.
 type Action uint8
 
 const (
-	// Copy passes on its one source.
+	// Copy passes on its one source. If a target is in a peer's buffer, that is a
+	// put: the source must be in Input or Output, and stays in use until a flush.
 	Copy Action = iota
 	// Accumulate applies the operator to the sources, from left to right, for a
 	// partial result.
 	Accumulate
 	// Reduce is the last Accumulate of a chunk, after which an average is divided.
 	Reduce
+	// Post is a Copy from a chunk of Input or Output to one whole slot, which a NIC
+	// reads in place. The source stays in use until a flush.
+	Post
 )
 
-// An Operand is a place that a step reads or writes.
+// An Operand is a place that a move reads or writes.
 type Operand struct {
 	Place Place
-	// Index is a rank or a chunk.
-	Index int
+	// Rank is the peer, for Slot, PeerInput and PeerOutput.
+	Rank int
+	// Chunk is the index, for all but Slot.
+	Chunk int
 }
 
 // A Place is a kind of operand.
 type Place uint8
 
 const (
-	// Peer is the next slot from or to a rank, on the step's channel.
-	Peer Place = iota
-	// Input is a chunk of the caller's source buffer.
-	Input
-	// Output is a chunk of the caller's destination buffer.
+	// Input is the caller's source buffer, which is only read.
+	Input Place = iota
+	// Output is the caller's destination buffer.
 	Output
+	// Scratch is the rank's private memory.
+	Scratch
+	// Slot is the next slot from or to a peer. If a step names it several times, the
+	// slot carries as many chunks, in the order named.
+	Slot
+	// PeerInput and PeerOutput are a peer's buffers, which must be registered. Only
+	// mapped peers' can be read, and only PeerOutput can be written.
+	PeerInput
+	PeerOutput
+	// AllOutputs, as the one target of a Copy, is a multicast store: a put to every
+	// peer's output, and a copy to this rank's.
+	AllOutputs
 )
-
-func build(name string, channels int, steps func(channel int) []Step) Plan {
-	p := Plan{Name: name}
-	for channel := range channels {
-		p.Channels = append(p.Channels, steps(channel))
-	}
-	return p
-}
-
-func one(place Place, index int) []Operand { return []Operand{{place, index}} }
