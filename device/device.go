@@ -1,12 +1,16 @@
 // Package device holds the CUDA headers with which kernels drive ibchan's
-// channels. A kernel includes <ibchan/ibchan.cuh>; give nvcc this package's
-// include folder with -I.
+// channels. A kernel includes <ibchan/ibchan.cuh>. gpu.Compile finds it by
+// itself; give nvcc this package's include folder with -I.
 package device
 
 import (
 	"embed"
 	"io/fs"
 )
+
+// Version is the version of the device API, which the headers define as
+// IBCHAN_DEVICE_VERSION. Comm.Launch refuses a kernel built for any other.
+const Version = 1
 
 //go:embed include
 var files embed.FS

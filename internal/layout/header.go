@@ -61,6 +61,8 @@ func Header() []byte {
 const headerFormat = `// Code generated from internal/layout, which explains each field. DO NOT EDIT.
 #pragma once
 
+#include <ibchan/version.h>
+
 %s
 // NVRTC has no standard headers; it lays structs out as nvcc does.
 #ifndef __CUDACC_RTC__

@@ -84,6 +84,17 @@ __device__ inline u32 copy_words(const char* src, Cache cache, u32 begin, u32 en
   return end;
 }
 
+// Not a generic lambda, which NVRTC takes for host code unless it has -default-device.
+struct OneTarget {
+  char* dst;
+  Cache cache;
+
+  template <class Write>
+  __device__ void operator()(Write write) const {
+    write(dst, cache);
+  }
+};
+
 }  // namespace detail
 
 // The calling warp reads src once and writes it to several places: targets(write) calls write(dst, cache)
@@ -102,7 +113,7 @@ __device__ inline void warp_broadcast(const char* src, Cache cache, u32 bytes, c
 }
 
 __device__ inline void warp_copy(char* dst, Cache dst_cache, const char* src, Cache src_cache, u32 bytes) {
-  warp_broadcast(src, src_cache, bytes, dst, [=](auto write) { write(dst, dst_cache); });
+  warp_broadcast(src, src_cache, bytes, dst, detail::OneTarget{dst, dst_cache});
 }
 
 // The group copies between ranges of global memory. It does not synchronise.

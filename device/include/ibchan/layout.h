@@ -1,6 +1,8 @@
 // Code generated from internal/layout, which explains each field. DO NOT EDIT.
 #pragma once
 
+#include <ibchan/version.h>
+
 enum {
   IBCHAN_LINE = 128,
   IBCHAN_FAULT_TIMEOUT = 1,

@@ -2,6 +2,8 @@
 // goroutines. Both run on little-endian machines, and the NIC's fields are big-endian.
 #pragma once
 
+#include <ibchan/version.h>
+
 #ifdef __CUDACC__
 #define IBCHAN_INLINE __device__ inline
 #else
