@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
@@ -107,6 +108,9 @@ type Buffer struct {
 	bytes int
 	typ   DataType
 	onGPU bool
+	// window is set if the buffer is registered.
+	window *channel.Window
+	offset int
 }
 
 // Host returns a view of s.
@@ -127,6 +131,41 @@ func Device[T Element](p gpu.Ptr, count int) Buffer {
 // DeviceBytes returns a view of n bytes of GPU memory as elements of type t.
 func DeviceBytes(p gpu.Ptr, n int, t DataType) Buffer {
 	return Buffer{ptr: p, bytes: n, typ: t, onGPU: true}
+}
+
+// Registered returns a view of n bytes at an offset in this rank's part of a window,
+// as elements of type t. Collectives can then do without staging, if all ranks pass
+// the same window and offset for the larger buffer.
+func Registered(w *channel.Window, offset, n int, t DataType) Buffer {
+	b := Buffer{bytes: -1, typ: t, window: w, offset: offset}
+	if w == nil || offset < 0 || n < 0 || n > w.Len()-offset {
+		return b
+	}
+	if host := w.Bytes(); host != nil {
+		b.bytes, b.host = n, host[offset:][:n]
+	} else {
+		b.bytes, b.ptr, b.onGPU = n, w.Span().Ptr+gpu.Ptr(offset), true
+	}
+	return b
+}
+
+// Window returns the window of a registered buffer and its offset there, or nil.
+func (b Buffer) Window() (w *channel.Window, offset int) { return b.window, b.offset }
+
+// Slice returns a view of count elements from the first'th. If b lacks any of them,
+// calls refuse the result.
+func (b Buffer) Slice(first, count int) Buffer {
+	width := max(b.Type().Size(), 1)
+	if first < 0 || count < 0 || b.bytes < 0 || count > b.bytes/width-first {
+		return Buffer{bytes: -1, typ: b.typ}
+	}
+	start := first * width
+	if b.bytes, b.offset = count*width, b.offset+start; b.onGPU {
+		b.ptr += gpu.Ptr(start)
+	} else {
+		b.host = b.host[start:][:b.bytes]
+	}
+	return b
 }
 
 // Type returns the type of the elements.

@@ -47,9 +47,9 @@ func (c *Comm) shutDown() error {
 	c.control.Lock()
 	defer c.control.Unlock()
 	c.late.wait()
-	c.counting.Lock()
-	c.uncountable = true
-	c.counting.Unlock()
+	c.alive.Lock()
+	c.freed = true
+	c.alive.Unlock()
 
 	// Whatever touches memory goes before the memory does.
 	if c.server != nil {

@@ -28,9 +28,12 @@ type Comm struct {
 	mesh   *bootstrap.Mesh
 	device *gpu.Device
 	wiring wiring.Rank
+	job    roster
+	seat   *seat
 	// paths is by peer, and valid once that peer's link is in wiring.
-	paths []Path
-	late  lateLinks
+	paths    []Path
+	topology Topology
+	late     lateLinks
 
 	phases     []Phase
 	phaseStart time.Time
@@ -51,9 +54,9 @@ type Comm struct {
 	control sync.Mutex
 	windows windows
 
-	// counting is held for reading while counters are, and guards uncountable.
-	counting    sync.RWMutex
-	uncountable bool
+	// alive is held for reading while memory is read or added to, and guards freed.
+	alive sync.RWMutex
+	freed bool
 
 	close func() error
 }
@@ -112,14 +115,15 @@ func (c *Comm) Receiver(peer, channel int) (*channel.Receiver, error) {
 	return c.channels.Receiver(peer, channel)
 }
 
-// Begin opens a collective call on host memory: it starts the check that the
-// audience is making the same call. It is for authors of collectives, who must
-// end the agreement before they return.
-func (c *Comm) Begin(ctx context.Context, call *channel.Call, audience channel.Audience) (*channel.Agreement, error) {
+// Begin opens a collective call on host memory: it starts the check that ranks are
+// making the same call. It is for authors of collectives, who must end the agreement
+// before they return. peers lists, in rising order, the ranks that the call exchanges
+// anything with, each of which must list this one. Up to 32 ranks need no list.
+func (c *Comm) Begin(ctx context.Context, call *channel.Call, peers ...int) (*channel.Agreement, error) {
 	if c.channels == nil {
 		return nil, c.errKernelsOnly("collective")
 	}
-	return c.channels.Begin(ctx, call, audience)
+	return c.channels.Begin(ctx, call, peers)
 }
 
 func (c *Comm) errKernelsOnly(op string) error {

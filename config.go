@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
-	"net"
 	"os"
 	"slices"
-	"strconv"
 	"time"
 
 	"github.com/ibchan/ibchan/channel"
@@ -15,7 +13,6 @@ import (
 	"github.com/ibchan/ibchan/ib/mlx5"
 	"github.com/ibchan/ibchan/ib/sim"
 	"github.com/ibchan/ibchan/ib/tcp"
-	"github.com/ibchan/ibchan/internal/bootstrap"
 	"github.com/ibchan/ibchan/internal/fabric"
 	"github.com/ibchan/ibchan/internal/fault"
 )
@@ -77,6 +74,11 @@ type Config struct {
 	// exchanging bytes. It returns all ranks' bytes, which are of one length, in
 	// rank order. It is called only during Connect.
 	AllGather func(ctx context.Context, mine []byte) ([][]byte, error)
+	// HostOf, if set, is asked for the id of this rank's host. Ranks that are given
+	// different ids never use NVL between them, so one machine can pose as several.
+	// The default is $IBCHAN_HOSTID, then $NCCL_HOSTID, then the host name, which
+	// keeps no ranks apart. [Local] calls it for all ranks at once.
+	HostOf func(rank int) string
 
 	Geometry Geometry
 	// Memory is where the buffers are, and so who drives the channels: goroutines
@@ -113,9 +115,11 @@ type Config struct {
 
 	// localRank is nil unless the launcher gave one.
 	localRank *int
+	// hostID is empty unless the user gave one.
+	hostID string
 	// local says that all ranks are in this process.
 	local bool
-	// For tests: where counters start, which peers to treat as remote, the NICs to
+	// For tests: where counters start, which peers fail to be mapped, the NICs to
 	// try by default, whether to distrust the GPU's ordering of their writes, whether
 	// to take the model for hardware, and which ranks cannot map a doorbell.
 	origin         uint64
@@ -133,6 +137,9 @@ func invalidConfig(format string, args ...any) error { return fault.New(ErrInval
 // resolve fills in the defaults and checks the result.
 func (cfg *Config) resolve() error {
 	if err := cfg.resolvePlace(); err != nil {
+		return err
+	}
+	if err := cfg.resolveHost(); err != nil {
 		return err
 	}
 	cfg.Memory = cmp.Or(cfg.Memory, HostMemory)
@@ -188,64 +195,4 @@ func (cfg *Config) defaultSlotBytes(oneHost bool) int {
 		slot /= 2
 	}
 	return slot
-}
-
-func (cfg *Config) resolvePlace() error {
-	if cfg.Size == 0 && cfg.Rank == 0 && cfg.AllGather == nil {
-		if err := cfg.placeFromEnvironment(); err != nil {
-			return err
-		}
-	}
-	switch {
-	case cfg.Size < 1 || cfg.Size > bootstrap.MaxRanks:
-		return invalidConfig("Size is %d; it must be from 1 to %d", cfg.Size, bootstrap.MaxRanks)
-	case cfg.Rank < 0 || cfg.Rank >= cfg.Size:
-		return invalidConfig("Rank is %d; it must be from 0 to %d", cfg.Rank, cfg.Size-1)
-	case cfg.AllGather != nil && cfg.Addr != "":
-		return invalidConfig("Addr and AllGather are both set; choose one")
-	case cfg.AllGather != nil || cfg.Size == 1:
-		return nil
-	}
-	if cfg.Addr = cmp.Or(cfg.Addr, os.Getenv("IBCHAN_ADDR")); cfg.Addr == "" {
-		return invalidConfig("%d ranks need a place to meet: set Addr or IBCHAN_ADDR to rank 0's host:port", cfg.Size)
-	}
-	if _, _, err := net.SplitHostPort(cfg.Addr); err != nil {
-		return invalidConfig("Addr or IBCHAN_ADDR is %q; it must be rank 0's host:port", cfg.Addr)
-	}
-	if len(cfg.Secret) == 0 {
-		cfg.Secret = []byte(os.Getenv("IBCHAN_SECRET"))
-	}
-	if len(cfg.Secret) == 0 {
-		return invalidConfig("the job has no secret: set Secret or IBCHAN_SECRET to the same value on every rank")
-	}
-	return nil
-}
-
-func (cfg *Config) placeFromEnvironment() error {
-	var rank, size *int
-	for _, v := range []struct {
-		name  string
-		value **int
-	}{{"IBCHAN_RANK", &rank}, {"IBCHAN_SIZE", &size}, {"IBCHAN_LOCAL_RANK", &cfg.localRank}} {
-		text := os.Getenv(v.name)
-		if text == "" {
-			continue
-		}
-		n, err := strconv.Atoi(text)
-		if err != nil || n < 0 {
-			return invalidConfig("%s is %q; it must be a whole number", v.name, text)
-		}
-		*v.value = &n
-	}
-	switch {
-	case rank == nil && size == nil:
-		cfg.Size = 1
-	case rank == nil:
-		return invalidConfig("IBCHAN_SIZE is set but IBCHAN_RANK is not")
-	case size == nil:
-		return invalidConfig("IBCHAN_RANK is set but IBCHAN_SIZE is not")
-	default:
-		cfg.Rank, cfg.Size = *rank, *size
-	}
-	return nil
 }

@@ -56,37 +56,29 @@ func (c *Comm) connect(ctx context.Context) (err error) {
 		return err
 	}
 	c.endPhase("meet")
-	job, err := c.introduce(ctx)
-	if err != nil {
+	if err := c.introduce(ctx); err != nil {
 		return err
 	}
 	c.endPhase("agree")
 	if c.cfg.Memory == GPUMemory {
-		if err := c.openGPU(ctx, job); err != nil {
+		if err := c.openGPU(ctx); err != nil {
 			return err
 		}
 		c.endPhase("gpu")
 	} else {
 		c.channels = channel.NewSet(c.cfg.Geometry, &c.wiring)
 	}
-	if err := c.linkFirst(ctx, job); err != nil {
+	if err := c.linkFirst(ctx); err != nil {
 		return err
 	}
 	defer c.endPhase("barrier")
 	// No rank may launch a kernel that waits while another of its process is still
-	// making calls that wait for kernels.
-	return c.mesh.Barrier(ctx)
+	// making calls that wait for kernels, so this ends with a barrier.
+	return c.survey(ctx)
 }
 
-func (c *Comm) localRank(job roster) int {
-	if c.cfg.localRank != nil {
-		return *c.cfg.localRank
-	}
-	return job.localRank(c.Rank())
-}
-
-func (c *Comm) openGPU(ctx context.Context, job roster) (err error) {
-	if c.device, err = gpu.Select(c.cfg.GPU, c.localRank(job)); errors.Is(err, gpu.ErrUnavailable) {
+func (c *Comm) openGPU(ctx context.Context) (err error) {
+	if c.device, err = gpu.Select(c.cfg.GPU, c.seat.localRank); errors.Is(err, gpu.ErrUnavailable) {
 		return err
 	} else if err != nil {
 		return invalidConfig("GPU: %w", err)
@@ -102,7 +94,7 @@ func (c *Comm) openGPU(ctx context.Context, job roster) (err error) {
 	for rank, uuid := range uuids {
 		if uuid == c.device.UUID() {
 			share.ranks++
-			share.inProcess = share.inProcess || rank != c.Rank() && job[rank].Process == job[c.Rank()].Process
+			share.inProcess = share.inProcess || rank != c.Rank() && c.job[rank].Process == c.job[c.Rank()].Process
 		}
 	}
 	k, err := newKernels(c, share)

@@ -22,9 +22,9 @@ func (c *Comm) Counters() (n Counters, err error) {
 	if c.word == nil {
 		return n, errNotConnected
 	}
-	c.counting.RLock()
-	defer c.counting.RUnlock()
-	if c.uncountable {
+	c.alive.RLock()
+	defer c.alive.RUnlock()
+	if c.freed {
 		return n, c.Err()
 	}
 	if pool := c.wiring.Pool; pool != nil {

@@ -11,9 +11,6 @@ import (
 	"github.com/ibchan/ibchan/internal/wiring"
 )
 
-// maxEagerRanks is the largest job in which Connect links every pair of ranks.
-const maxEagerRanks = 32
-
 // A link is a path to a peer, while it is being set up and once it works.
 type link struct {
 	wiring.Link
@@ -32,21 +29,10 @@ type lateLinks struct {
 	running sync.WaitGroup
 }
 
-// firstPeers are those that Connect links. Every collective needs the neighbours.
-func (c *Comm) firstPeers() []int {
-	var peers []int
-	for distance := 1; distance < c.Size(); distance++ {
-		if c.Size() <= maxEagerRanks || distance == 1 || distance == c.Size()-1 {
-			peers = append(peers, (c.Rank()+distance)%c.Size())
-		}
-	}
-	return peers
-}
-
 // linkFirst gives the first peers the best paths that the configuration allows.
-func (c *Comm) linkFirst(ctx context.Context, job roster) error {
+func (c *Comm) linkFirst(ctx context.Context) error {
 	var links []*link
-	for _, peer := range c.firstPeers() {
+	for _, peer := range wiring.FirstPeers(c.Rank(), c.Size()) {
 		links = append(links, &link{path: Path{Peer: peer}})
 	}
 	if c.cfg.allowsNVL() && len(links) > 0 {
@@ -58,7 +44,7 @@ func (c *Comm) linkFirst(ctx context.Context, job roster) error {
 	}
 	if c.cfg.Transport != NVL && len(links) > 0 {
 		remote := slices.DeleteFunc(slices.Clone(links), func(l *link) bool { return l.Row != nil })
-		if err := c.chooseNetwork(ctx, job, remote); err != nil {
+		if err := c.chooseNetwork(ctx, remote); err != nil {
 			return err
 		}
 		c.endPhase("nic")

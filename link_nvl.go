@@ -63,6 +63,9 @@ func (c *Comm) tryNVL(ctx context.Context, l *link) error {
 
 func (a *nvlAttempt) run(ctx context.Context) (err error) {
 	c, address := a.c, ""
+	if err := c.job.apart(c.Rank(), a.peer); err != nil {
+		return refusedError{err}
+	}
 	if c.listenErr == nil {
 		address = c.server.Address()
 		defer c.server.Withdraw(uint64(a.peer))

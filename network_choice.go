@@ -13,6 +13,7 @@ import (
 	"github.com/ibchan/ibchan/ib/tcp"
 	"github.com/ibchan/ibchan/ib/verbs"
 	"github.com/ibchan/ibchan/internal/fabric"
+	"github.com/ibchan/ibchan/internal/layout"
 	"github.com/ibchan/ibchan/proxy"
 )
 
@@ -23,7 +24,7 @@ const trialLimit = 20 * time.Second
 // chooseNetwork links remote peers through the best kind of NIC, and the best
 // transport on it, that work for the whole job. It opens no NIC if this rank can
 // have no use for one.
-func (c *Comm) chooseNetwork(ctx context.Context, job roster, remote []*link) error {
+func (c *Comm) chooseNetwork(ctx context.Context, remote []*link) error {
 	fabrics, transport := c.cfg.candidates(), cmp.Or(c.cfg.Transport, IBGDA)
 	var refused []Refusal
 	for {
@@ -32,7 +33,7 @@ func (c *Comm) chooseNetwork(ctx context.Context, job roster, remote []*link) er
 			lastFabric: len(fabrics) == 1, probeErrs: make([]atomic.Pointer[proxy.Error], c.Size()),
 		}
 		c.network = n
-		err := n.try(ctx, job, remote)
+		err := n.try(ctx, remote)
 		if err == nil {
 			c.wiring.Pool, n.chosen = n.pool, true
 			return nil
@@ -100,14 +101,14 @@ func (f disabledFabric) Open(context.Context, ib.Host) ([]ib.NIC, error) {
 
 // try opens the NICs and links the peers. If that fails on any rank, all get a
 // refusedError.
-func (n *network) try(ctx context.Context, job roster, remote []*link) error {
+func (n *network) try(ctx context.Context, remote []*link) error {
 	c := n.c
 	var err error
 	// A large job keeps its NICs ready for peers that it links later.
-	if len(remote) > 0 || c.Size() > maxEagerRanks {
+	if len(remote) > 0 || c.Size() > layout.SmallJob {
 		n.nics, err = n.fabric.Open(ctx, ib.Host{
-			Rank: c.Rank(), Addr: c.mesh.LocalAddr(), Secret: c.mesh.Secret(),
-			LocalRank: c.localRank(job), GPU: c.device, Logger: c.log,
+			Rank: c.seat.rank, Addr: c.mesh.LocalAddr(), Secret: c.mesh.Secret(),
+			LocalRank: c.seat.localRank, GPU: c.device, Logger: c.log,
 		})
 	}
 	fewest, err := n.agree(ctx, err)
@@ -119,7 +120,7 @@ func (n *network) try(ctx context.Context, job roster, remote []*link) error {
 	}
 	var unready error
 	if len(n.nics) > 0 {
-		unready = n.start(fewest, job.ranksOnHost(c.Rank()))
+		unready = n.start(fewest, c.seat.localRanks)
 	}
 	if unready == nil && len(remote) > 0 {
 		unready = n.reserve(len(remote))

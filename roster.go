@@ -1,9 +1,12 @@
 package ibchan
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
+	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"sync"
 
@@ -11,7 +14,13 @@ import (
 )
 
 // A member says where a rank runs.
-type member struct{ Host, Process string }
+type member struct {
+	// Host is the user's id for the host if Given, and otherwise its name.
+	Host  string
+	Given bool
+	// Machine is the same for ranks that pose as several hosts.
+	Machine, Process string
+}
 
 // A roster lists a job's members by rank.
 type roster []member
@@ -19,17 +28,28 @@ type roster []member
 // processID tells processes apart, which a pid does not across containers.
 var processID = sync.OnceValue(rand.Text)
 
+func (cfg *Config) member() member {
+	// Without these, ranks only choose their defaults less well.
+	name, _ := os.Hostname()
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return member{Host: cmp.Or(cfg.hostID, name), Given: cfg.hostID != "", Machine: name + string(boot), Process: processID()}
+}
+
 // introduce learns the roster, settles the geometry, and refuses settings on
 // which ranks differ.
-func (c *Comm) introduce(ctx context.Context) (roster, error) {
-	host, _ := os.Hostname() // Without one, ranks only choose their defaults less well.
-	members, err := gather(ctx, c, member{host, processID()})
-	if err != nil {
-		return nil, err
+func (c *Comm) introduce(ctx context.Context) (err error) {
+	if c.job, err = gather(ctx, c, c.cfg.member()); err != nil {
+		return err
 	}
-	job := roster(members)
-	if c.cfg.Geometry, err = c.cfg.Geometry.Resolve(c.cfg.defaultSlotBytes(job.countOn(host) == c.Size())); err != nil {
-		return nil, err
+	if c.seat == nil {
+		c.seat = c.job.seat(c.Rank())
+		if c.cfg.localRank != nil {
+			c.seat.localRank = *c.cfg.localRank
+		}
+	}
+	oneHost := slices.Max(c.job.hosts(nil)) == 0
+	if c.cfg.Geometry, err = c.cfg.Geometry.Resolve(c.cfg.defaultSlotBytes(oneHost)); err != nil {
+		return err
 	}
 	mine := settings{Geometry: c.cfg.Geometry, Memory: c.cfg.Memory, Transport: c.cfg.Transport}
 	if c.cfg.NIC != nil {
@@ -37,17 +57,17 @@ func (c *Comm) introduce(ctx context.Context) (roster, error) {
 	}
 	all, err := gather(ctx, c, mine)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	first := all[0].list()
 	for rank, theirs := range all {
 		for i, s := range theirs.list() {
 			if s != first[i] {
-				return nil, fault.New(ErrMismatch, "%s is %s on rank 0 and %s on rank %d", s.name, first[i].value, s.value, rank)
+				return fault.New(ErrMismatch, "%s is %s on rank 0 and %s on rank %d", s.name, first[i].value, s.value, rank)
 			}
 		}
 	}
-	return job, nil
+	return nil
 }
 
 // settings are what all ranks must agree on.
@@ -76,14 +96,68 @@ func (s settings) list() []setting {
 	}
 }
 
-func (r roster) localRank(rank int) int   { return r[:rank].countOn(r[rank].Host) }
-func (r roster) ranksOnHost(rank int) int { return r.countOn(r[rank].Host) }
+// A seat is a rank's share of its machine. A communicator that is made from
+// another keeps it, since the ranks that were left out are still there.
+type seat struct {
+	// rank is what NICs know the rank by.
+	rank int
+	// localRank is its number among the machine's localRanks.
+	localRank, localRanks int
+	gpu                   sharing
+}
 
-func (r roster) countOn(host string) (n int) {
-	for _, m := range r {
-		if m.Host == host {
-			n++
+func (r roster) seat(rank int) *seat {
+	s, mine := &seat{rank: rank}, r[rank]
+	for other, m := range r {
+		if other == rank {
+			s.localRank = s.localRanks
+		}
+		if m.Machine == mine.Machine || m.Given && m.Host == mine.Host {
+			s.localRanks++
 		}
 	}
-	return n
+	return s
+}
+
+// apart says why two ranks must not map each other, if the user has said so.
+func (r roster) apart(rank, peer int) error {
+	if a, b := r[rank], r[peer]; (a.Given || b.Given) && a.Host != b.Host {
+		return fmt.Errorf("the host id is %q on rank %d and %q on rank %d", a.Host, rank, b.Host, peer)
+	}
+	return nil
+}
+
+// hosts numbers each rank's host. mapped lists, by rank, peers that have turned
+// out to share its host, whatever their names.
+func (r roster) hosts(mapped [][]int) []int {
+	// Each rank leads to an earlier one of its host, or is the first.
+	earlier, named := make([]int, len(r)), make(map[string]int)
+	for rank, m := range r {
+		if _, ok := named[m.Host]; !ok {
+			named[m.Host] = rank
+		}
+		earlier[rank] = named[m.Host]
+	}
+	first := func(rank int) int {
+		for earlier[rank] != rank {
+			rank = earlier[rank]
+		}
+		return rank
+	}
+	for rank, peers := range mapped {
+		for _, peer := range peers {
+			if peer >= 0 && peer < len(r) {
+				a, b := first(rank), first(peer)
+				earlier[max(a, b)] = min(a, b)
+			}
+		}
+	}
+	hosts, count := make([]int, len(r)), 0
+	for rank := range r {
+		if hosts[rank] = hosts[earlier[rank]]; earlier[rank] == rank {
+			hosts[rank] = count
+			count++
+		}
+	}
+	return hosts
 }

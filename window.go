@@ -50,7 +50,8 @@ type windowOffer struct {
 
 func (w *window) open(ctx context.Context) error {
 	c := w.c
-	w.key = firstWindowKey + c.windows.add(w)
+	w.ID = int(c.windows.add(w))
+	w.key = firstWindowKey + uint64(w.ID)
 	mine, err := w.allocate()
 	if err != nil {
 		return err
