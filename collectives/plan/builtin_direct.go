@@ -1,0 +1,86 @@
+package plan
+
+// In direct plans one group sends while another receives.
+
+func sendTheirs(s *StepBuilder, peer int) { s.Send(peer, In(peer)) }
+func recvTheirs(s *StepBuilder, peer int) { s.Recv(Out(peer), peer) }
+
+// inRankOrder lists every peer's slot, with own at this rank's position.
+func (a author) inRankOrder(own Operand) []Operand {
+	sources := make([]Operand, a.size)
+	for rank := range sources {
+		sources[rank] = Peer(rank)
+	}
+	sources[a.rank] = own
+	return sources
+}
+
+func (a author) directReduceScatter() {
+	a.group().forPeers(a.ahead(), sendTheirs)
+	a.group().Step().Reduce(Out(0), a.inRankOrder(In(a.rank))...)
+}
+
+func (a author) directAllGather() {
+	a.group().keepAndSend(a.rank, In(0), a.ahead()...)
+	a.group().forPeers(a.behind(), recvTheirs)
+}
+
+func (a author) oneShot() {
+	send := a.group()
+	send.fanOut(In(0), slotsOf(a.ahead()...))
+	// In place, the result replaces what is being sent.
+	a.group().Step().Reduce(Out(0), a.inRankOrder(In(0))...).afterAll(send)
+}
+
+// twoShot needs no After to work in place: a chunk's result cannot come back before
+// this rank's share in it has left.
+func (a author) twoShot() {
+	send, recv := a.group(), a.group()
+	send.forPeers(a.ahead(), sendTheirs)
+	reduced := recv.Step().Reduce(Out(a.rank), a.inRankOrder(In(a.rank))...)
+	for _, s := range send.fanOut(Out(a.rank), slotsOf(a.ahead()...)) {
+		s.After(reduced).Lag(1)
+	}
+	recv.forPeers(a.behind(), func(s *StepBuilder, peer int) { recvTheirs(s.Lag(1), peer) })
+}
+
+func (a author) directAllToAll() {
+	send, recv := a.group(), a.group()
+	send.forPeers(a.ahead(), sendTheirs)
+	recv.Step().Copy(Out(a.rank), In(a.rank)) // while the first slots are on their way
+	recv.forPeers(a.behind(), recvTheirs)
+	// In place, what comes replaces what is being sent.
+	if a.size > 1 {
+		recv.steps[1].afterAll(send)
+	}
+}
+
+func (a author) directReduce() {
+	if a.rank != a.root {
+		a.group().Step().Send(a.root, In(0))
+		return
+	}
+	a.group().Step().Reduce(Out(0), a.inRankOrder(In(0))...)
+}
+
+func (a author) directGather() {
+	g := a.group()
+	if a.rank != a.root {
+		g.Step().Send(a.root, In(0))
+		return
+	}
+	g.Step().Copy(Out(a.rank), In(0))
+	g.forPeers(a.ahead(), recvTheirs)
+}
+
+func (a author) directScatter() {
+	g := a.group()
+	if a.rank != a.root {
+		g.Step().Recv(Out(0), a.root)
+		return
+	}
+	g.forPeers(a.ahead(), sendTheirs)
+	g.Step().Copy(Out(0), In(a.rank))
+}
+
+func (a author) directBarrier() { a.group().Barrier(0) }
