@@ -10,7 +10,7 @@ namespace ibchan::kernels {
 
 constexpr int kMaxThreads = 640;
 
-// Mirrors kernelArgs in Go.
+// Mirrors directArgs in Go.
 struct Args {
   Comm comm;
   Fingerprint call;
@@ -44,7 +44,7 @@ __device__ inline void exchange(const Args& args, u32 input_chunks, Send send, R
     return;
   }
   inbound.recv(args.comm, Group(args.send_threads, blockDim.x - args.send_threads, 2), channel, tiles, recv,
-               [&] { return channel != 0 || agree(args.comm, args.call, Audience::kEveryone); });
+               [&] { return channel != 0 || agree(args.comm, args.call); });
 }
 
 // Calls f(peer) for each peer. Each channel starts at another, so that the links are evenly loaded.
@@ -66,6 +66,24 @@ __device__ inline void each_piece(Worker& worker, Step step, F f) {
               [&](u32 piece) { f(piece * kCopyBytes, min(step.bytes - piece * kCopyBytes, kCopyBytes)); });
 }
 
+// One tile from all ranks, as reduce_tile takes it.
+struct RankReduction {
+  char* const* slots;
+  const char* own;
+  char* out;
+  uint4* staging;
+  u32 rank, count, bytes, divisor;
+  bool aligned;
+
+  __device__ const char* source(u32 r) const { return r == rank ? own : slots[r]; }
+  __device__ Cache cache(u32 r) const { return r == rank ? Cache::kStream : Cache::kKeep; }
+
+  template <class Write>
+  __device__ void each_target(Write write) const {
+    write(out, Cache::kStream);
+  }
+};
+
 template <class Policy, class Element>
 __device__ inline void reduce_scatter(const Args& args) {
   const Comm& comm = args.comm;
@@ -81,9 +99,14 @@ __device__ inline void reduce_scatter(const Args& args) {
       },
       [&](Worker& worker, Step step) {
         const char* own = args.src + comm.rank * args.shard_bytes + step.offset;
+        extern __shared__ uint4 staging[];
+        char* out = args.dst + step.offset;
         const u32 divisor = args.op == Op::kAvg ? comm.size : 1;
+        const bool aligned = (reinterpret_cast<u64>(own) | reinterpret_cast<u64>(out)) % sizeof(uint4) == 0;
         reduce_tile<Policy, Element>(
-            worker, {step, own, args.dst + step.offset, comm.rank, comm.size, divisor}, args.op);
+            worker,
+            RankReduction{step.slots, own, out, staging, comm.rank, comm.size, step.bytes, divisor, aligned},
+            args.op);
       });
 }
 
@@ -118,16 +141,7 @@ __device__ inline void all_gather(const Args& args) {
   KERNEL(reduce_scatter_registers_##name) { reduce_scatter<RegisterStaged, Element>(args); } \
   KERNEL(reduce_scatter_shared_##name) { reduce_scatter<SharedStaged, Element>(args); }
 
-REDUCE_SCATTER(int8, Int8)
-REDUCE_SCATTER(uint8, Uint8)
-REDUCE_SCATTER(int32, Int32)
-REDUCE_SCATTER(uint32, Uint32)
-REDUCE_SCATTER(int64, Int64)
-REDUCE_SCATTER(uint64, Uint64)
-REDUCE_SCATTER(float16, Float16)
-REDUCE_SCATTER(bfloat16, BFloat16)
-REDUCE_SCATTER(float32, Float32)
-REDUCE_SCATTER(float64, Float64)
+IBCHAN_EACH_ELEMENT(REDUCE_SCATTER)
 
 KERNEL(all_gather_direct) { all_gather(args); }
 

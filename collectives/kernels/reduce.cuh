@@ -1,4 +1,4 @@
-// Reduction of one tile from all ranks, in rank order and in one pass, by one of two staging policies.
+// Reduction of one tile from all its sources, in order and in one pass, by one of two staging policies.
 #pragma once
 
 #include <ibchan/pipeline.cuh>
@@ -7,16 +7,12 @@
 
 namespace ibchan::kernels {
 
-// One tile to reduce.
-struct Reduction {
-  Step step;
-  const char* own;  // This rank's operand.
-  char* out;
-  u32 rank, ranks, divisor;
-
-  __device__ const char* source(u32 r) const { return r == rank ? own : step.slots[r]; }
-  __device__ Cache cache(u32 r) const { return r == rank ? Cache::kStream : Cache::kKeep; }
-};
+// A Reduction is one tile to reduce. It has:
+//   count, source(i), cache(i)   its operands
+//   each_target(write)           which calls write(address, cache) for each place of the result
+//   bytes, divisor
+//   aligned                      whether all addresses are multiples of 16
+//   staging                      the shared memory of its group
 
 // A lane's share of a unit of work: kRows 16-byte words, a warp's width apart.
 template <class F>
@@ -53,14 +49,18 @@ class Accumulator {
     }
   }
 
+  template <class Reduction>
   __device__ void write(const Reduction& job, u32 pos, u32 end) {
-    char* out = row_base(job.out + pos);
-    each_row(pos, end, [&](int row, u32 offset) {
+    uint4 words[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
       typename F::Stored values[kPerWord];
       F::finish(values, acc_[row], job.divisor);
-      uint4 word;
-      memcpy(&word, values, sizeof word);
-      store(out + offset, word, Cache::kStream);
+      memcpy(&words[row], values, sizeof values);
+    }
+    job.each_target([&](char* target, Cache cache) {
+      char* out = row_base(target + pos);
+      each_row(pos, end, [&](int row, u32 offset) { store(out + offset, words[row], cache); });
     });
   }
 
@@ -70,7 +70,7 @@ class Accumulator {
 
 // Loads the operands of several ranks into registers, and then combines them.
 struct RegisterStaged {
-  template <class F>
+  template <class F, class Reduction>
   __device__ static void reduce(Worker& worker, const Reduction& job, u32 end) {
     using Acc = Accumulator<F>;
     constexpr u32 kBatch = Acc::kPerWord == 8 ? 2 : 3;  // What the registers hold beside the sums.
@@ -79,11 +79,11 @@ struct RegisterStaged {
       const u32 pos = Acc::position(unit);
       Acc acc;
 #pragma unroll 1
-      for (u32 first = 0; first < job.ranks; first += kBatch) {
+      for (u32 first = 0; first < job.count; first += kBatch) {
         uint4 words[kBatch][Acc::kRows] = {};
 #pragma unroll
         for (u32 i = 0; i < kBatch; ++i) {
-          if (first + i >= job.ranks) break;
+          if (first + i >= job.count) break;
           const char* src = row_base(job.source(first + i) + pos);
           const Cache cache = job.cache(first + i);
           Acc::each_row(pos, end,
@@ -91,7 +91,7 @@ struct RegisterStaged {
         }
 #pragma unroll
         for (u32 i = 0; i < kBatch; ++i) {
-          if (first + i < job.ranks) acc.add(words[i]);
+          if (first + i < job.count) acc.add(words[i]);
         }
       }
       acc.write(job, pos, end);
@@ -105,11 +105,10 @@ struct SharedStaged {
   static constexpr u32 kStages = 6;
   static constexpr u32 kStageWords = 4 * kWarp;  // The launch provides kStages of these for each worker.
 
-  template <class F>
+  template <class F, class Reduction>
   __device__ static void reduce(Worker& worker, const Reduction& job, u32 end) {
     using Acc = Accumulator<F>;
-    extern __shared__ uint4 staging[];
-    uint4* const stages = staging + worker.index() * kStages * kStageWords + lane_id();
+    uint4* const stages = job.staging + worker.index() * kStages * kStageWords + lane_id();
     const u32 units = (end + Acc::kUnitBytes - 1) / Acc::kUnitBytes;
 
     u32 fetch_pos = Acc::position(worker.first()), fetch_rank = 0, head = 0, tail = 0;
@@ -122,7 +121,7 @@ struct SharedStaged {
       // Past the last operand the groups are empty, which keeps the count to wait for constant.
       asm volatile("cp.async.commit_group;" ::: "memory");
       if (++head == kStages) head = 0;
-      if (++fetch_rank == job.ranks) {
+      if (++fetch_rank == job.count) {
         fetch_rank = 0;
         fetch_pos += worker.count() * Acc::kUnitBytes;
       }
@@ -133,7 +132,7 @@ struct SharedStaged {
     worker.each(units, [&](u32 unit) {
       Acc acc;
 #pragma unroll 1
-      for (u32 r = 0; r < job.ranks; ++r) {
+      for (u32 r = 0; r < job.count; ++r) {
         fetch();
         asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
         uint4 words[Acc::kRows];
@@ -155,17 +154,17 @@ struct SharedStaged {
   }
 };
 
-// Reduces [begin, step.bytes) element by element: tails, and buffers that are not 16-byte aligned.
-template <class F>
+// Reduces [begin, bytes) element by element: tails, and buffers that are not 16-byte aligned.
+template <class F, class Reduction>
 __device__ inline void reduce_elements(Worker& worker, const Reduction& job, u32 begin) {
   using Stored = typename F::Stored;
   constexpr u32 kRows = 4, kRowBytes = kWarp * sizeof(Stored), kUnitBytes = kRows * kRowBytes;
-  const u32 end = job.step.bytes, units = (end - begin + kUnitBytes - 1) / kUnitBytes;
+  const u32 end = job.bytes, units = (end - begin + kUnitBytes - 1) / kUnitBytes;
   worker.each(units, [&](u32 unit) {
     const u32 pos = begin + unit * kUnitBytes + lane_id() * sizeof(Stored);
     typename F::Acc acc[kRows] = {F::kIdentity, F::kIdentity, F::kIdentity, F::kIdentity};
 #pragma unroll 1
-    for (u32 r = 0; r < job.ranks; ++r) {
+    for (u32 r = 0; r < job.count; ++r) {
       const char* src = row_base(job.source(r) + pos);
       Stored values[kRows] = {};
 #pragma unroll
@@ -175,25 +174,26 @@ __device__ inline void reduce_elements(Worker& worker, const Reduction& job, u32
 #pragma unroll
       for (u32 i = 0; i < kRows; ++i) acc[i] = F::next(acc[i], values[i]);
     }
-    char* out = row_base(job.out + pos);
     Stored results[kRows];
     F::finish(results, acc, job.divisor);
+    job.each_target([&](char* target, Cache) {
+      char* out = row_base(target + pos);
 #pragma unroll
-    for (u32 i = 0; i < kRows; ++i) {
-      if (pos + i * kRowBytes < end) store(out + i * kRowBytes, results[i], Cache::kKeep);
-    }
+      for (u32 i = 0; i < kRows; ++i) {
+        if (pos + i * kRowBytes < end) store(out + i * kRowBytes, results[i], Cache::kKeep);
+      }
+    });
   });
 }
 
-template <class Policy, class F>
+template <class Policy, class F, class Reduction>
 __device__ inline void reduce_tile(Worker& worker, const Reduction& job) {
-  const bool aligned = (reinterpret_cast<u64>(job.own) | reinterpret_cast<u64>(job.out)) % sizeof(uint4) == 0;
-  const u32 whole = aligned ? job.step.bytes - job.step.bytes % sizeof(uint4) : 0;
+  const u32 whole = job.aligned ? job.bytes - job.bytes % sizeof(uint4) : 0;
   Policy::template reduce<F>(worker, job, whole);
-  if (whole != job.step.bytes) reduce_elements<F>(worker, job, whole);
+  if (whole != job.bytes) reduce_elements<F>(worker, job, whole);
 }
 
-template <class Policy, class Element>
+template <class Policy, class Element, class Reduction>
 __device__ inline void reduce_tile(Worker& worker, const Reduction& job, Op op) {
   switch (op) {
     case Op::kProd:

@@ -95,7 +95,14 @@ func Mismatch(rank, peer int, mine, theirs *layout.Fingerprint) error {
 				fmt.Sprintf("%s is %s on rank %d and %s on rank %d", a[i].name, a[i].value, rank, b[i].value, peer))
 		}
 	}
-	return New(ErrMismatch, "call %d differs between ranks: %s", mine.Sequence, strings.Join(differences, "; "))
+	if unread := uint16((theirs.Count>>layout.CountBits - mine.Count>>layout.CountBits)); unread != 0 {
+		differences = append(differences, fmt.Sprintf("rank %d has not received %d messages that rank %d sent before it", rank, unread, peer))
+	}
+	what := "a message"
+	if mine.Sequence != 0 {
+		what = fmt.Sprint("call ", mine.Sequence)
+	}
+	return New(ErrMismatch, "%s differs between ranks: %s", what, strings.Join(differences, "; "))
 }
 
 type field struct{ name, value string }
@@ -105,12 +112,12 @@ func describe(f *layout.Fingerprint) []field {
 	return []field{
 		{"sequence", fmt.Sprint(f.Sequence)},
 		{"collective", name(f.Collective[:])},
-		{"count", fmt.Sprint(f.Count)},
+		{"count", fmt.Sprint(f.Count & (1<<layout.CountBits - 1))},
 		{"type", name(f.Type[:])},
 		{"operator", name(f.Op[:])},
 		{"root", fmt.Sprint(f.Root)},
 		{"plan", name(f.Plan[:])},
 		{"channels", fmt.Sprint(f.Channels)},
-		{"registration", fmt.Sprint(f.Registration)},
+		{"the digest of the plan, windows and uneven counts", fmt.Sprintf("%#x", f.Layout)},
 	}
 }

@@ -18,6 +18,8 @@ func Header() []byte {
 		value uint32
 	}{
 		{"Line", Line},
+		{"SmallJob", SmallJob},
+		{"CountBits", CountBits},
 		{"FaultTimeout", uint32(FaultTimeout)},
 		{"FaultPeerLeft", uint32(FaultPeerLeft)},
 		{"FaultMismatch", uint32(FaultMismatch)},

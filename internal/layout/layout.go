@@ -12,6 +12,10 @@ package layout
 // cache line, or the two that a CPU prefetches together.
 const Line = 128
 
+// SmallJob is the most ranks that all link to each other at the start, and compare
+// their calls with each other. In a larger job only neighbours are sure to.
+const SmallJob = 32
+
 // Comm is what a kernel knows of its communicator.
 type Comm struct {
 	// Endpoints is the address of Size rows of 2*Channels+1 endpoints: each
@@ -56,7 +60,8 @@ type Endpoint struct {
 	Keys uint64
 	// Signal is the address of the signal counter, which is at the receiver.
 	Signal uint64
-	// Signals counts the signals sent or awaited.
+	// Signals counts the signals sent or awaited. The mail endpoint has none, and
+	// counts here the labels sent, and in Freed those received.
 	Signals uint64
 	// Flushes counts a receiver's requests for a flush, which it makes after each
 	// wait if NeedsFlush is set.
@@ -88,6 +93,8 @@ type Window struct {
 	// rank's row, remote keys in the others.
 	Keys  uint64
 	Bytes uint64
+	// Multicast is an address at which a store reaches every rank's part, or zero.
+	Multicast uint64
 }
 
 // QueueHead opens a descriptor queue. The descriptors follow it.
@@ -120,15 +127,27 @@ type Descriptor struct {
 // Fingerprint identifies a collective call. Names are padded with zero bytes,
 // so a rank can print a peer's without sharing a table.
 type Fingerprint struct {
-	Count        uint64
-	Sequence     uint32
-	Root         int32
-	Collective   [16]byte
-	Plan         [8]byte
-	Type         [8]byte
-	Op           [4]byte
-	Channels     uint16
-	Registration uint16
+	// Above CountBits, Count carries how many labels the rank has sent this peer on
+	// channel 0. One that is still unread would be taken for the call's data.
+	Count uint64
+	// Sequence is zero if only a message's Count and Type are compared.
+	Sequence   uint32
+	Root       int32
+	Collective [14]byte
+	Channels   uint16
+	Plan       [8]byte
+	Type       [8]byte
+	Op         [4]byte
+	Layout     uint32
+}
+
+// CountBits is the width of a call's own count.
+const CountBits = 48
+
+// Label is what a sender says of its next message. It fits the smallest slot.
+type Label struct {
+	Count uint64
+	Type  [8]byte
 }
 
 // Mailbox holds a peer's fingerprint. A pair of ranks alternates between two.

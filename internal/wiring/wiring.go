@@ -26,6 +26,17 @@ type Rank struct {
 	Prepare func(ctx context.Context, peers ...int) error
 }
 
+// FirstPeers are those that a rank is linked to from the start, and compares every
+// call with.
+func FirstPeers(rank, size int) (peers []int) {
+	for distance := 1; distance < size; distance++ {
+		if size <= layout.SmallJob || distance == 1 || distance == size-1 {
+			peers = append(peers, (rank+distance)%size)
+		}
+	}
+	return peers
+}
+
 // Link joins a rank to one peer.
 type Link struct {
 	// Row and Queues are by [layout.Column]. A mapped peer has no queues or keys.
@@ -46,7 +57,8 @@ type Queue interface {
 // Window is memory that every rank has registered.
 type Window struct {
 	Owner *Rank
-	Len   int
+	// ID is the same on all ranks.
+	ID, Len int
 	// Host or GPU is this rank's part.
 	Host []byte
 	GPU  gpu.Span

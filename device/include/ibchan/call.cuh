@@ -12,7 +12,8 @@ class MailCursor : public Cursor {
  public:
   __device__ MailCursor(const Comm& comm, int peer) : Cursor(comm) { open({peer, -1}, 2 * comm.channels); }
 
-  __device__ bool announce(const Fingerprint& mine) {
+  __device__ bool announce(Fingerprint mine) {
+    mine.count |= e_.signals << IBCHAN_COUNT_BITS;
     if (!await_queue(kBoxes)) return false;
     ibchan_mailbox* box = at<ibchan_mailbox>(e_.ring + box_offset());
     box->fingerprint = mine;
@@ -28,12 +29,15 @@ class MailCursor : public Cursor {
     return true;
   }
 
-  __device__ bool verify(const Fingerprint& mine) {
+  __device__ bool verify(Fingerprint mine) {
+    mine.count |= e_.freed << IBCHAN_COUNT_BITS;
     const u64 box = e_.counter + box_offset();
     if (!await_data(box + sizeof mine, e_.slot + 1, IBCHAN_AWAITED_CALL)) return false;
     const Fingerprint theirs = at<ibchan_mailbox>(box)->fingerprint;
     advance();
-    save();
+    home_->slot = e_.slot;
+    home_->posted = e_.posted;
+    home_->flushes = e_.flushes;
     if (same(mine, theirs)) return true;
     fail(comm_, IBCHAN_FAULT_MISMATCH, place_, [&](ibchan_status& status) {
       status.mine = mine;
@@ -60,21 +64,32 @@ class MailCursor : public Cursor {
 
 }  // namespace detail
 
-// Whom a call is compared with. A rank must compare with all ranks that it receives from.
-enum class Audience { kNeighbours, kEveryone };
-
-// Numbers the call, swaps fingerprints with the audience and fails the communicator if any differs. One
-// whole warp of a launch calls it, before that warp waits for anything else.
-__device__ inline bool agree(const Comm& comm, Fingerprint call, Audience audience) {
+// Numbers the call, swaps fingerprints with other ranks and fails the communicator if any differs. One whole
+// warp of a launch calls it, before that warp waits for anything else, and before the launch uses labels.
+//
+// peers lists the ranks that the call exchanges anything with, each of which must list this one. A job of up
+// to 32 ranks needs no list.
+__device__ inline bool agree(const Comm& comm, Fingerprint call, const u32* peers = nullptr, u32 count = 0) {
   if (lane_id() == 0) call.sequence = ++detail::at<ibchan_state>(comm.state)->calls;
-  const u32 others = comm.size - 1, count = audience == Audience::kEveryone ? others : min(others, 2u);
-  // The previous rank comes last.
-  const auto peer = [&](u32 i) { return (comm.rank + (i + 1 == count ? others : i + 1)) % comm.size; };
   call.sequence = __shfl_sync(kAllLanes, call.sequence, 0);
+  const bool small = comm.size <= IBCHAN_SMALL_JOB;
+  const u32 next = (comm.rank + 1) % comm.size, previous = (comm.rank + comm.size - 1) % comm.size;
+  const u32 total = small ? comm.size : 2 + count;
+  // This rank stands for none.
+  const auto peer = [&](u32 i) {
+    if (small) return i;
+    if (i < 2) return i == 0 ? next : previous;
+    return peers[i - 2] == next || peers[i - 2] == previous ? comm.rank : peers[i - 2];
+  };
 
   bool ok = true;
-  for (u32 i = lane_id(); ok && i < count; i += kWarp) ok = detail::MailCursor(comm, peer(i)).announce(call);
-  for (u32 i = lane_id(); ok && i < count; i += kWarp) ok = detail::MailCursor(comm, peer(i)).verify(call);
+  for (u32 i = lane_id(); ok && i < total; i += kWarp) {
+    ok = peer(i) == comm.rank || detail::MailCursor(comm, peer(i)).announce(call);
+  }
+  __syncwarp();  // No lane waits before all have announced.
+  for (u32 i = lane_id(); ok && i < total; i += kWarp) {
+    ok = peer(i) == comm.rank || detail::MailCursor(comm, peer(i)).verify(call);
+  }
   return __all_sync(kAllLanes, ok);
 }
 

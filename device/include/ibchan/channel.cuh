@@ -15,6 +15,12 @@ __device__ inline char* data(const Comm& comm, const Window& window) {
   return detail::at<char>(detail::at<u64>(window.addrs)[comm.rank]);
 }
 
+// What a sender says of its next message, so that the receiver can check. It takes a slot.
+struct Label {
+  u64 count;
+  u64 type;  // The characters of a name.
+};
+
 namespace detail {
 
 // An endpoint that a group holds. All threads follow it; the leader waits and publishes.
@@ -22,7 +28,7 @@ template <class C>
 class Held {
  public:
   __device__ Held(const Comm& comm, Group group, int peer, int channel)
-      : comm_(comm), group_(group), cursor_(comm) {
+      : comm_(comm), group_(group), place_{peer, channel}, cursor_(comm) {
     cursor_.open(peer, channel);
   }
   Held(const Held&) = delete;
@@ -69,6 +75,7 @@ class Held {
 
   const Comm& comm_;
   const Group group_;
+  const Place place_;
   C cursor_;
 };
 
@@ -77,8 +84,15 @@ class Held {
 // The sending end of a channel.
 class Sender : public detail::Held<detail::SendCursor> {
  public:
-  __device__ Sender(const Comm& comm, Group group, int peer, int channel)
-      : Held(comm, group, peer, channel), place_{peer, channel} {}
+  using Held::Held;
+
+  __device__ bool announce(Label label) {
+    return each_slot(sizeof label, [&](char* slot, u64, u32) {
+      if (group_.leader()) *reinterpret_cast<Label*>(slot) = label;
+      if (group_.leader() && cursor_.mail() != nullptr) ++cursor_.mail()->signals;
+      return true;
+    });
+  }
 
   // Sends a message, which the peer receives with the same length. It waits for the peer only when the
   // ring is full.
@@ -132,7 +146,7 @@ class Sender : public detail::Held<detail::SendCursor> {
 
   __device__ bool transfer_piece(const Window& dst, u64 dst_offset, const Window& src, u64 src_offset,
                                  u64 bytes, bool signal) {
-    if (!lead([&] { return cursor_.wait_for_room(); })) return false;
+    if (!lead([&] { return cursor_.wait_for_room(comm_.queue_depth); })) return false;
     if (bytes != 0 && detail::at<u64>(dst.addrs)[place_.peer] == 0) {
       detail::fail(comm_, IBCHAN_FAULT_UNLINKED, place_);
       return false;
@@ -145,14 +159,28 @@ class Sender : public detail::Held<detail::SendCursor> {
     if (group_.leader()) cursor_.put(dst, dst_offset, src, src_offset, bytes, signal);
     return true;
   }
-
-  const detail::Place place_;
 };
 
 // The receiving end of a channel.
 class Receiver : public detail::Held<detail::RecvCursor> {
  public:
   using Held::Held;
+
+  // Receives a label, and fails the communicator if it differs.
+  __device__ bool expect(Label mine) {
+    return each_slot(sizeof mine, [&](const char* slot, u64, u32) {
+      const Label theirs = {load<u64>(slot, Cache::kKeep), load<u64>(slot + sizeof(u64), Cache::kKeep)};
+      if (group_.leader() && cursor_.mail() != nullptr) ++cursor_.mail()->freed;
+      if (theirs.count == mine.count && theirs.type == mine.type) return true;
+      detail::fail(comm_, IBCHAN_FAULT_MISMATCH, place_, [&](ibchan_status& status) {
+        status.mine.count = mine.count;
+        status.theirs.count = theirs.count;
+        memcpy(status.mine.type, &mine.type, sizeof mine.type);
+        memcpy(status.theirs.type, &theirs.type, sizeof theirs.type);
+      });
+      return false;
+    });
+  }
 
   // Receives a message of the length that the peer sent.
   __device__ bool recv(void* dst, u64 bytes) {

@@ -9,6 +9,12 @@ namespace ibchan::detail {
 // A 64-bit division is a subroutine, and the usual divisors need none.
 __device__ inline u32 modulo(u64 n, u32 m) { return (m & (m - 1)) == 0 ? n & (m - 1) : n % m; }
 
+// What one thread needs in order to publish what another has waited for. If the peer is mapped, that is a
+// counter and its new value, and otherwise the numbers of the slot and the descriptor.
+struct Mark {
+  u64 first, second;
+};
+
 // Several threads may follow one endpoint in step. One of them publishes, and one that has waited saves.
 class Cursor {
  public:
@@ -18,6 +24,24 @@ class Cursor {
   __device__ bool ok() const { return ok_; }
 
   __device__ char* slot() const { return at<char>(e_.ring + slot_offset()); }
+
+  __device__ bool mapped() const { return e_.queue == 0; }
+
+  __device__ Mark mark() const {
+    return mapped() ? Mark{e_.peer_counter, e_.slot + 1} : Mark{e_.slot, e_.posted};
+  }
+
+  // Goes back to a mark, if the peer is not mapped.
+  __device__ void rewind(Mark mark) {
+    e_.slot = mark.first;
+    e_.posted = mark.second;
+  }
+
+  // The endpoint that carries fingerprints to the same peer, if this is one of channel 0.
+  __device__ ibchan_endpoint* mail() const {
+    if (home_ == nullptr || place_.channel != 0) return nullptr;
+    return at<ibchan_endpoint>(comm_.endpoints) + u64{2 * comm_.channels + 1} * (place_.peer + 1) - 1;
+  }
 
   __device__ void advance() {
     ++e_.slot;
@@ -55,7 +79,6 @@ class Cursor {
     open({peer, channel}, 2 * channel + direction);
   }
 
-  __device__ bool mapped() const { return e_.queue == 0; }
   __device__ u64 slot_offset() const { return u64{modulo(e_.slot, comm_.depth)} * comm_.slot_bytes; }
   __device__ u32 slot_lane() const { return modulo(e_.slot, e_.lanes); }
   __device__ ibchan_keys keys(u32 lane) const { return at<ibchan_keys>(e_.keys)[lane % e_.nics]; }
@@ -131,20 +154,30 @@ class SendCursor : public Cursor {
            await_queue(comm_.depth);
   }
 
+  // The payload, or earlier puts, before the counter.
+  __device__ static void store(Mark mark) { store_release(at<u64>(mark.first), mark.second); }
+
   // Hands the filled slot to the peer.
   __device__ void publish(u32 bytes) const {
-    if (mapped()) {
-      store_release(at<u64>(e_.peer_counter), e_.slot + 1);  // The payload before DATA_READY.
-      return;
-    }
-    const u32 lane = slot_lane();
-    const ibchan_keys k = keys(lane);
-    post({e_.ring + slot_offset(), e_.peer_ring + slot_offset(), bytes, e_.peer_counter + lane * IBCHAN_LINE,
-          e_.lanes, k.local_ring, k.remote_ring, k.remote_control, lane});
+    if (mapped()) return store(mark());
+    const ibchan_keys k = keys(slot_lane());
+    post_slot(e_.ring + slot_offset(), k.local_ring, bytes, k);
   }
 
-  // Waits until a put or a signal can be posted.
-  __device__ bool wait_for_room() { return await_queue(comm_.queue_depth); }
+  // Has the NIC fill the peer's slot from this rank's part of a window.
+  __device__ void publish_from(const Window& src, u64 offset, u32 bytes) const {
+    const u32 key = at<u32>(src.keys)[comm_.rank * e_.nics + slot_lane() % e_.nics];
+    post_slot(at<u64>(src.addrs)[comm_.rank] + offset, key, bytes, keys(slot_lane()));
+  }
+
+  // Waits until fewer than limit descriptors are outstanding.
+  __device__ bool wait_for_room(u32 limit) { return await_queue(limit); }
+
+  // Counts a put or a signal that another thread will make.
+  __device__ Mark mark_put(bool signal) {
+    e_.signals += signal;
+    return mapped() ? Mark{e_.signal, e_.signals} : Mark{e_.slot, e_.posted++};
+  }
 
   // How many of a put's bytes one descriptor can take.
   __device__ u64 piece(u64 bytes) const { return e_.max_put == 0 ? bytes : min(bytes, u64{e_.max_put}); }
@@ -176,7 +209,12 @@ class SendCursor : public Cursor {
     return await_queue(1);
   }
 
-  using Cursor::mapped;
+ private:
+  __device__ void post_slot(u64 local, u32 local_key, u32 bytes, ibchan_keys k) const {
+    const u32 lane = slot_lane();
+    post({local, e_.peer_ring + slot_offset(), bytes, e_.peer_counter + lane * IBCHAN_LINE, e_.lanes,
+          local_key, k.remote_ring, k.remote_control, lane});
+  }
 };
 
 class RecvCursor : public Cursor {
@@ -191,12 +229,12 @@ class RecvCursor : public Cursor {
            await_data(e_.counter + slot_lane() * IBCHAN_LINE, e_.slot + 1, IBCHAN_AWAITED_DATA);
   }
 
+  // Reads of the slot before SLOT_FREE.
+  __device__ static void store(Mark mark) { store_after_loads(at<u64>(mark.first), mark.second); }
+
   // Hands the slot back to the peer.
   __device__ void publish(u32) const {
-    if (mapped()) {
-      store_after_loads(at<u64>(e_.peer_counter), e_.slot + 1);  // Reads of the slot before SLOT_FREE.
-      return;
-    }
+    if (mapped()) return store(mark());
     post({0, 0, 0, e_.peer_counter, 1, 0, 0, keys(0).remote_control, 0});
   }
 

@@ -6,4 +6,5 @@
 
 #include <ibchan/call.cuh>
 #include <ibchan/channel.cuh>
+#include <ibchan/multicast.cuh>
 #include <ibchan/pipeline.cuh>

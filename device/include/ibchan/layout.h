@@ -5,6 +5,8 @@
 
 enum {
   IBCHAN_LINE = 128,
+  IBCHAN_SMALL_JOB = 32,
+  IBCHAN_COUNT_BITS = 48,
   IBCHAN_FAULT_TIMEOUT = 1,
   IBCHAN_FAULT_PEER_LEFT = 2,
   IBCHAN_FAULT_MISMATCH = 3,
@@ -63,6 +65,7 @@ struct ibchan_window {
   unsigned long long addrs;
   unsigned long long keys;
   unsigned long long bytes;
+  unsigned long long multicast;
 };
 
 struct ibchan_queue_head {
@@ -89,12 +92,12 @@ struct ibchan_fingerprint {
   unsigned long long count;
   unsigned int sequence;
   int root;
-  unsigned char collective[16];
+  unsigned char collective[14];
+  unsigned short channels;
   unsigned char plan[8];
   unsigned char type[8];
   unsigned char op[4];
-  unsigned short channels;
-  unsigned short registration;
+  unsigned int layout;
 };
 
 struct ibchan_mailbox {
@@ -182,10 +185,11 @@ static_assert(offsetof(struct ibchan_keys, local_control) == 0, "offset");
 static_assert(offsetof(struct ibchan_keys, remote_control) == 4, "offset");
 static_assert(offsetof(struct ibchan_keys, local_ring) == 8, "offset");
 static_assert(offsetof(struct ibchan_keys, remote_ring) == 12, "offset");
-static_assert(sizeof(struct ibchan_window) == 24, "size");
+static_assert(sizeof(struct ibchan_window) == 32, "size");
 static_assert(offsetof(struct ibchan_window, addrs) == 0, "offset");
 static_assert(offsetof(struct ibchan_window, keys) == 8, "offset");
 static_assert(offsetof(struct ibchan_window, bytes) == 16, "offset");
+static_assert(offsetof(struct ibchan_window, multicast) == 24, "offset");
 static_assert(sizeof(struct ibchan_queue_head) == 128, "size");
 static_assert(offsetof(struct ibchan_queue_head, completed) == 0, "offset");
 static_assert(offsetof(struct ibchan_queue_head, flush_wanted) == 8, "offset");
@@ -207,11 +211,11 @@ static_assert(offsetof(struct ibchan_fingerprint, count) == 0, "offset");
 static_assert(offsetof(struct ibchan_fingerprint, sequence) == 8, "offset");
 static_assert(offsetof(struct ibchan_fingerprint, root) == 12, "offset");
 static_assert(offsetof(struct ibchan_fingerprint, collective) == 16, "offset");
+static_assert(offsetof(struct ibchan_fingerprint, channels) == 30, "offset");
 static_assert(offsetof(struct ibchan_fingerprint, plan) == 32, "offset");
 static_assert(offsetof(struct ibchan_fingerprint, type) == 40, "offset");
 static_assert(offsetof(struct ibchan_fingerprint, op) == 48, "offset");
-static_assert(offsetof(struct ibchan_fingerprint, channels) == 52, "offset");
-static_assert(offsetof(struct ibchan_fingerprint, registration) == 54, "offset");
+static_assert(offsetof(struct ibchan_fingerprint, layout) == 52, "offset");
 static_assert(sizeof(struct ibchan_mailbox) == 128, "size");
 static_assert(offsetof(struct ibchan_mailbox, fingerprint) == 0, "offset");
 static_assert(offsetof(struct ibchan_mailbox, stamp) == 56, "offset");

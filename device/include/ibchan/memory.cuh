@@ -60,6 +60,11 @@ __device__ inline void store_release(u32* p, u32 v) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
 }
 
+// For other blocks of the same kernel.
+__device__ inline void store_release_gpu(u32* p, u32 v) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
+}
+
 // Orders only earlier loads, as store_release would. A load that is complete for this GPU has its value and
 // cannot see a later store from anywhere, so the far dearer system fence would add nothing.
 __device__ inline void store_after_loads(u64* p, u64 v) {

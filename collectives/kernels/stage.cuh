@@ -1,0 +1,90 @@
+// What the warps of the executor pass each other in shared memory.
+#pragma once
+
+#include "program.cuh"
+
+namespace ibchan::kernels {
+
+// A move, with its length in this round.
+struct Work {
+  u32 bytes;
+  unsigned char first_source, sources, first_target, targets;
+  Action action;
+};
+
+// What the poster does for one end once the workers are done.
+struct Duty {
+  detail::Mark mark;
+  u32 bytes;
+  enum Kind : u32 { kNone, kStore, kPost } kind;
+};
+
+// One instruction in one round.
+struct Stage {
+  detail::Barrier cleared;  // The waiter has all that it needs.
+  detail::Barrier worked;   // The workers are done.
+  detail::Barrier retired;  // The poster is done with the stage.
+  bool ok, receives, last;
+  u32 moves;
+  u32 streamed_sources, streamed_targets;  // A bit for each that is in a caller's buffer.
+  u32 first_lane, channel;
+  u64 offset;
+  char* sources[kWarp];
+  char* targets[kWarp];
+  Work work[kWarp];
+  Duty from[kWarp], to[kWarp];
+};
+
+constexpr u32 kStages = 4;
+
+// A group's part of shared memory.
+struct Desk {
+  Stage stages[kStages];
+  // The waiter's instruction, which would take too many registers.
+  Instruction instruction;
+  Lane lanes[kWarp];
+};
+static_assert(sizeof(Desk) == 12544, "groupBytes in Go");
+
+// What the groups of a block know of each other.
+struct Board {
+  u32 progress[kMaxGroups];  // Instructions whose work is done.
+  u32 agreed, failed;
+
+  __device__ static void set(u32& word, u32 value) {
+    asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(address(word)), "r"(value) : "memory");
+  }
+
+  // Waits until word reaches want. It needs no deadline: those who raise it have one, or fail the block.
+  __device__ bool await(const u32& word, u32 want) const {
+    while (static_cast<int>(get(word) - want) < 0) {
+      if (get(failed) != 0) return false;
+      __nanosleep(20);
+    }
+    return true;
+  }
+
+ private:
+  __device__ static u32 address(const u32& word) { return __cvta_generic_to_shared(&word); }
+
+  __device__ static u32 get(const u32& word) {
+    u32 value;
+    asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(address(word)) : "memory");
+    return value;
+  }
+};
+
+// A group's stages, taken in turn.
+class Stages {
+ public:
+  __device__ explicit Stages(Stage* stages) : stages_(stages) {}
+  __device__ Stage& stage() const { return stages_[count_ % kStages]; }
+  __device__ u32 phase() const { return count_ / kStages; }
+  __device__ u32 advance() { return ++count_; }
+
+ private:
+  Stage* stages_;
+  u32 count_ = 0;
+};
+
+}  // namespace ibchan::kernels
