@@ -161,7 +161,6 @@ func TestZeroValuesAreRefused(t *testing.T) {
 	}
 	var g collectives.Group
 	var none ibchan.Buffer
-	require.Equal(t, collectives.Direct, g.Algorithm())
 	for _, err := range []error{g.AllGather(t.Context(), none, none), g.On(gpu.Stream{}).Deterministic().ReduceScatter(t.Context(), none, none, collectives.Sum)} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "did not come from New")
 	}

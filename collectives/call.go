@@ -1,101 +1,201 @@
 package collectives
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/plan"
 )
 
-type collective uint8
-
-const (
-	reduceScatter collective = iota
-	allGather
-	collectiveCount
-)
-
-func (c collective) String() string {
-	return [...]string{reduceScatter: "reduce_scatter", allGather: "all_gather"}[c]
-}
-
-// A call is one call's arguments.
+// A call is one call's arguments, and what follows from them.
 type call struct {
-	collective collective
-	algorithm  Algorithm
+	collective plan.Collective
 	dst, src   ibchan.Buffer
 	op         Op
+	root       int
+	uneven     bool
+	counts     []int
+
+	// Set by check.
+	shape   plan.Shape
+	typ     ibchan.DataType
+	shard   int // in bytes; the largest, if they are uneven
+	inPlace bool
+
+	algorithm Algorithm
+	program   *Program
+	// Set by fit.
+	cut    cut
+	digest digest
 }
 
-// shardBytes is the size of one rank's part.
-func (c *call) shardBytes() int { return min(c.dst.Len(), c.src.Len()) }
+func (c *call) reduces() bool {
+	switch c.collective {
+	case plan.ReduceScatter, plan.AllReduce, plan.ReduceToRoot:
+		return true
+	}
+	return c.program != nil && c.program.reduces
+}
+
+// check says what is wrong with the arguments.
+func (c *call) check(comm *ibchan.Comm) error {
+	if c.reduces() && !known(opNames, c.op) {
+		return fmt.Errorf("unknown operator %v", c.op)
+	}
+	if c.root < 0 || c.root >= comm.Size() {
+		return fmt.Errorf("the root is %d, but there are %d ranks", c.root, comm.Size())
+	}
+	if c.shape = c.collective.Shape(comm.Rank(), comm.Size(), c.root); c.program != nil {
+		c.shape = c.program.shape
+	}
+	if c.shape.Inputs == 0 {
+		c.src = ibchan.HostBytes(nil, c.dst.Type())
+	}
+	if c.shape.Outputs == 0 {
+		c.dst = ibchan.HostBytes(nil, c.src.Type())
+	}
+	if err := checkBuffers(comm, &c.dst, &c.src); err != nil {
+		return err
+	}
+	c.typ = c.src.Type()
+
+	s := sides{&c.src, &c.dst, "src", "dst", c.shape.Inputs, c.shape.Outputs}
+	if s.wholeShards < s.partShards {
+		s = sides{&c.dst, &c.src, "dst", "src", s.partShards, s.wholeShards}
+	} else if c.collective == plan.AllGather {
+		s.whole, s.part, s.wholeName, s.partName = s.part, s.whole, s.partName, s.wholeName
+	}
+	measure := c.measureEven
+	if c.uneven {
+		measure = c.measureUneven
+	}
+	start, err := measure(&s, comm)
+	if err != nil || !overlap(s.whole, s.part) {
+		return err
+	}
+	if offset := int64(address(s.part) - address(s.whole)); offset != int64(start) {
+		return fmt.Errorf("%s overlaps %s at byte %d; in place, rank %d's part starts at byte %d",
+			s.partName, s.wholeName, offset, comm.Rank(), start)
+	}
+	c.inPlace = true
+	return nil
+}
+
+// sides are a call's buffers, the one with more shards first.
+type sides struct {
+	whole, part             *ibchan.Buffer
+	wholeName, partName     string
+	wholeShards, partShards int
+}
+
+// measureEven finds the size of a shard, and returns where the smaller buffer
+// starts within the larger in place.
+func (c *call) measureEven(s *sides, _ *ibchan.Comm) (start int, err error) {
+	if s.wholeShards == 0 {
+		return 0, nil
+	}
+	width := c.typ.Size()
+	c.shard = s.whole.Len() / width / s.wholeShards * width
+	switch {
+	case c.shard*s.wholeShards == s.whole.Len() && c.shard*s.partShards == s.part.Len():
+		return max(c.shape.Shift, -c.shape.Shift) * c.shard, nil
+	case s.partShards == 1 && s.wholeShards > 1:
+		return 0, fmt.Errorf("%s has %d elements, but must have the %d of %s for each of %d ranks",
+			s.wholeName, s.whole.Len()/width, s.part.Len()/width, s.partName, s.wholeShards)
+	}
+	return 0, fmt.Errorf("%s has %d elements and %s has %d, but they must be %d and %d parts of one size",
+		s.wholeName, s.whole.Len()/width, s.partName, s.part.Len()/width, s.wholeShards, s.partShards)
+}
+
+func (c *call) measureUneven(s *sides, comm *ibchan.Comm) (start int, err error) {
+	if err := checkCounts("counts", c.counts, comm.Size(), s.wholeName, s.whole); err != nil {
+		return 0, err
+	}
+	width := c.typ.Size()
+	if mine := c.counts[comm.Rank()]; mine*width != s.part.Len() {
+		return 0, fmt.Errorf("%s has %d elements, but counts gives rank %d %d", s.partName, s.part.Len()/width, comm.Rank(), mine)
+	}
+	for rank, count := range c.counts {
+		if c.shard = max(c.shard, count*width); rank < comm.Rank() {
+			start += count * width
+		}
+	}
+	return start, nil
+}
+
+// fit cuts the call for its program, or says why that cannot serve it.
+func (c *call) fit(e *engine) error {
+	p := c.program
+	if c.inPlace && !p.inPlace {
+		return fmt.Errorf("the buffers overlap, and the plan %q does not work in place", p.name)
+	}
+	grain := pieceBytes
+	if e.host != nil {
+		grain = maxTileBytes // One goroutine does all channels' work.
+	}
+	c.cut = p.cut(e.comm.Geometry(), c.shard, grain, !e.Mapped)
+	if p.whole && c.cut.chunk*c.cut.chunks != c.shard {
+		return fmt.Errorf("the plan %q needs shards that are multiples of %d bytes, not of %d", p.name, p.chunks*wordBytes, c.shard)
+	}
+	c.digest = p.digest
+	for _, count := range c.counts {
+		c.digest.add(uint64(count))
+	}
+	if !p.registered || c.shard == 0 {
+		return nil
+	}
+	for place, b := range [...]*ibchan.Buffer{plan.Input: &c.src, plan.Output: &c.dst} {
+		w, offset := b.Window()
+		if w == nil && b.Len() > 0 {
+			return fmt.Errorf("the plan %q needs dst and src in windows; see ibchan.Registered", p.name)
+		}
+		if w != nil && p.shared[place] {
+			c.digest.add(uint64(w.ID()))
+			c.digest.add(uint64(offset))
+		}
+	}
+	return nil
+}
+
+// offsets appends where uneven shards start, and the last ends.
+func (c *call) offsets(offsets []int) []int {
+	end := 0
+	for _, count := range c.counts {
+		offsets, end = append(offsets, end), end+count*c.typ.Size()
+	}
+	return append(offsets, end)
+}
+
+// tiles counts those of the longest chunk. A barrier has one, of nothing.
+func (c *call) tiles() int {
+	if c.collective == plan.Barrier {
+		return 1
+	}
+	return ceilDiv(c.cut.chunk, c.cut.tile)
+}
 
 // describe returns what all ranks must agree on.
 func (c *call) describe(channels int) channel.Call {
-	t := c.src.Type()
 	d := channel.Call{
-		Collective: c.collective.String(), Plan: c.algorithm.String(), Type: t.String(),
-		Count: c.shardBytes() / t.Size(), Channels: channels,
+		Collective: string(c.collective), Plan: c.algorithm.String(), Type: c.typ.String(),
+		Count: c.shard / c.typ.Size(), Root: c.root, Channels: channels, Layout: uint32(c.digest),
 	}
-	if c.collective == reduceScatter {
+	if c.algorithm == Auto {
+		d.Plan = c.program.name
+	}
+	if c.reduces() {
 		d.Op = c.op.String()
 	}
 	return d
 }
 
-// check says what is wrong with the arguments.
-func (c *call) check(comm *ibchan.Comm) error {
-	if c.collective == reduceScatter && !known(opNames, c.op) {
-		return fmt.Errorf("unknown operator %v", c.op)
-	}
-	if err := checkBuffer(comm, &c.dst); err != nil {
-		return fmt.Errorf("dst: %w", err)
-	}
-	if err := checkBuffer(comm, &c.src); err != nil {
-		return fmt.Errorf("src: %w", err)
-	}
-	if c.dst.Type() != c.src.Type() {
-		return fmt.Errorf("dst holds %v and src holds %v", c.dst.Type(), c.src.Type())
-	}
+// A digest stands for what does not fit a fingerprint. Zero is that of nothing.
+type digest uint32
 
-	whole, part, wholeName, partName := &c.src, &c.dst, "src", "dst"
-	if c.collective == allGather {
-		whole, part, wholeName, partName = part, whole, partName, wholeName
-	}
-	ranks, width := comm.Size(), c.src.Type().Size()
-	if whole.Len()%ranks != 0 || whole.Len()/ranks != part.Len() {
-		return fmt.Errorf("%s has %d elements, but must have the %d of %s for each of %d ranks; pad uneven parts",
-			wholeName, whole.Len()/width, part.Len()/width, partName, ranks)
-	}
-	offset := int64(address(part) - address(whole))
-	overlaps := offset > -int64(part.Len()) && offset < int64(whole.Len())
-	if inPlace := int64(comm.Rank() * part.Len()); overlaps && offset != inPlace {
-		return fmt.Errorf("%s overlaps %s at byte %d; in place, rank %d's part starts at byte %d",
-			partName, wholeName, offset, comm.Rank(), inPlace)
-	}
-	return nil
-}
-
-func checkBuffer(comm *ibchan.Comm, b *ibchan.Buffer) error {
-	width, device := b.Type().Size(), comm.Device()
-	switch {
-	case width == 0:
-		return fmt.Errorf("unknown data type %v", b.Type())
-	case b.Len() < 0:
-		return errors.New("the length is negative or too large")
-	case b.Len()%width != 0:
-		return fmt.Errorf("%d bytes are not whole elements of %v", b.Len(), b.Type())
-	case b.Len() == 0:
-		return nil
-	case device == nil && b.Memory() != ibchan.HostMemory:
-		return errors.New("it is given as GPU memory, but the communicator uses host memory")
-	case device == nil:
-		return nil
-	case b.Memory() != ibchan.GPUMemory:
-		return errors.New("it is host memory, but the communicator uses GPU memory")
-	case int(b.Ptr())%width != 0:
-		return fmt.Errorf("address %#x is not aligned for %v", uint64(b.Ptr()), b.Type())
-	}
-	return device.Check(b.Ptr(), b.Len())
+func (d *digest) add(v uint64) {
+	const odd = 0x9e3779b97f4a7c15
+	x := (uint64(*d) + 1) * odd
+	x = (x ^ x>>29 ^ v) * odd
+	*d = digest((x ^ x>>32) * odd >> 32)
 }

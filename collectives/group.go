@@ -1,35 +1,49 @@
-// Package collectives runs reduce-scatter and allgather on a communicator, in
-// host or GPU memory. It uses only the public API of package ibchan.
+// Package collectives runs collectives, and plans of your own, on a communicator
+// in host or GPU memory. It uses only the public API of package ibchan.
 //
 // Every rank makes the same calls in the same order, one at a time. Ranks whose
 // calls differ get [ibchan.ErrMismatch]. On host memory a call returns with the
 // result. On GPU memory it returns once its kernel is enqueued, and the
 // communicator's Wait and Err report how that went.
+//
+// A call is in place if its buffers overlap as it says. They may overlap in no
+// other way. A buffer that only the root has is ignored on other ranks.
 package collectives
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/gpu"
 )
-
-// maxDirectRanks is where Auto stops exchanging with all peers at once.
-const maxDirectRanks = 32
 
 // A Group runs collectives on one communicator. It is a cheap value with
 // nothing to close, and the methods that adjust it return a copy.
 type Group struct {
+	*engine
+	stream        gpu.Stream
+	algorithm     Algorithm
+	deterministic bool
+	unchecked     bool
+}
+
+// An engine is what a group shares with its copies.
+type engine struct {
 	comm *ibchan.Comm
+	topology
 	// One of host and gpu is set.
 	host *hostExecutor
 	gpu  *gpuExecutor
 
-	stream        gpu.Stream
-	algorithm     Algorithm
-	deterministic bool
+	// running is held by a call, and guards the executors and the rest.
+	running   sync.Mutex
+	builtins  map[builtinKey]*Program
+	transfers []Transfer
+	peers     []int
 }
 
 // New returns a group on comm. For GPU memory it loads the kernels, which can
@@ -42,7 +56,7 @@ func New(comm *ibchan.Comm) (*Group, error) {
 	if err := comm.Err(); err != nil {
 		return nil, err
 	}
-	g := &Group{comm: comm}
+	g := &Group{engine: &engine{comm: comm, topology: topologyOf(comm), builtins: make(map[builtinKey]*Program)}}
 	if comm.Device() == nil {
 		g.host = &hostExecutor{comm: comm}
 		return g, nil
@@ -62,7 +76,8 @@ func (g Group) On(stream gpu.Stream) *Group {
 	return &g
 }
 
-// Using returns a group that runs the given algorithm.
+// Using returns a group that runs the given algorithm, and refuses collectives
+// that lack it.
 func (g Group) Using(a Algorithm) *Group {
 	g.algorithm = a
 	return &g
@@ -75,72 +90,97 @@ func (g Group) Deterministic() *Group {
 	return &g
 }
 
-// Algorithm returns the algorithm that the group's calls run, never Auto.
-func (g Group) Algorithm() Algorithm {
+// Unchecked returns a group that loads plans without proving them. A wrong plan
+// then ends in wrong results, or at the communicator's deadline.
+func (g Group) Unchecked() *Group {
+	g.unchecked = true
+	return &g
+}
+
+// enter admits a call, which must then leave.
+func (g Group) enter(ctx context.Context, op string) error {
 	switch {
-	case g.algorithm != Auto:
-		return g.algorithm
-	case g.comm != nil && g.comm.Size() > maxDirectRanks && !g.deterministic && g.host != nil:
-		return Ring
+	case g.engine == nil:
+		return errNoGroup
+	case ctx == nil:
+		return g.invalid(op, errors.New("the context is nil"))
+	case g.gpu != nil:
+		// Calls only enqueue, so none holds up the next for long.
+		g.running.Lock()
+	case !g.running.TryLock():
+		if err := g.comm.Err(); err != nil {
+			return err
+		}
+		return g.invalid(op, errors.New("another collective is running on this communicator"))
 	}
-	return Direct
+	return nil
 }
 
-// ReduceScatter reduces all ranks' src, element by element, and leaves the
-// rank'th part of the result in dst. src is Size times as long as dst. For a call
-// in place, dst is that part of src; they may overlap in no other way.
-func (g Group) ReduceScatter(ctx context.Context, dst, src ibchan.Buffer, op Op) error {
-	return g.run(ctx, &call{collective: reduceScatter, dst: dst, src: src, op: op})
-}
-
-// AllGather fills dst with all ranks' src, in rank order. dst is Size times as
-// long as src. For a call in place, src is the rank'th part of dst; they may
-// overlap in no other way.
-func (g Group) AllGather(ctx context.Context, dst, src ibchan.Buffer) error {
-	return g.run(ctx, &call{collective: allGather, dst: dst, src: src})
-}
+var errNoGroup = fmt.Errorf("%w: the group did not come from New", ibchan.ErrInvalid)
 
 func (g Group) run(ctx context.Context, c *call) error {
-	if g.comm == nil {
-		return fmt.Errorf("%w: the group did not come from New", ibchan.ErrInvalid)
+	op := string(c.collective)
+	if err := g.enter(ctx, op); err != nil {
+		return err
 	}
-	c.algorithm = g.Algorithm()
-	err := g.checkAlgorithm(c)
-	if err == nil {
-		err = c.check(g.comm)
+	defer g.running.Unlock()
+	if err := c.check(g.comm); err != nil {
+		return g.invalid(op, err)
 	}
-	if ctx == nil {
-		err = errors.New("the context is nil")
+	if c.program == nil {
+		if err := g.choose(c); err != nil {
+			return g.invalid(op, err)
+		}
+		if g.gpu != nil && c.hasDirectKernel(g.comm.Size()) {
+			return g.began(ctx, op, func() error { return g.gpu.runDirect(c, g.stream) })
+		}
+		if err := g.loadBuiltin(ctx, c); err != nil {
+			return err
+		}
 	}
-	if err != nil {
-		return g.errorIn(c.collective.String(), fmt.Errorf("%w: %w", ibchan.ErrInvalid, err))
+	if err := c.fit(g.engine); err != nil {
+		return g.invalid(op, err)
 	}
-	if g.gpu != nil {
-		return g.gpu.run(ctx, c, g.stream)
+	return g.began(ctx, op, func() error {
+		if g.gpu != nil {
+			return g.gpu.runPlan(c, g.stream)
+		}
+		return g.host.runPlan(ctx, c)
+	})
+}
+
+// began runs a call whose arguments are good. Peers will wait for it, so it must
+// either go ahead or fail them all.
+func (g Group) began(ctx context.Context, op string, run func() error) error {
+	if g.gpu != nil && ctx.Err() != nil {
+		g.comm.Abort(context.Cause(ctx))
+		return g.comm.Err()
 	}
-	err = g.host.run(ctx, c)
-	// A channel refuses a step only once the call has begun, so peers are waiting.
+	err := run()
+	// A channel refuses a step only once the call is under way.
 	if e, ok := errors.AsType[*ibchan.Error](err); ok && e.Channel >= 0 && g.comm.Err() == nil {
-		g.comm.Abort(fmt.Errorf("%v: %s", c.collective, e.Detail()))
+		g.comm.Abort(fmt.Errorf("%s: %s", op, e.Detail()))
 		return g.comm.Err()
 	}
 	return err
 }
 
-func (g Group) checkAlgorithm(c *call) error {
-	switch {
-	case !known(algorithmNames, c.algorithm):
-		return fmt.Errorf("unknown algorithm %v", c.algorithm)
-	case c.algorithm == Ring && g.deterministic && c.collective == reduceScatter:
-		return errors.New("the ring algorithm does not reduce in rank order, and the group is deterministic")
-	case c.algorithm == Ring && g.gpu != nil:
-		return errors.New("the ring algorithm runs on host memory only; use direct on GPUs")
-	case g.gpu != nil && g.comm.Size() > maxDirectRanks:
-		return fmt.Errorf("the GPU kernels serve up to %d ranks, not %d", maxDirectRanks, g.comm.Size())
-	}
-	return nil
-}
-
 func (g Group) errorIn(op string, err error) error {
 	return &ibchan.Error{Op: op, Rank: g.comm.Rank(), Peer: -1, Channel: -1, Err: err}
+}
+
+func (g Group) invalid(op string, err error) error {
+	return g.errorIn(op, fmt.Errorf("%w: %w", ibchan.ErrInvalid, err))
+}
+
+// Run runs a program that this group or a copy of it has loaded. The buffers are
+// as its collective wants them, and op matters only if it reduces.
+func (g Group) Run(ctx context.Context, p *Program, dst, src ibchan.Buffer, op Op) error {
+	if g.engine != nil && (p == nil || p.owner != g.engine) {
+		return g.invalid(string(plan.Custom), errors.New("the program was not loaded by this group"))
+	}
+	if p == nil {
+		return errNoGroup
+	}
+	return g.run(ctx, &call{collective: p.collective, program: p, dst: dst, src: src, op: op, root: p.root})
 }

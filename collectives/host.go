@@ -2,51 +2,91 @@ package collectives
 
 import (
 	"context"
+	"fmt"
 	"slices"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives/plan"
-	"github.com/ibchan/ibchan/internal/reduce"
 )
 
-var plans = [collectiveCount][Ring + 1]func(rank, size, channels int) plan.Plan{
-	reduceScatter: {Direct: plan.DirectReduceScatter, Ring: plan.RingReduceScatter},
-	allGather:     {Direct: plan.DirectAllGather, Ring: plan.RingAllGather},
-}
-
-// A hostExecutor runs plans on the caller's goroutine. The communicator admits
-// one collective at a time, and that guards its fields.
+// A hostExecutor runs calls on the caller's goroutine. Whatever runs side by side
+// on a GPU takes turns here, and only what need not wait gets one.
 type hostExecutor struct {
-	comm     *ibchan.Comm
-	programs [collectiveCount][Ring + 1]*program
-	sources  [][]byte
-}
+	comm *ibchan.Comm
 
-// A program is a plan bound to a communicator's channels.
-type program struct {
-	// steps is by step, and then by channel.
-	steps [][]step
-	// opening counts the first steps, which can run before peers have agreed.
-	opening int
-}
-
-// A step is a plan's, with the index of each peer operand turned into that of its
-// slot.
-type step struct {
-	plan.Step
+	// These are kept from call to call, so as to allocate nothing.
 	slots channel.Step
+	// toSlot and fromSlot say, by a step's ends, which of those slots is theirs.
+	toSlot, fromSlot []int
+	// parts has mapped peers' inputs and outputs, by rank.
+	parts   [2][][]byte
+	blocked []channel.Condition
+	sources [][]byte
+	offsets []int
+	scratch []byte
+	streams []stream
+	lastOf  map[streamKey]int
 }
 
-func (e *hostExecutor) run(ctx context.Context, c *call) (err error) {
-	g, shard := e.comm.Geometry(), c.shardBytes()
-	tile := g.SlotBytes()
-	description := c.describe(min(ceilDiv(shard, tile), g.Channels))
-	audience := channel.Everyone
-	if c.algorithm == Ring {
-		audience = channel.Neighbours
+// A hostProgram is a program bound to a communicator's channels.
+type hostProgram struct {
+	// strands is by replica, and then by group.
+	strands [][]strand
+}
+
+// A strand is one group of one replica.
+type strand struct {
+	steps []step
+	// ends is by step. The last steps are closing ones, and cycle counts the others.
+	ends  []ends
+	cycle int
+
+	// The next step is number at of this iteration. Strands that wait for this one
+	// compare with done, which counts the steps of all iterations.
+	iteration, at, done int
+}
+
+// ends are a step's, by its to and from.
+type ends struct {
+	to   []*channel.Sender
+	from []*channel.Receiver
+}
+
+func (e *hostExecutor) bind(p *Program) error {
+	p.host = &hostProgram{strands: make([][]strand, e.comm.Geometry().Channels/p.channels)}
+	for replica := range p.host.strands {
+		for _, steps := range p.groups {
+			s := strand{steps: steps, ends: make([]ends, len(steps))}
+			for i := range steps {
+				if err := s.ends[i].open(e.comm, &steps[i], replica*p.channels); err != nil {
+					return err
+				}
+				if !steps[i].closing {
+					s.cycle++
+				}
+			}
+			p.host.strands[replica] = append(p.host.strands[replica], s)
+		}
 	}
-	agreement, err := e.comm.Begin(ctx, &description, audience)
+	return nil
+}
+
+func (e *ends) open(comm *ibchan.Comm, s *step, firstChannel int) (err error) {
+	e.to, e.from = make([]*channel.Sender, len(s.to)), make([]*channel.Receiver, len(s.from))
+	for i := 0; i < len(s.to) && err == nil; i++ {
+		e.to[i], err = comm.Sender(s.to[i].peer, firstChannel+s.channel)
+	}
+	for i := 0; i < len(s.from) && err == nil; i++ {
+		e.from[i], err = comm.Receiver(s.from[i].peer, firstChannel+s.channel)
+	}
+	return err
+}
+
+func (e *hostExecutor) runPlan(ctx context.Context, c *call) (err error) {
+	p := c.program
+	description := c.describe(c.cut.replicas * p.channels)
+	agreement, err := e.comm.Begin(ctx, &description, p.peers...)
 	if err != nil {
 		return err
 	}
@@ -56,103 +96,129 @@ func (e *hostExecutor) run(ctx context.Context, c *call) (err error) {
 			err = endErr
 		}
 	}()
-	p, err := e.program(c)
-	if err != nil {
-		return err
+	if c.uneven {
+		e.offsets = c.offsets(e.offsets[:0])
+		c.cut.offsets = e.offsets
 	}
+	if n := c.cut.replicas * p.scratchDepth() * p.scratchChunks * c.cut.tile; n > len(e.scratch) {
+		e.scratch = make([]byte, n)
+	}
+	r := hostRun{hostExecutor: e, call: c, agreement: agreement, tiles: c.tiles()}
+	return r.run(ctx)
+}
 
-	// A round is one tile on each channel. Taking each step on all channels before
-	// the next keeps that many tiles in flight.
-	for round := 0; round < shard; round += tile * g.Channels {
-		for i, steps := range p.steps {
-			if i == p.opening {
-				if err := agreement.Verify(ctx); err != nil {
+// A hostRun is one call of a plan.
+type hostRun struct {
+	*hostExecutor
+	*call
+	agreement *channel.Agreement
+	tiles     int
+}
+
+func (r *hostRun) run(ctx context.Context) error {
+	replicas := r.program.host.strands[:r.cut.replicas]
+	for _, strands := range replicas {
+		for g := range strands {
+			strands[g].iteration, strands[g].at, strands[g].done = 0, 0, 0
+		}
+	}
+	// Peers' buffers may be touched only once they have made the call.
+	if r.program.registered {
+		if err := r.agreement.Verify(ctx); err != nil {
+			return err
+		}
+		if err := r.findParts(); err != nil {
+			return err
+		}
+	}
+	for r.tiles > 0 {
+		r.blocked = r.blocked[:0]
+		moved := false
+		// A step of each replica before the next keeps that many tiles in flight.
+		for g := range r.program.groups {
+			for replica, strands := range replicas {
+				took, err := r.turn(ctx, strands, g, replica)
+				if err != nil {
 					return err
 				}
+				moved = moved || took
 			}
-			for ch, offset := 0, round; ch < g.Channels && offset < shard; ch, offset = ch+1, offset+tile {
-				s, n := &steps[ch], min(tile, shard-offset)
-				if err := s.slots.Run(ctx, n, func(out, in [][]byte) { e.apply(c, s, offset, n, out, in) }); err != nil {
-					return err
-				}
-			}
+		}
+		if moved {
+			continue
+		}
+		// Some strand waits for a peer until all have ended: none wait in a circle.
+		if len(r.blocked) == 0 {
+			break
+		}
+		if err := r.agreement.Verify(ctx); err != nil {
+			return err
+		}
+		if err := channel.AwaitAny(ctx, r.blocked); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// apply does a step's work on the n bytes at offset of each chunk.
-func (e *hostExecutor) apply(c *call, s *step, offset, n int, out, in [][]byte) {
-	tile := func(o plan.Operand, slots [][]byte) []byte {
-		switch o.Place {
-		case plan.Input:
-			return c.src.Bytes()[o.Index*c.shardBytes()+offset:][:n]
-		case plan.Output:
-			return c.dst.Bytes()[o.Index*c.shardBytes()+offset:][:n]
+func (r *hostRun) findParts() error {
+	for place, b := range [...]*ibchan.Buffer{plan.Input: &r.src, plan.Output: &r.dst} {
+		w, offset := b.Window()
+		if !r.program.shared[place] || r.tiles == 0 {
+			continue
 		}
-		return slots[o.Index]
-	}
-
-	result, targets := tile(s.Sources[0], in), s.Targets
-	if s.Action != plan.Copy {
-		e.sources = e.sources[:0]
-		for _, source := range s.Sources {
-			e.sources = append(e.sources, tile(source, in))
+		r.parts[place] = slices.Grow(r.parts[place][:0], r.comm.Size())[:r.comm.Size()]
+		for _, peer := range r.program.mappedPeers {
+			part := w.Mapped(peer)
+			if part == nil {
+				r.comm.Abort(fmt.Errorf("the part of rank %d in a buffer's window has been closed", peer))
+				return r.comm.Err()
+			}
+			r.parts[place][peer] = part[offset:]
 		}
-		op := c.op
-		if op == Avg && s.Action == plan.Accumulate {
-			op = Sum
-		}
-		result, targets = tile(targets[0], out), targets[1:]
-		// Package reduce numbers types and operators as they are numbered here.
-		reduce.Into(result, e.sources, reduce.Type(c.src.Type()), reduce.Op(op), e.comm.Size())
 	}
-	for _, target := range targets {
-		copy(tile(target, out), result) // In place, this returns at once.
-	}
+	return nil
 }
 
-// program binds the call's plan on first use.
-func (e *hostExecutor) program(c *call) (*program, error) {
-	cached := &e.programs[c.collective][c.algorithm]
-	if *cached != nil {
-		return *cached, nil
+// turn takes a strand's next step, if it has one that need not wait.
+func (r *hostRun) turn(ctx context.Context, strands []strand, group, replica int) (took bool, err error) {
+	s, rounds := &strands[group], r.cut.rounds(r.tiles, replica)
+	if s.at == len(s.steps) || !r.hasScratch(strands, s) {
+		return false, nil
 	}
-	channels := plans[c.collective][c.algorithm](e.comm.Rank(), e.comm.Size(), e.comm.Geometry().Channels).Channels
-	p := &program{steps: make([][]step, len(channels[0]))}
-	for ch, steps := range channels {
-		for i, s := range steps {
-			bound := step{Step: plan.Step{Action: s.Action}}
-			var err error
-			if bound.Sources, bound.slots.From, err = bind(s.Sources, ch, e.comm.Receiver); err != nil {
-				return nil, err
-			}
-			if bound.Targets, bound.slots.To, err = bind(s.Targets, ch, e.comm.Sender); err != nil {
-				return nil, err
-			}
-			p.steps[i] = append(p.steps[i], bound)
+	step := &s.steps[s.at]
+	if round := s.iteration - step.lag; step.closing || round >= 0 && round < rounds {
+		t := tile{hostRun: r, step: step, ends: &s.ends[s.at], replica: replica, round: round}
+		t.offset = (round*r.cut.replicas + replica) * r.cut.tile
+		if !s.mayTake(step, strands) || !t.ready() {
+			return false, nil
+		}
+		if err := t.run(ctx); err != nil {
+			return false, err
 		}
 	}
-	// Before its first receive, no plan here sends twice to a peer.
-	p.opening = slices.IndexFunc(p.steps, func(s []step) bool { return len(s[0].slots.From) > 0 })
-	*cached = p
-	return p, nil
+	s.done++
+	if s.at++; s.at == s.cycle && s.iteration+1 < rounds+r.program.lag {
+		s.iteration, s.at = s.iteration+1, 0
+	}
+	return true, nil
 }
 
-// bind opens the channel to each peer among operands, and numbers them in order.
-func bind[End any](operands []plan.Operand, ch int, open func(peer, channel int) (End, error)) ([]plan.Operand, []End, error) {
-	operands = slices.Clone(operands)
-	var ends []End
-	for i, o := range operands {
-		if o.Place == plan.Peer {
-			end, err := open(o.Index, ch)
-			if err != nil {
-				return nil, nil, err
-			}
-			operands[i].Index, ends = len(ends), append(ends, end)
+// hasScratch reports whether all groups are through with the round that last had
+// the scratch of the one that s is about to begin.
+func (r *hostRun) hasScratch(strands []strand, s *strand) bool {
+	return r.program.scratchChunks == 0 || s.at != 0 || !slices.ContainsFunc(strands, func(other strand) bool {
+		return other.done < (s.iteration-scratchCopies+1)*other.cycle
+	})
+}
+
+// mayTake reports whether the steps that step comes after are done with its tile.
+func (s *strand) mayTake(step *step, strands []strand) bool {
+	for _, ref := range step.after {
+		other := &strands[ref.Group]
+		if iteration := s.iteration - step.lag + other.steps[ref.Step].lag; other.done <= iteration*other.cycle+ref.Step {
+			return false
 		}
 	}
-	return operands, ends, nil
+	return true
 }
-
-func ceilDiv(a, b int) int { return (a + b - 1) / b }

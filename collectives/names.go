@@ -31,31 +31,6 @@ func (op Op) String() string { return nameOf(opNames, op, "Op") }
 // ParseOp returns the operator that String calls name.
 func ParseOp(name string) (Op, error) { return parse[Op](opNames, name, "operator") }
 
-// An Algorithm is a way to run a collective.
-type Algorithm uint8
-
-const (
-	// Auto is Direct for up to 32 ranks, and Ring for more.
-	Auto Algorithm = iota
-	// Direct has every rank exchange with every other. It reduces in rank order and
-	// rounds once, so its results are the same bits at every size, on every
-	// transport, and on CPU and GPU. On GPUs it serves up to 32 ranks.
-	Direct
-	// Ring has each rank exchange with two neighbours. Its sums go in another
-	// order for each rank's result, and are rounded at each hop. It runs on host
-	// memory only.
-	Ring
-)
-
-var algorithmNames = []string{Auto: "auto", Direct: "direct", Ring: "ring"}
-
-func (a Algorithm) String() string { return nameOf(algorithmNames, a, "Algorithm") }
-
-// ParseAlgorithm returns the algorithm that String calls name.
-func ParseAlgorithm(name string) (Algorithm, error) {
-	return parse[Algorithm](algorithmNames, name, "algorithm")
-}
-
 func known[T ~uint8](names []string, v T) bool { return int(v) < len(names) && names[v] != "" }
 
 func nameOf[T ~uint8](names []string, v T, typ string) string {

@@ -6,72 +6,99 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
-	"github.com/ibchan/ibchan/internal/fatbin"
 	"github.com/ibchan/ibchan/internal/oracle"
 	"github.com/ibchan/ibchan/internal/ranktest"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-func TestImageIsCurrent(t *testing.T) { require.NoError(t, fatbin.Check("kernels/direct.cu")) }
-
-// tiny has 576 bytes in all the rings to a peer, and sizes that are no powers of two.
-var tiny = ibchan.Config{Geometry: ibchan.Geometry{Channels: 3, ChannelBytes: 192, Depth: 3}}
-
-// both are the operators that stand for the two collectives.
-var both = []oracle.Op{oracle.Sum, ""}
-
+// Each path has a few shapes of job, and NVL has them all: to a queue, the number of
+// ranks is nothing.
 func TestResults(t *testing.T) {
-	body := func(t *testing.T, r ranktest.Rank) {
-		b := r.NewBench(t, 8*1501)
-		for _, algorithm := range r.Algorithms() {
-			for _, op := range both {
-				// The last count fills every ring ten times over.
-				for _, count := range []int{0, 1, 3, 127, 129, 1501} {
-					for variant := range 4 {
-						b.Run(ranktest.Trial{
-							Op: op, Type: oracle.Float32, Count: count, Algorithm: algorithm,
-							InPlace: variant&1 != 0, Unaligned: variant&2 != 0,
-						})
+	interleaved := func(rank int) string { return fmt.Sprint(rank % 2) }
+	for _, c := range []struct {
+		paths  []ranktest.Path
+		ranks  int
+		cfg    ibchan.Config
+		hostOf func(int) string
+		// brief says that the job is run under the race detector too.
+		brief bool
+	}{
+		{nvl, 1, tiny, nil, true},
+		{nvl, 2, shallow, nil, false},
+		{nvl, 3, tiny, nil, true},
+		{nvl, 5, shallow, nil, false},
+		{nvl, 8, tiny, nil, false},
+		{[]ranktest.Path{ranktest.HostSim, ranktest.HostGDASim, ranktest.GPUSim, ranktest.GPUGDASim, ranktest.GPUGDAAssisted}, 2, tiny, nil, true},
+		{[]ranktest.Path{ranktest.HostTCP, ranktest.HostGDATCP, ranktest.GPUSimPinned, ranktest.GPUGDATCP}, 3, shallow, nil, false},
+		{[]ranktest.Path{ranktest.HostSim, ranktest.GPUTCP}, 5, tiny, nil, false},
+		{[]ranktest.Path{ranktest.HostSim}, 8, shallow, nil, false},
+		{mixed(ranktest.HostSim, ranktest.GPUSim), 4, tiny, interleaved, true},
+		{mixed(ranktest.HostGDASim, ranktest.GPUGDATCP), 4, shallow, nil, false},
+		{mixed(ranktest.HostTCP), 5, tiny, ranktest.HostsOf(3), false},
+		{mixed(ranktest.HostSim, ranktest.GPUTCP), 6, shallow, nil, false},
+		{mixed(ranktest.HostSim), 8, tiny, ranktest.HostsOf(4), false},
+	} {
+		if ranktest.Brief() && !c.brief {
+			continue
+		}
+		for _, path := range c.paths {
+			c.cfg.HostOf = c.hostOf
+			t.Run(fmt.Sprint(path.Name, "-", c.ranks), func(t *testing.T) {
+				sweep(t, ranktest.Job{Path: path, Ranks: c.ranks, Config: c.cfg}, c.ranks*longBytes, methods(), func(m method, d *dealer) (trials []ranktest.Trial) {
+					for _, count := range []int{0, 1, 3, 37, 41} {
+						trials = append(trials, d.deal(m, func(int) int { return count }))
 					}
-				}
-			}
-			for i, typ := range oracle.Types {
-				for j, op := range append(slices.Clone(oracle.Ops), "") {
-					b.Run(ranktest.Trial{Op: op, Type: typ, Count: 131, Algorithm: algorithm, InPlace: j%2 == 0, Unaligned: (i+j)%3 == 0})
-				}
-			}
+					return append(trials, d.deal(m, bytesOf(192)), d.deal(m, d.beyondRings(m, longBytes)))
+				})
+			})
 		}
 	}
-	ranktest.Each(t, ranktest.AllPaths, func(t *testing.T, path ranktest.Path) {
-		sizes := []int{1, 2, 3, 5, 8}
-		// The model takes a core for each NIC, and the number of ranks is nothing to a queue.
-		switch {
-		case path.Transport != ibchan.IBGDA:
-		case ranktest.Brief():
-			sizes = []int{3}
-		case path != ranktest.HostGDATCP:
-			sizes = []int{2, 5}
-		}
-		for _, ranks := range sizes {
-			job := ranktest.Job{Path: path, Ranks: ranks, Config: tiny}
-			t.Run(fmt.Sprint(ranks, "-goroutines"), func(t *testing.T) { ranktest.Run(t, job, body) })
-			if job.Processes = true; path.CrossesProcesses() {
-				t.Run(fmt.Sprint(ranks, "-processes"), func(t *testing.T) { ranktest.Run(t, job, body) })
+}
+
+// longBytes goes round the small geometries' rings more than three times.
+const longBytes = 2000
+
+func TestResultsInProcesses(t *testing.T) {
+	paths := slices.Concat(nvl, mixed(ranktest.HostTCP, ranktest.GPUTCP, ranktest.HostGDATCP))
+	ranktest.Each(t, paths, func(t *testing.T, path ranktest.Path) {
+		job := ranktest.Job{Path: path, Ranks: 4, Config: tiny, Processes: true}
+		ranktest.Run(t, patient(t, job), func(t *testing.T, r ranktest.Rank) {
+			b, d := r.NewBench(t, 4*longBytes), dealer{ranks: r.Size()}
+			require.NoError(t, b.Register())
+			for _, m := range methods() {
+				b.Run(d.deal(m, bytesOf(700)))
 			}
-		}
+		})
+	})
+}
+
+// Tiles have several pieces for each warp, and the last piece is short.
+func TestResultsWithLargeTiles(t *testing.T) {
+	const shardBytes = 168<<10 + 48
+	cfg := ibchan.Config{Geometry: ibchan.Geometry{Channels: 2, ChannelBytes: 80 << 10, Depth: 2}}
+	paths := slices.Concat([]ranktest.Path{ranktest.GPUNVL}, mixed(ranktest.HostSim, ranktest.GPUSim))
+	ranktest.Each(t, paths, func(t *testing.T, path ranktest.Path) {
+		sweep(t, ranktest.Job{Path: path, Ranks: 4, Config: cfg}, shardBytes, methods(), func(m method, d *dealer) []ranktest.Trial {
+			if m.algorithm == collectives.Auto {
+				return nil
+			}
+			aligned, unaligned := d.deal(m, bytesOf(shardBytes)), d.deal(m, func(int) int { return 9001 })
+			aligned.Unaligned, unaligned.Unaligned = false, true
+			if path.Memory == ibchan.GPUMemory {
+				return []ranktest.Trial{aligned, unaligned}
+			}
+			return []ranktest.Trial{unaligned} // The oracle would take most of the time.
+		})
 	})
 }
 
 // With the default geometry, tiles are large enough to keep every warp busy.
 func TestResultsAtFullSize(t *testing.T) {
 	ranktest.Each(t, ranktest.AllPaths, func(t *testing.T, path ranktest.Path) {
-		job := ranktest.Job{Path: path, Ranks: 3, Processes: path.CrossesProcesses()}
-		ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) {
+		job := ranktest.Job{Path: path, Ranks: 3, Processes: path.CrossesProcesses() && (path.Memory == ibchan.HostMemory || path == ranktest.GPUNVL)}
+		ranktest.Run(t, patient(t, job), func(t *testing.T, r ranktest.Rank) {
 			rings := r.Geometry().Channels * r.Geometry().ChannelBytes
 			b := r.NewBench(t, 2*rings)
 			for _, algorithm := range r.Algorithms() {
@@ -82,31 +109,6 @@ func TestResultsAtFullSize(t *testing.T) {
 			}
 		})
 	})
-}
-
-func TestEveryKernel(t *testing.T) {
-	for _, staging := range collectives.Stagings {
-		// One rank, a batch of operands that is not full, and several batches.
-		for _, ranks := range []int{1, 2, 7} {
-			t.Run(fmt.Sprint("gpu-", staging, "-", ranks), func(t *testing.T) {
-				job := ranktest.Job{Path: ranktest.GPUNVL, Ranks: ranks, Config: ibchan.Config{Geometry: ibchan.Geometry{Channels: 1, ChannelBytes: 80 << 10, Depth: 2}}}
-				ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) {
-					const shardBytes = 200<<10 + 48
-					b := r.NewBench(t, shardBytes)
-					var err error
-					b.Group, err = b.Group.Tuned(collectives.Tuning{Staging: staging})
-					require.NoError(t, err)
-					require.Equal(t, staging, b.Group.Staging())
-					r.Barrier(t)
-					for _, typ := range oracle.Types {
-						for i, op := range oracle.Ops {
-							b.Run(ranktest.Trial{Op: op, Type: typ, Count: shardBytes / typ.Size(), Algorithm: collectives.Direct, InPlace: i%2 == 0})
-						}
-					}
-				})
-			})
-		}
-	}
 }
 
 func TestDirectSumsInRankOrderAndRoundsOnce(t *testing.T) {
@@ -124,7 +126,7 @@ func TestDirectSumsInRankOrderAndRoundsOnce(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			ranktest.Each(t, ranktest.AllPaths, func(t *testing.T, path ranktest.Path) {
 				cfg := ibchan.Config{Geometry: ibchan.Geometry{ChannelBytes: 16 << 10}}
-				ranktest.Run(t, ranktest.Job{Path: path, Ranks: len(c.inputs), Config: cfg}, func(t *testing.T, r ranktest.Rank) {
+				ranktest.Run(t, patient(t, ranktest.Job{Path: path, Ranks: len(c.inputs), Config: cfg}), func(t *testing.T, r ranktest.Rank) {
 					typ, err := ibchan.ParseDataType(string(c.typ))
 					require.NoError(t, err)
 					b := r.NewBench(t, 4*100_000)
@@ -144,23 +146,11 @@ func TestDirectSumsInRankOrderAndRoundsOnce(t *testing.T) {
 
 func TestEmptyCallsNeedNoBuffers(t *testing.T) {
 	ranktest.Each(t, ranktest.AllPaths, func(t *testing.T, path ranktest.Path) {
-		ranktest.Run(t, ranktest.Job{Path: path, Ranks: 4, Config: tiny}, func(t *testing.T, r ranktest.Rank) {
+		ranktest.Run(t, patient(t, ranktest.Job{Path: path, Ranks: 4, Config: tiny}), func(t *testing.T, r ranktest.Rank) {
 			b := r.NewBench(t, 64)
 			require.NoError(t, b.Group.AllGather(t.Context(), ibchan.Buffer{}, ibchan.Buffer{}))
 			require.NoError(t, b.Group.ReduceScatter(t.Context(), ibchan.Host[float32](nil), ibchan.Device[float32](0, 0), collectives.Avg))
 			b.Run(ranktest.Trial{Op: oracle.Sum, Type: oracle.Int32, Count: 5, Algorithm: collectives.Direct})
 		})
-	})
-}
-
-func TestAutoTakesTheRingInLargeJobs(t *testing.T) {
-	cfg := ibchan.Config{Geometry: ibchan.Geometry{Channels: 1, ChannelBytes: 64, Depth: 2}}
-	ranktest.Run(t, ranktest.Job{Path: ranktest.HostSim, Ranks: 33, Config: cfg}, func(t *testing.T, r ranktest.Rank) {
-		b := r.NewBench(t, 4*20)
-		require.Equal(t, collectives.Ring, b.Group.Algorithm())
-		require.Equal(t, collectives.Direct, b.Group.Deterministic().Algorithm())
-		b.Run(ranktest.Trial{Op: oracle.Sum, Type: oracle.Int32, Count: 20, Algorithm: collectives.Ring})
-		b.Run(ranktest.Trial{Op: oracle.Sum, Type: oracle.Float32, Count: 20, Algorithm: collectives.Direct})
-		r.Barrier(t) // So many ranks on a busy machine may need longer than Close allows.
 	})
 }

@@ -3,6 +3,7 @@ package ranktest
 import (
 	"bytes"
 	"cmp"
+	"fmt"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -84,20 +85,28 @@ func (a Arena) Read(offset, n int) []byte {
 // Sentinels returns n bytes of [Sentinel].
 func Sentinels(n int) []byte { return bytes.Repeat([]byte{Sentinel}, n) }
 
-// RequireBytes fails the test at the first byte of got that differs from want,
-// without printing either in full.
-func RequireBytes(t testing.TB, want, got []byte, what string) {
-	t.Helper()
+// CompareBytes says where got first differs from want, without printing either in full.
+func CompareBytes(want, got []byte) error {
 	if bytes.Equal(want, got) {
-		return
+		return nil
 	}
 	if len(want) != len(got) {
-		t.Fatalf("%s: %d bytes, want %d", what, len(got), len(want))
+		return fmt.Errorf("%d bytes, want %d", len(got), len(want))
 	}
-	i := 0
-	for want[i] == got[i] {
-		i++
+	first, last, wrong := len(want), 0, 0
+	for i := range want {
+		if want[i] != got[i] {
+			first, last, wrong = min(first, i), i, wrong+1
+		}
 	}
-	end := min(i+16, len(want))
-	t.Fatalf("%s: from byte %d of %d: got %x, want %x", what, i, len(want), got[i:end], want[i:end])
+	end := min(first+16, len(want))
+	return fmt.Errorf("%d of %d bytes are wrong, from byte %d to %d: got %x, want %x", wrong, len(want), first, last, got[first:end], want[first:end])
+}
+
+// RequireBytes fails the test if CompareBytes does.
+func RequireBytes(t testing.TB, want, got []byte, what string) {
+	t.Helper()
+	if err := CompareBytes(want, got); err != nil {
+		t.Fatalf("%s: %v", what, err)
+	}
 }

@@ -3,11 +3,13 @@ package ranktest
 import (
 	"cmp"
 	"slices"
+	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/ib/mlx5"
 	"github.com/ibchan/ibchan/ib/sim"
 	"github.com/ibchan/ibchan/ib/tcp"
@@ -23,29 +25,42 @@ type Path struct {
 	Transport     ibchan.Transport
 	NIC           string
 	Doorbell      ibchan.Doorbell
+	// mixed says that all this holds only between hosts, and NVL within one.
+	mixed bool
+}
+
+func pathOf(name string, memory, rings ibchan.Memory, transport ibchan.Transport, nic string, doorbell ibchan.Doorbell) Path {
+	return Path{Name: name, Memory: memory, Rings: rings, Transport: transport, NIC: nic, Doorbell: doorbell}
+}
+
+// Mixed returns a path that takes p between hosts and NVL within them. Unless the
+// job has a HostOf, each two ranks pose as a host.
+func (p Path) Mixed() Path {
+	p.Name, p.mixed = p.Name+"-mixed", true
+	return p
 }
 
 // The paths. Unless the job brings its own fabric, sim has two NICs with two
 // queue pairs each, and reorders between them. IBGDA runs on the mlx5 model.
 var (
-	HostNVL    = Path{"host-nvl", host, host, ibchan.NVL, "", ""}
-	HostTCP    = Path{"host-tcp", host, host, ibchan.IBRC, "tcp", ""}
-	HostSim    = Path{"host-sim", host, host, ibchan.IBRC, "sim", ""}
-	HostGDATCP = Path{"host-ibgda-tcp", host, host, ibchan.IBGDA, "tcp", ibchan.DirectDoorbell}
-	HostGDASim = Path{"host-ibgda-sim-assisted", host, host, ibchan.IBGDA, "sim", ibchan.AssistedDoorbell}
+	HostNVL    = pathOf("host-nvl", host, host, ibchan.NVL, "", "")
+	HostTCP    = pathOf("host-tcp", host, host, ibchan.IBRC, "tcp", "")
+	HostSim    = pathOf("host-sim", host, host, ibchan.IBRC, "sim", "")
+	HostGDATCP = pathOf("host-ibgda-tcp", host, host, ibchan.IBGDA, "tcp", ibchan.DirectDoorbell)
+	HostGDASim = pathOf("host-ibgda-sim-assisted", host, host, ibchan.IBGDA, "sim", ibchan.AssistedDoorbell)
 	// HostGDADirect is for tests of IBGDA alone, and is in none of the lists.
-	HostGDADirect = Path{"host-ibgda-sim", host, host, ibchan.IBGDA, "sim", ibchan.DirectDoorbell}
+	HostGDADirect = pathOf("host-ibgda-sim", host, host, ibchan.IBGDA, "sim", ibchan.DirectDoorbell)
 	// These need RDMA devices, and so are in none of the lists.
-	HostVerbs    = Path{"host-verbs", host, host, ibchan.IBRC, "verbs", ""}
-	HostGDAVerbs = Path{"host-ibgda-verbs", host, host, ibchan.IBGDA, "verbs", ibchan.DirectDoorbell}
+	HostVerbs    = pathOf("host-verbs", host, host, ibchan.IBRC, "verbs", "")
+	HostGDAVerbs = pathOf("host-ibgda-verbs", host, host, ibchan.IBGDA, "verbs", ibchan.DirectDoorbell)
 
-	GPUNVL         = Path{"gpu-nvl", device, device, ibchan.NVL, "", ""}
-	GPUTCP         = Path{"gpu-tcp", device, host, ibchan.IBRC, "tcp", ""}
-	GPUSim         = Path{"gpu-sim", device, device, ibchan.IBRC, "sim", ""}
-	GPUSimPinned   = Path{"gpu-sim-pinned", device, host, ibchan.IBRC, "sim", ""}
-	GPUGDATCP      = Path{"gpu-ibgda-tcp", device, host, ibchan.IBGDA, "tcp", ibchan.DirectDoorbell}
-	GPUGDAAssisted = Path{"gpu-ibgda-tcp-assisted", device, host, ibchan.IBGDA, "tcp", ibchan.AssistedDoorbell}
-	GPUGDASim      = Path{"gpu-ibgda-sim", device, device, ibchan.IBGDA, "sim", ibchan.DirectDoorbell}
+	GPUNVL         = pathOf("gpu-nvl", device, device, ibchan.NVL, "", "")
+	GPUTCP         = pathOf("gpu-tcp", device, host, ibchan.IBRC, "tcp", "")
+	GPUSim         = pathOf("gpu-sim", device, device, ibchan.IBRC, "sim", "")
+	GPUSimPinned   = pathOf("gpu-sim-pinned", device, host, ibchan.IBRC, "sim", "")
+	GPUGDATCP      = pathOf("gpu-ibgda-tcp", device, host, ibchan.IBGDA, "tcp", ibchan.DirectDoorbell)
+	GPUGDAAssisted = pathOf("gpu-ibgda-tcp-assisted", device, host, ibchan.IBGDA, "tcp", ibchan.AssistedDoorbell)
+	GPUGDASim      = pathOf("gpu-ibgda-sim", device, device, ibchan.IBGDA, "sim", ibchan.DirectDoorbell)
 
 	HostPaths = []Path{HostNVL, HostTCP, HostSim, HostGDATCP, HostGDASim}
 	GPUPaths  = []Path{GPUNVL, GPUTCP, GPUSim, GPUSimPinned, GPUGDATCP, GPUGDAAssisted, GPUGDASim}
@@ -94,7 +109,24 @@ func (p Path) Config(cfg ibchan.Config) ibchan.Config {
 	if p == GPUSimPinned {
 		cfg.Rings = p.Rings
 	}
+	if !p.mixed {
+		return cfg
+	}
+	if cfg.Transport = ""; p.Transport == ibchan.IBGDA {
+		cfg.NIC = asHardware{mlx5.NewModel(cfg.NIC)}
+	}
+	if cfg.HostOf == nil {
+		cfg.HostOf = HostsOf(2)
+	}
 	return cfg
+}
+
+// asHardware keeps a model from being known for one, so that it is chosen unasked.
+type asHardware struct{ ib.Fabric }
+
+// HostsOf returns a HostOf that gives each host n ranks in a row.
+func HostsOf(n int) func(rank int) string {
+	return func(rank int) string { return strconv.Itoa(rank / n) }
 }
 
 // Check fails the test unless comm reaches every peer by the path. A path with no
@@ -111,17 +143,26 @@ func (p Path) Check(t testing.TB, comm *ibchan.Comm) {
 	if p.Transport == "" {
 		return
 	}
+	hosts := comm.Topology().Hosts
+	require.True(t, !p.mixed || slices.Max(hosts) > 0, "a mixed path needs two hosts")
 	for _, got := range comm.Paths() {
-		require.Equal(t, Path{p.Name, p.Memory, got.Rings, got.Transport, got.NIC, got.Doorbell}, p)
-		require.Equal(t, p.Transport == ibchan.IBGDA, got.Modelled)
+		if p.mixed && hosts[got.Peer] == hosts[comm.Rank()] {
+			require.Equal(t, ibchan.NVL, got.Transport)
+			continue
+		}
+		require.Equal(t, Path{p.Name, p.Memory, got.Rings, got.Transport, got.NIC, got.Doorbell, p.mixed}, p)
+		require.Equal(t, p.Transport == ibchan.IBGDA && !p.mixed, got.Modelled)
 	}
 }
 
-// checkCounters fails the test if requests have gone any other way than the path's.
-func (p Path) checkCounters(t testing.TB, comm *ibchan.Comm) {
+// CheckCounters fails the test if requests have gone any other way than the path's.
+func (p Path) CheckCounters(t testing.TB, comm *ibchan.Comm) {
 	t.Helper()
 	if p.Transport == "" || comm.Size() == 1 || comm.Err() != nil {
 		return
+	}
+	if p.mixed && !slices.ContainsFunc(comm.Paths(), func(got ibchan.Path) bool { return got.Transport != ibchan.NVL }) {
+		return // A rank of a large job may have met only its own host's.
 	}
 	n, err := comm.Counters()
 	require.NoError(t, err)

@@ -112,7 +112,7 @@ func runRank(t *testing.T, job Job, comm *ibchan.Comm, body func(*testing.T, Ran
 			r.job.Cleanup(func() { require.NoError(r.job, r.Stream.Close()) })
 		}
 		body(t, r)
-		job.Path.checkCounters(t, comm)
+		job.Path.CheckCounters(t, comm)
 	})
 }
 

@@ -1,0 +1,77 @@
+package collectives
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/ibchan/ibchan"
+)
+
+func checkBuffers(comm *ibchan.Comm, dst, src *ibchan.Buffer) error {
+	if err := checkBuffer(comm, dst); err != nil {
+		return fmt.Errorf("dst: %w", err)
+	}
+	if err := checkBuffer(comm, src); err != nil {
+		return fmt.Errorf("src: %w", err)
+	}
+	if dst.Type() != src.Type() {
+		return fmt.Errorf("dst holds %v and src holds %v", dst.Type(), src.Type())
+	}
+	return nil
+}
+
+func checkBuffer(comm *ibchan.Comm, b *ibchan.Buffer) error {
+	width, device := b.Type().Size(), comm.Device()
+	w, offset := b.Window()
+	switch {
+	case width == 0:
+		return fmt.Errorf("unknown data type %v", b.Type())
+	case w != nil && !comm.Owns(w):
+		return errors.New("its window is closed, or is another communicator's")
+	case w != nil && b.Len() < 0:
+		return fmt.Errorf("at offset %d it does not fit its window of %d bytes", offset, w.Len())
+	case b.Len() < 0:
+		return errors.New("the length is negative or too large")
+	case b.Len()%width != 0:
+		return fmt.Errorf("%d bytes are not whole elements of %v", b.Len(), b.Type())
+	case b.Len() == 0:
+		return nil
+	case device == nil && b.Memory() != ibchan.HostMemory:
+		return errors.New("it is given as GPU memory, but the communicator uses host memory")
+	case device == nil:
+		return nil
+	case b.Memory() != ibchan.GPUMemory:
+		return errors.New("it is host memory, but the communicator uses GPU memory")
+	case int(b.Ptr())%width != 0:
+		return fmt.Errorf("address %#x is not aligned for %v", uint64(b.Ptr()), b.Type())
+	case w != nil:
+		return nil
+	}
+	return device.Check(b.Ptr(), b.Len())
+}
+
+func overlap(a, b *ibchan.Buffer) bool {
+	offset := int64(address(b) - address(a))
+	return a.Len() > 0 && b.Len() > 0 && offset > -int64(b.Len()) && offset < int64(a.Len())
+}
+
+// checkCounts refuses counts that do not divide b among the ranks.
+func checkCounts(name string, counts []int, ranks int, bufferName string, b *ibchan.Buffer) error {
+	if len(counts) != ranks {
+		return fmt.Errorf("%s has %d entries for %d ranks", name, len(counts), ranks)
+	}
+	total := b.Len() / b.Type().Size()
+	left := total
+	for rank, count := range counts {
+		if count < 0 {
+			return fmt.Errorf("%s[%d] is %d", name, rank, count)
+		}
+		if left -= count; left < 0 {
+			return fmt.Errorf("%s adds up to more than the %d elements of %s", name, total, bufferName)
+		}
+	}
+	if left != 0 {
+		return fmt.Errorf("%s adds up to %d, but %s has %d elements", name, total-left, bufferName, total)
+	}
+	return nil
+}

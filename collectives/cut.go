@@ -1,0 +1,95 @@
+package collectives
+
+import "github.com/ibchan/ibchan"
+
+const (
+	wordBytes = 16
+	// scratchBytes bounds a rank's scratch. A plan that needs many chunks of it gets
+	// smaller tiles.
+	scratchBytes = 32 << 20
+	maxTileBytes = 1 << 30
+)
+
+// A cut says how one call's buffers fall into chunks and tiles. All ranks that make
+// the same call arrive at the same cut.
+type cut struct {
+	// shard is the size of a shard or, if offsets is set, of the largest.
+	shard int
+	// offsets has where each of uneven shards starts, and the last ends.
+	offsets []int
+	// A shard has chunks of chunk bytes, of which the last may be short or empty.
+	chunks, chunk int
+	// Copy r of the plan takes tiles r, r+replicas, and so on.
+	tile, replicas int
+}
+
+// cut spreads a call over the channels, in tiles that are multiples of grain if
+// they can be.
+func (n *needs) cut(g ibchan.Geometry, shard, grain int, byNIC bool) cut {
+	c := cut{shard: shard, chunks: n.chunks, chunk: shard}
+	if n.chunks > 1 {
+		c.chunk = roundUp(ceilDiv(shard, n.chunks), wordBytes)
+	}
+	replicas, limit := g.Channels/n.channels, n.tileLimit(g, byNIC)
+	// Every tile costs a fence or a message, so they are as large as they can be.
+	c.tile = min(roundUp(max(ceilDiv(c.chunk, replicas), 1), grain), roundUp(max(c.chunk, 1), wordBytes), limit)
+	c.replicas = max(min(ceilDiv(c.chunk, c.tile), replicas), 1)
+	return c
+}
+
+// tileLimit is the largest tile. byNIC says that some ranks of the job may not map
+// each other.
+func (n *needs) tileLimit(g ibchan.Geometry, byNIC bool) int {
+	limit := maxTileBytes
+	if n.bounded || byNIC {
+		limit = g.SlotBytes() / n.parts
+	}
+	if n.scratchChunks > 0 {
+		limit = min(limit, scratchBytes/(n.scratchChunks*n.scratchDepth()*(g.Channels/n.channels)))
+	}
+	return limit / wordBytes * wordBytes
+}
+
+// scratchDepth is how many copies of its scratch a replica has.
+func (n *needs) scratchDepth() int { return scratchCopies + n.lag }
+
+// rounds counts the tiles that a replica takes from each chunk.
+func (c *cut) rounds(tiles, replica int) int {
+	return ceilDiv(max(tiles-replica, 0), c.replicas)
+}
+
+// start returns where a chunk lies in its buffer.
+func (c *cut) start(chunk int) int {
+	if c.offsets != nil {
+		return c.offsets[chunk]
+	}
+	return chunk/c.chunks*c.shard + chunk%c.chunks*c.chunk
+}
+
+// bytes returns the length of the tile at offset in a chunk, which may be whole.
+func (c *cut) bytes(chunk, offset int) int {
+	length := c.chunk
+	switch {
+	case chunk == whole:
+	case c.offsets != nil:
+		length = c.offsets[chunk+1] - c.offsets[chunk]
+	default:
+		length = min(length, c.shard-chunk%c.chunks*c.chunk)
+	}
+	return max(min(length-offset, c.tile), 0)
+}
+
+// skips reports whether both ends of a slot pass over it. They can only if both
+// know its chunk, as those of the plans that serve uneven shards do.
+func (c *cut) skips(chunk, offset int) bool { return c.offsets != nil && c.bytes(chunk, offset) == 0 }
+
+// slotBytes is how much of a slot its parts take.
+func (c *cut) slotBytes(parts, chunk, offset int) int {
+	if parts == 1 {
+		return c.bytes(chunk, offset)
+	}
+	return (parts-1)*c.tile + c.bytes(whole, offset)
+}
+
+func ceilDiv(a, b int) int { return (a + b - 1) / b }
+func roundUp(a, b int) int { return ceilDiv(a, b) * b }

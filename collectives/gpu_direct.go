@@ -1,0 +1,63 @@
+package collectives
+
+import (
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/gpu"
+)
+
+// directArgs mirrors Args in kernels/direct.cu.
+type directArgs struct {
+	comm        ibchan.Handle
+	call        channel.Fingerprint
+	dst, src    gpu.Ptr
+	shardBytes  uint64
+	tileBytes   uint32
+	sendThreads uint32
+	op          uint32
+}
+
+// A staging is where a reduction holds its operands on their way in.
+type staging string
+
+const (
+	inRegisters staging = "registers"
+	inShared    staging = "shared"
+)
+
+// A tuning is the choices that BenchmarkTuning measures.
+type tuning struct {
+	staging staging
+	// The worker warps of a block's two groups, 16 at most together.
+	sendWorkers, recvWorkers int
+}
+
+var defaultTuning = tuning{staging: inShared, sendWorkers: 8, recvWorkers: 8}
+
+// hasDirectKernel reports whether a kernel written for the call can run it, in place
+// of the executor.
+func (c *call) hasDirectKernel(ranks int) bool {
+	return c.algorithm == Direct && !c.uneven && ranks <= smallJob &&
+		(c.collective == plan.ReduceScatter || c.collective == plan.AllGather)
+}
+
+func (e *gpuExecutor) runDirect(c *call, stream gpu.Stream) error {
+	direct := needs{chunks: 1, channels: 1, parts: 1, bounded: true}
+	cut := direct.cut(e.comm.Geometry(), c.shard, pieceBytes, false)
+	launch := gpu.Launch{Blocks: cut.replicas, Threads: (e.sendWorkers + e.recvWorkers + 2*controlWarps) * warpThreads, Stream: stream}
+	kernel := e.direct[0]
+	if c.reduces() {
+		kernel = e.direct[c.typ]
+		if e.staging == inShared {
+			launch.SharedBytes = e.recvWorkers * stagingBytes
+		}
+	}
+	description := c.describe(cut.replicas)
+	args := directArgs{
+		comm: e.comm.Handle(), call: description.Fingerprint(),
+		dst: c.dst.Ptr(), src: c.src.Ptr(), shardBytes: uint64(c.shard),
+		tileBytes: uint32(cut.tile), sendThreads: uint32((e.sendWorkers + controlWarps) * warpThreads), op: uint32(c.op),
+	}
+	return e.comm.Launch(kernel, launch, gpu.Arg(&args))
+}

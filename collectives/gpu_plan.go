@@ -1,0 +1,185 @@
+package collectives
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/gpu"
+)
+
+// These mirror kernels/program.cuh and kernels/executor.cu.
+type (
+	gpuBuffer struct {
+		data   gpu.Ptr
+		window channel.DeviceWindow
+		offset uint64
+	}
+	gpuJob struct {
+		comm                                       ibchan.Handle
+		call                                       channel.Fingerprint
+		input, output                              gpuBuffer
+		offsets                                    gpu.Ptr
+		shard, chunk                               uint64
+		chunks, tile                               uint32
+		instructions, lanes, peers, gates, scratch gpu.Ptr
+		tiles                                      uint64
+		peerCount, groups, channels, lag           uint32
+		scratchChunks, scratchDepth                uint32
+		misalignment, op                           uint32
+		crews                                      [maxGroups]gpuCrew
+	}
+	tableArgs struct {
+		to    gpu.Ptr
+		count uint64
+		words [256]uint64
+	}
+)
+
+const (
+	groupWarps = 20    // in all groups together
+	groupBytes = 12544 // of shared memory
+	maxWorkers = 16
+)
+
+// A gpuProgram is the part of a launch that is the same for every call.
+type gpuProgram struct {
+	job         gpuJob
+	threads     int
+	sharedBytes int
+}
+
+func (e *gpuExecutor) upload(p *Program, c *code) (*gpuProgram, error) {
+	peers := make([]uint32, len(p.peers))
+	for i, peer := range p.peers {
+		peers[i] = uint32(peer)
+	}
+	instructions, lanes := bytesOf(c.instructions), bytesOf(c.lanes)
+	image := slices.Concat(instructions, lanes, bytesOf(peers))
+	memory, err := e.comm.Alloc(max(len(image), 1))
+	if err == nil {
+		err = memory.Write(image)
+	}
+	if err == nil && p.scratchChunks > 0 {
+		err = e.need(&e.scratch, scratchBytes)
+	}
+	if err == nil && p.registered {
+		err = e.need(&e.gates, 4*e.comm.Geometry().Channels)
+	}
+	if err != nil {
+		return nil, err
+	}
+	g := &gpuProgram{job: gpuJob{
+		comm: e.comm.Handle(), instructions: memory.Ptr, lanes: memory.Ptr + gpu.Ptr(len(instructions)),
+		peers: memory.Ptr + gpu.Ptr(len(instructions)+len(lanes)), peerCount: uint32(len(peers)), scratch: e.scratch.Ptr,
+		groups: uint32(len(p.groups)), channels: uint32(p.channels), lag: uint32(p.lag),
+		scratchChunks: uint32(p.scratchChunks), scratchDepth: uint32(p.scratchDepth()),
+	}}
+	if p.registered {
+		g.job.gates = e.gates.Ptr
+	}
+	copy(g.job.crews[:], c.crews)
+	return g, g.staff(p, e.comm.Device().SharedBytes())
+}
+
+// need allocates zeroed memory, unless that has been done.
+func (e *gpuExecutor) need(s *gpu.Span, n int) (err error) {
+	if s.Len == 0 {
+		*s, err = e.comm.Alloc(n)
+	}
+	return err
+}
+
+// staff shares out the warps evenly among the groups that move data, as far as
+// shared memory holds the staging of those that reduce.
+func (g *gpuProgram) staff(p *Program, sharedLimit int) error {
+	moves, reduces := make([]bool, len(p.groups)), make([]bool, len(p.groups))
+	for i, steps := range p.groups {
+		for _, s := range steps {
+			moves[i] = moves[i] || len(s.moves) > 0
+			reduces[i] = reduces[i] || slices.ContainsFunc(s.moves, func(m move) bool { return m.action != plan.Copy })
+		}
+	}
+	count := func(flags []bool) int {
+		return max(len(slices.DeleteFunc(slices.Clone(flags), func(b bool) bool { return !b })), 1)
+	}
+	const fixedBytes = 1 << 10 // the kernel's own, at most
+	g.sharedBytes = len(p.groups) * groupBytes
+	workers := min((groupWarps-controlWarps*len(p.groups))/count(moves), maxWorkers)
+	stagers := min(workers, (sharedLimit-fixedBytes-g.sharedBytes)/stagingBytes/count(reduces))
+	if stagers < 1 {
+		return fmt.Errorf("%d groups need more shared memory than the GPU's %d bytes", len(p.groups), sharedLimit)
+	}
+	warps := 0
+	for i := range p.groups {
+		crew := &g.job.crews[i]
+		if crew.firstWarp = uint16(warps); reduces[i] {
+			crew.workers, crew.staging = uint16(stagers), uint32(g.sharedBytes)
+			g.sharedBytes += stagers * stagingBytes
+		} else if moves[i] {
+			crew.workers = uint16(workers)
+		}
+		warps += int(crew.workers) + controlWarps
+	}
+	g.threads = warps * warpThreads
+	return nil
+}
+
+func (e *gpuExecutor) runPlan(c *call, stream gpu.Stream) error {
+	p, cut := c.program, &c.cut
+	description := c.describe(cut.replicas * p.channels)
+	job := p.gpu.job
+	job.call, job.input, job.output = description.Fingerprint(), bufferOnGPU(&c.src), bufferOnGPU(&c.dst)
+	job.shard, job.chunk, job.chunks, job.tile = uint64(cut.shard), uint64(cut.chunk), uint32(cut.chunks), uint32(cut.tile)
+	job.tiles, job.op = uint64(c.tiles()), uint32(c.op)
+	// Peers' parts of a window are aligned as this rank's is.
+	bits := int(job.input.data | job.output.data)
+	if c.uneven {
+		e.offsets = c.offsets(e.offsets[:0])
+		for _, offset := range e.offsets {
+			bits |= offset
+		}
+		if err := e.store(e.offsets, stream); err != nil {
+			return err
+		}
+		job.offsets = e.table.Ptr
+	} else if max(c.shape.Inputs, c.shape.Outputs) > 1 || p.registered {
+		bits |= cut.shard
+	}
+	job.misalignment = uint32(bits % wordBytes)
+
+	kernel := e.execute[0]
+	if p.reduces {
+		kernel = e.execute[c.typ]
+	}
+	launch := gpu.Launch{Blocks: cut.replicas, Threads: p.gpu.threads, SharedBytes: p.gpu.sharedBytes, Stream: stream}
+	return e.comm.Launch(kernel, launch, gpu.Arg(&job))
+}
+
+func bufferOnGPU(b *ibchan.Buffer) gpuBuffer {
+	if w, offset := b.Window(); w != nil {
+		return gpuBuffer{b.Ptr(), w.Device(), uint64(offset)}
+	}
+	return gpuBuffer{data: b.Ptr()}
+}
+
+// store enqueues the writing of offsets to the table.
+func (e *gpuExecutor) store(offsets []int, stream gpu.Stream) error {
+	if err := e.need(&e.table, 8*len(offsets)); err != nil {
+		return err
+	}
+	args := tableArgs{to: e.table.Ptr}
+	for part := range slices.Chunk(offsets, len(args.words)) {
+		for i, offset := range part {
+			args.words[i] = uint64(offset)
+		}
+		args.count = uint64(len(part))
+		if err := e.comm.Launch(e.storeTable, gpu.Launch{Blocks: 1, Threads: len(args.words), Stream: stream}, gpu.Arg(&args)); err != nil {
+			return err
+		}
+		args.to += gpu.Ptr(8 * len(part))
+	}
+	return nil
+}

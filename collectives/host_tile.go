@@ -1,0 +1,167 @@
+package collectives
+
+import (
+	"context"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/reduce"
+)
+
+// A tile is one step's work in one round.
+type tile struct {
+	*hostRun
+	step           *step
+	ends           *ends
+	replica, round int
+	offset         int // in each chunk
+}
+
+// ready reports whether no peer would hold up the step, or else notes one that would.
+func (t *tile) ready() bool {
+	for i := range t.step.from {
+		from, awaited := &t.step.from[i], t.ends.from[i].Data()
+		if from.signal {
+			awaited = t.ends.from[i].Signal()
+		}
+		if !t.cut.skips(from.extent, t.offset) && !t.holds(awaited) {
+			return false
+		}
+	}
+	for i := range t.step.to {
+		to := &t.step.to[i]
+		if (to.use == useSlot || to.use == usePost) && !t.cut.skips(to.extent, t.offset) && !t.holds(t.ends.to[i].Room()) {
+			return false
+		}
+	}
+	return true
+}
+
+func (e *hostExecutor) holds(c channel.Condition) bool {
+	if c.Holds() {
+		return true
+	}
+	e.blocked = append(e.blocked, c)
+	return false
+}
+
+func (t *tile) run(ctx context.Context) error {
+	if err := t.await(ctx); err != nil {
+		return err
+	}
+	// Slots have one length, so it is that of the longest.
+	slots, n := &t.slots, 1
+	slots.To, slots.From = slots.To[:0], slots.From[:0]
+	for i := range t.step.from {
+		if from := &t.step.from[i]; !from.signal && !t.cut.skips(from.extent, t.offset) {
+			slots.From, n = append(slots.From, t.ends.from[i]), max(n, t.cut.slotBytes(from.parts, from.extent, t.offset))
+		}
+		t.fromSlot = append(t.fromSlot[:i], len(slots.From)-1)
+	}
+	for i := range t.step.to {
+		if to := &t.step.to[i]; to.use == useSlot && !t.cut.skips(to.extent, t.offset) {
+			slots.To, n = append(slots.To, t.ends.to[i]), max(n, t.cut.slotBytes(to.parts, to.extent, t.offset))
+		}
+		t.toSlot = append(t.toSlot[:i], len(slots.To)-1)
+	}
+	err := slots.Run(ctx, n, func(out, in [][]byte) {
+		for i := range t.step.moves {
+			// Each replica starts at another, so that the links are evenly loaded.
+			t.move(&t.step.moves[(i+t.replica)%len(t.step.moves)], out, in)
+		}
+	})
+	if err != nil {
+		return err
+	}
+	return t.post(ctx)
+}
+
+// await takes the step's signals, which have come, and waits for its flushes.
+func (t *tile) await(ctx context.Context) (err error) {
+	if len(t.step.from) > 0 {
+		err = t.agreement.Verify(ctx)
+	}
+	for i := 0; i < len(t.step.from) && err == nil; i++ {
+		if t.step.from[i].signal {
+			err = t.ends.from[i].Wait(ctx, 1)
+		}
+	}
+	for i := 0; i < len(t.step.to) && err == nil; i++ {
+		if t.step.to[i].use == useFlush {
+			err = t.ends.to[i].Flush(ctx)
+		}
+	}
+	return err
+}
+
+// post does what the step leaves to the NIC, and signals.
+func (t *tile) post(ctx context.Context) (err error) {
+	for i := 0; i < len(t.step.to) && err == nil; i++ {
+		switch to, sender := &t.step.to[i], t.ends.to[i]; {
+		case to.use == usePost:
+			err = sender.SendSlotFrom(ctx, t.region(to.source.Place, to.source.Chunk, to.extent))
+		case to.use == usePut && to.signal:
+			err = sender.PutSignal(ctx, t.region(plan.Output, to.target, to.extent), t.region(to.source.Place, to.source.Chunk, to.extent))
+		case to.use == usePut:
+			err = sender.Put(ctx, t.region(plan.Output, to.target, to.extent), t.region(to.source.Place, to.source.Chunk, to.extent))
+		case to.signal:
+			err = sender.Signal(ctx)
+		}
+	}
+	return err
+}
+
+func (t *tile) buffer(place plan.Place) *ibchan.Buffer {
+	if place == plan.Input || place == plan.PeerInput {
+		return &t.src
+	}
+	return &t.dst
+}
+
+func (t *tile) region(place plan.Place, chunk, extent int) channel.Region {
+	w, offset := t.buffer(place).Window()
+	n := t.cut.bytes(extent, t.offset)
+	if n > 0 {
+		offset += t.cut.start(chunk) + t.offset
+	}
+	return w.Slice(offset, n)
+}
+
+func (t *tile) move(m *move, out, in [][]byte) {
+	n := t.cut.bytes(m.extent, t.offset)
+	if n == 0 {
+		return
+	}
+	t.sources = t.sources[:0]
+	for i := range m.sources {
+		t.sources = append(t.sources, t.locate(&m.sources[i], n, in, t.fromSlot))
+	}
+	result, targets := t.sources[0], m.targets
+	if m.action != plan.Copy {
+		op := t.op
+		if op == Avg && m.action == plan.Accumulate {
+			op = Sum
+		}
+		result, targets = t.locate(&targets[0], n, out, t.toSlot), targets[1:]
+		// Package reduce numbers types and operators as they are numbered here.
+		reduce.Into(result, t.sources, reduce.Type(t.typ), reduce.Op(op), t.comm.Size())
+	}
+	for i := range targets {
+		copy(t.locate(&targets[i], n, out, t.toSlot), result) // In place, this returns at once.
+	}
+}
+
+func (t *tile) locate(o *operand, n int, slots [][]byte, slotOf []int) []byte {
+	switch o.Place {
+	case plan.Slot:
+		return slots[slotOf[o.end]][o.Chunk*t.cut.tile:][:n]
+	case plan.Scratch:
+		p := t.program
+		set := t.replica*p.scratchDepth() + t.round%p.scratchDepth()
+		return t.scratch[(set*p.scratchChunks+o.Chunk)*t.cut.tile:][:n]
+	case plan.PeerInput, plan.PeerOutput:
+		return t.parts[o.Place-plan.PeerInput][o.Rank][t.cut.start(o.Chunk)+t.offset:][:n]
+	}
+	return t.buffer(o.Place).Bytes()[t.cut.start(o.Chunk)+t.offset:][:n]
+}

@@ -1,0 +1,50 @@
+package collectives_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/fatbin"
+	"github.com/ibchan/ibchan/internal/oracle"
+	"github.com/ibchan/ibchan/internal/ranktest"
+)
+
+func TestImageIsCurrent(t *testing.T) {
+	for _, source := range []string{"kernels/direct.cu", "kernels/executor.cu", "kernels/transfer.cu"} {
+		require.NoError(t, fatbin.Check(source))
+	}
+}
+
+func TestEveryKernel(t *testing.T) {
+	const executor, shardBytes = "executor", 200<<10 + 48
+	cfg := ibchan.Config{Geometry: ibchan.Geometry{Channels: 1, ChannelBytes: 80 << 10, Depth: 2}}
+	for _, kernels := range append([]string{executor}, collectives.Stagings...) {
+		// One rank, a batch of operands that is not full, and several batches.
+		for _, ranks := range []int{1, 2, 7} {
+			t.Run(fmt.Sprint("gpu-", kernels, "-", ranks), func(t *testing.T) {
+				j := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: ranks, Config: cfg}, shardBytes)
+				trial := ranktest.Trial{Collective: plan.AllReduce, Algorithm: collectives.OneShot}
+				if kernels != executor {
+					trial = ranktest.Trial{Algorithm: collectives.Direct}
+					for _, b := range j.benches {
+						var err error
+						b.Group, err = b.Group.Tuned(collectives.Tuning{Staging: kernels})
+						require.NoError(t, err)
+						require.Equal(t, kernels, b.Group.Staging())
+					}
+				}
+				for _, typ := range oracle.Types {
+					for i, op := range oracle.Ops {
+						trial.Op, trial.Type, trial.Count, trial.InPlace = op, typ, shardBytes/typ.Size(), i%2 == 0
+						j.run(t, trial)
+					}
+				}
+			})
+		}
+	}
+}

@@ -1,0 +1,156 @@
+package collectives
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"slices"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives/plan"
+)
+
+const opLoad = "load plan"
+
+// Load proves p, unless the group is [Group.Unchecked], and makes this rank's part
+// of it ready to run. It links the peers that it names, and keeps nothing of p. On
+// a GPU the program takes a little memory until the communicator is closed.
+func (g Group) Load(ctx context.Context, p *plan.Plan) (*Program, error) {
+	if err := g.enter(ctx, opLoad); err != nil {
+		return nil, err
+	}
+	defer g.running.Unlock()
+	n, err := g.prove(p)
+	if err != nil {
+		return nil, g.invalid(opLoad, err)
+	}
+	text, err := json.Marshal(p)
+	if err != nil {
+		return nil, g.invalid(opLoad, err)
+	}
+	program, err := g.load(ctx, opLoad, p, n)
+	if err == nil {
+		program.digest = digest(crc32.ChecksumIEEE(text))
+	}
+	return program, err
+}
+
+func (g Group) prove(p *plan.Plan) (n needs, err error) {
+	if p == nil {
+		return n, errors.New("the plan is nil")
+	}
+	if err := p.Validate(); err != nil {
+		return n, err
+	}
+	if len(p.Ranks) != g.comm.Size() {
+		return n, fmt.Errorf("the plan is for %d ranks, and the communicator has %d", len(p.Ranks), g.comm.Size())
+	}
+	n = needsOf(p)
+	for rank := range p.Ranks {
+		// A rank's own buffer says where its peers' lie.
+		if s := p.Shape(rank); n.shared[plan.Input] && s.Inputs == 0 || n.shared[plan.Output] && s.Outputs == 0 {
+			return n, fmt.Errorf("the plan reaches into peers' buffers, and rank %d has none of that kind", rank)
+		}
+	}
+	if g.unchecked {
+		return n, nil
+	}
+	report := plan.Check(p, plan.Options{Depth: g.comm.Geometry().Depth})
+	n.whole = report.WholeChunks
+	return n, report.Err()
+}
+
+type builtinKey struct {
+	collective plan.Collective
+	algorithm  Algorithm
+	root       int
+}
+
+// loadBuiltin sets the call's program. Only this rank's part is made, since the
+// whole may be large, and tests prove that.
+func (g Group) loadBuiltin(ctx context.Context, c *call) error {
+	key, op := builtinKey{c.collective, c.algorithm, c.root}, string(c.collective)
+	if c.program = g.builtins[key]; c.program != nil {
+		return nil
+	}
+	job := plan.Job{Ranks: g.comm.Size(), Root: c.root, Hosts: g.Hosts}
+	if c.algorithm == ZeroCopy {
+		job.Hosts = g.mappedHosts()
+	}
+	p, err := plan.BuiltinPart(op+"/"+c.algorithm.String(), job, g.comm.Rank())
+	if err != nil {
+		return g.invalid(op, err)
+	}
+	n := needsOf(p)
+	if c.algorithm == ZeroCopy || c.algorithm == NVLS {
+		// One rank's part need not show what its peers do.
+		n.registered, n.shared = true, [...]bool{plan.Input: c.reduces(), plan.Output: !c.reduces()}
+	}
+	if c.program, err = g.load(ctx, op, p, n); err == nil {
+		g.builtins[key] = c.program
+	}
+	return err
+}
+
+// mappedHosts numbers hosts as if only the ranks that this one maps were on its own.
+func (g Group) mappedHosts() []int {
+	hosts, mapped := make([]int, g.comm.Size()), g.mapped()
+	for rank := range hosts {
+		if rank != g.comm.Rank() && !mapped[rank] {
+			hosts[rank] = 1
+		}
+	}
+	return hosts
+}
+
+func (g Group) mapped() map[int]bool {
+	mapped := make(map[int]bool)
+	for _, path := range g.comm.Paths() {
+		mapped[path.Peer] = path.Transport == ibchan.NVL
+	}
+	return mapped
+}
+
+func (g Group) load(ctx context.Context, op string, p *plan.Plan, n needs) (*Program, error) {
+	rank, geometry := g.comm.Rank(), g.comm.Geometry()
+	program := &Program{
+		owner: g.engine, name: p.Name, collective: p.Collective, shape: p.Shape(rank), root: p.Root, inPlace: p.InPlace,
+		peers: peersOf(p, rank), needs: n,
+	}
+	refuse := func(err error) error { return g.invalid(op, fmt.Errorf("plan %q: %w", p.Name, err)) }
+	if n.channels > geometry.Channels {
+		return nil, refuse(fmt.Errorf("it takes %d channels, and the communicator has %d", n.channels, geometry.Channels))
+	}
+	if n.tileLimit(geometry, !g.Mapped) == 0 {
+		return nil, refuse(fmt.Errorf("%d chunks in a slot of %d bytes, or %d in %d bytes of scratch, leave less than %d bytes for each",
+			n.parts, geometry.SlotBytes(), n.scratchChunks, scratchBytes, wordBytes))
+	}
+	if err := g.comm.Prepare(ctx, program.peers...); err != nil {
+		return nil, err
+	}
+	l := lowering{Program: program, rank: rank, size: g.comm.Size(), mapped: g.mapped()}
+	program.mappedPeers = slices.DeleteFunc(slices.Clone(program.peers), func(peer int) bool { return !l.mapped[peer] })
+	for i, steps := range p.Ranks[rank].Groups {
+		lowered, err := l.group(steps)
+		if err != nil {
+			return nil, refuse(fmt.Errorf("rank %d, group %d, %w", rank, i, err))
+		}
+		program.groups = append(program.groups, lowered)
+	}
+	if len(program.groups) == 0 {
+		program.groups = make([][]step, 1) // The call must still be compared.
+	}
+	if g.host != nil {
+		return program, g.host.bind(program)
+	}
+	code, err := encode(program)
+	if err != nil {
+		return nil, refuse(fmt.Errorf("rank %d: %w", rank, err))
+	}
+	if program.gpu, err = g.gpu.upload(program, code); err != nil {
+		return nil, g.errorIn(op, err)
+	}
+	return program, nil
+}

@@ -1,0 +1,110 @@
+package collectives
+
+import "github.com/ibchan/ibchan/collectives/plan"
+
+// A Program is a plan that [Group.Load] has made ready for one communicator.
+type Program struct {
+	owner *engine
+
+	name       string
+	collective plan.Collective
+	shape      plan.Shape
+	root       int
+	inPlace    bool
+	// digest tells a user's plans apart.
+	digest digest
+
+	groups [][]step
+	// peers are those that this rank exchanges anything with.
+	peers, mappedPeers []int
+
+	needs
+	// One of these is set.
+	host *hostProgram
+	gpu  *gpuProgram
+}
+
+// needs are the properties of a plan that size its tiles and bind its buffers. They
+// are the same on all ranks.
+type needs struct {
+	chunks, channels int
+	// parts is the most chunks in one slot, and scratchChunks the most scratch.
+	parts, scratchChunks int
+	lag                  int
+	// bounded says that a tile must fit a slot.
+	bounded bool
+	reduces bool
+	// registered says that both buffers must be in windows, and shared, by Input and
+	// Output, that peers reach into one and so must have it at the same offset.
+	registered bool
+	shared     [plan.Output + 1]bool
+	// whole says that the plan is right only if all chunks are of one size.
+	whole bool
+}
+
+// scratchCopies is how many tiles may have scratch in use at once, beyond those
+// that lag. A group starts a round only once all have ended that many before.
+const scratchCopies = 2
+
+// A step is a plan's, in terms of what this rank's paths can do.
+type step struct {
+	channel, lag int
+	to           []toPeer
+	from         []fromPeer
+	moves        []move
+	after        []plan.Ref
+	// closing steps end a group. They run only once, after its last round.
+	closing bool
+}
+
+// whole is the extent of something that no chunk of a buffer measures.
+const whole = -1
+
+// A toPeer is a step's use of a sender.
+type toPeer struct {
+	peer int
+	use  use
+	// parts counts the chunks in a slot.
+	parts  int
+	signal bool
+	// A NIC posts or puts source, and puts it at this chunk of the peer's output.
+	source operand
+	target int
+	// extent is as for a move.
+	extent int
+}
+
+type use uint8
+
+const (
+	useNothing use = iota // but perhaps a signal
+	useSlot
+	usePost
+	usePut
+	useFlush
+)
+
+// A fromPeer is a step's use of a receiver, for a slot or for a signal.
+type fromPeer struct {
+	peer   int
+	signal bool
+	parts  int
+	extent int
+}
+
+// A move is work for the rank's own processor. All its operands are mapped.
+type move struct {
+	action           plan.Action // never Post
+	sources, targets []operand
+	// multicast says that the targets are one chunk of every rank's output.
+	multicast bool
+	// extent is the chunk whose length the move has, or whole.
+	extent int
+}
+
+// An operand is a plan's, but never AllOutputs. For a slot, end is the position of
+// its peer in the step's to or from, and Chunk its part of the slot.
+type operand struct {
+	plan.Operand
+	end int
+}

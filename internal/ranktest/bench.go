@@ -1,0 +1,135 @@
+package ranktest
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/internal/oracle"
+)
+
+// A Bench runs trials on one rank.
+type Bench struct {
+	Rank
+	Group *collectives.Group
+	Arena Arena
+	// Window is for registered trials, once Register has made it.
+	Window *channel.Window
+	t      *testing.T
+	bytes  int
+	calls  int
+}
+
+// NewBench returns a bench for trials whose shards have up to shardBytes. All
+// ranks call it.
+func (r Rank) NewBench(t *testing.T, shardBytes int) *Bench {
+	t.Helper()
+	b := r.newBench(t, shardBytes)
+	r.Barrier(t)
+	return b
+}
+
+// Benches returns a bench for each rank of a job from [Start].
+func Benches(t *testing.T, ranks []Rank, shardBytes int) (benches []*Bench) {
+	t.Helper()
+	for _, r := range ranks {
+		benches = append(benches, r.newBench(t, shardBytes))
+	}
+	return benches
+}
+
+func (r Rank) newBench(t *testing.T, shardBytes int) *Bench {
+	t.Helper()
+	group, err := collectives.New(r.Comm)
+	require.NoError(t, err)
+	b := &Bench{Rank: r, Group: group.On(r.Stream), t: t, bytes: 2*r.Size()*shardBytes + 4*guardBytes}
+	b.Arena = r.NewArena(t, b.bytes)
+	return b
+}
+
+// Register makes the bench's window, as large as its arena. All ranks call it.
+func (b *Bench) Register() (err error) {
+	b.Window, err = b.NewWindow(b.t.Context(), b.bytes)
+	return err
+}
+
+// Run fails the test if Try fails.
+func (b *Bench) Run(trial Trial) {
+	b.t.Helper()
+	require.NoError(b.t, b.Try(trial))
+}
+
+// Try makes the call, with fresh inputs, and compares all memory around both
+// buffers with what it should hold. After a wrong result the job can go on.
+func (b *Bench) Try(trial Trial) error {
+	b.calls++
+	trial.Type = cmp.Or(trial.Type, oracle.Uint8)
+	err := b.try(trial)
+	if err == nil {
+		return nil
+	}
+	if !errors.Is(err, errWrong) {
+		b.Abort(err) // Peers may be waiting for the call.
+	}
+	return fmt.Errorf("rank %d of %d, trial %d, %v: %w", b.Comm.Rank(), b.Size(), b.calls, trial, err)
+}
+
+var errWrong = errors.New("wrong result")
+
+func (b *Bench) try(trial Trial) error {
+	typ, err := ibchan.ParseDataType(string(trial.Type))
+	if err != nil {
+		return err
+	}
+	ctx, rank, reference := b.t.Context(), b.Comm.Rank(), trial.reference(b.Size(), uint64(b.calls))
+	to, from, end := trial.place(reference.Counts, rank, b.calls)
+	arena := b.Arena
+	dst, src := arena.Buffer(to.at, to.n, typ), arena.Buffer(from.at, from.n, typ)
+	if trial.Registered {
+		arena = WindowArena(b.t, b.Window)
+		dst, src = ibchan.Registered(b.Window, to.at, to.n, typ), ibchan.Registered(b.Window, from.at, from.n, typ)
+	}
+	group := b.Group.Using(trial.Algorithm)
+	if trial.Algorithm != collectives.Auto && trial.Program == nil && trial.Counts == nil {
+		if got, err := group.AlgorithmFor(trial.collective(), dst, src); err != nil {
+			return err
+		} else if got != trial.Algorithm {
+			return fmt.Errorf("the group would run %v", got)
+		}
+	}
+
+	input, hasInput := reference.Input(rank)
+	output, hasOutput := reference.Output(rank)
+	memory := Sentinels(end)
+	copy(memory[from.at:], input)
+	arena.Write(0, memory)
+	copy(memory[to.at:], output)
+	// A buffer that only the root needs may be given or not.
+	if !hasInput && (b.calls+rank)%2 == 0 {
+		src = ibchan.Buffer{}
+	}
+	if !hasOutput && (b.calls+rank)%2 == 0 {
+		dst = ibchan.Buffer{}
+	}
+	if err := trial.call(ctx, group, dst, src); err != nil {
+		return err
+	}
+	if err := b.Wait(ctx); err != nil {
+		return err
+	}
+	if err := CompareBytes(memory, arena.Read(0, end)); err != nil {
+		return fmt.Errorf("%w with dst at %d+%d and src at %d+%d: %w", errWrong, to.at, to.n, from.at, from.n, err)
+	}
+	return nil
+}
+
+// Algorithms lists two that every job has for reduce-scatter and allgather.
+func (Rank) Algorithms() []collectives.Algorithm {
+	return []collectives.Algorithm{collectives.Direct, collectives.Ring}
+}
