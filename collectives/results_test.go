@@ -13,48 +13,52 @@ import (
 	"github.com/ibchan/ibchan/internal/ranktest"
 )
 
-// Each path has a few shapes of job, and NVL has them all: to a queue, the number of
-// ranks is nothing.
+// A shape is a job without its path.
+type shape struct {
+	ranks  int
+	cfg    ibchan.Config
+	hostOf func(rank int) string
+	// gpu lists the paths to take on a GPU, whose time is short. The host takes all.
+	gpu []ranktest.Path
+}
+
+func interleaved(rank int) string { return fmt.Sprint(rank % 2) }
+
+var shapes = []shape{
+	{1, tiny, nil, []ranktest.Path{ranktest.GPUNVL}},
+	{2, tiny, nil, []ranktest.Path{ranktest.GPUNVL, ranktest.GPUSim, ranktest.GPUGDASim, ranktest.GPUGDAAssisted}},
+	{3, shallow, nil, []ranktest.Path{ranktest.GPUNVL, ranktest.GPUSimPinned, ranktest.GPUGDATCP}},
+	{5, shallow, nil, []ranktest.Path{ranktest.GPUNVL, ranktest.GPUTCP}},
+	{8, tiny, nil, []ranktest.Path{ranktest.GPUNVL}},
+	{4, tiny, interleaved, mixed(ranktest.GPUSim, ranktest.GPUGDATCP)},
+	{5, tiny, ranktest.HostsOf(3), nil},
+	{6, shallow, ranktest.HostsOf(2), mixed(ranktest.GPUTCP)},
+	{8, shallow, ranktest.HostsOf(4), nil},
+}
+
 func TestResults(t *testing.T) {
-	interleaved := func(rank int) string { return fmt.Sprint(rank % 2) }
-	for _, c := range []struct {
-		paths  []ranktest.Path
-		ranks  int
-		cfg    ibchan.Config
-		hostOf func(int) string
-		// brief says that the job is run under the race detector too.
-		brief bool
-	}{
-		{nvl, 1, tiny, nil, true},
-		{nvl, 2, shallow, nil, false},
-		{nvl, 3, tiny, nil, true},
-		{nvl, 5, shallow, nil, false},
-		{nvl, 8, tiny, nil, false},
-		{[]ranktest.Path{ranktest.HostSim, ranktest.HostGDASim, ranktest.GPUSim, ranktest.GPUGDASim, ranktest.GPUGDAAssisted}, 2, tiny, nil, true},
-		{[]ranktest.Path{ranktest.HostTCP, ranktest.HostGDATCP, ranktest.GPUSimPinned, ranktest.GPUGDATCP}, 3, shallow, nil, false},
-		{[]ranktest.Path{ranktest.HostSim, ranktest.GPUTCP}, 5, tiny, nil, false},
-		{[]ranktest.Path{ranktest.HostSim}, 8, shallow, nil, false},
-		{mixed(ranktest.HostSim, ranktest.GPUSim), 4, tiny, interleaved, true},
-		{mixed(ranktest.HostGDASim, ranktest.GPUGDATCP), 4, shallow, nil, false},
-		{mixed(ranktest.HostTCP), 5, tiny, ranktest.HostsOf(3), false},
-		{mixed(ranktest.HostSim, ranktest.GPUTCP), 6, shallow, nil, false},
-		{mixed(ranktest.HostSim), 8, tiny, ranktest.HostsOf(4), false},
-	} {
-		if ranktest.Brief() && !c.brief {
-			continue
+	for _, s := range shapes {
+		paths := ranktest.HostPaths
+		if s.cfg.HostOf = s.hostOf; s.hostOf != nil {
+			paths = mixed(paths[1:]...)
 		}
-		for _, path := range c.paths {
-			c.cfg.HostOf = c.hostOf
-			t.Run(fmt.Sprint(path.Name, "-", c.ranks), func(t *testing.T) {
-				sweep(t, ranktest.Job{Path: path, Ranks: c.ranks, Config: c.cfg}, c.ranks*longBytes, methods(), func(m method, d *dealer) (trials []ranktest.Trial) {
-					for _, count := range []int{0, 1, 3, 37, 41} {
-						trials = append(trials, d.deal(m, func(int) int { return count }))
-					}
-					return append(trials, d.deal(m, bytesOf(192)), d.deal(m, d.beyondRings(m, longBytes)))
-				})
+		for _, path := range slices.Concat(paths, s.gpu) {
+			// To a queue, the number of ranks is nothing.
+			if ranktest.Brief() && path.Transport != ibchan.NVL && s.ranks != 3 && s.ranks != 4 {
+				continue
+			}
+			t.Run(fmt.Sprint(path.Name, "-", s.ranks), func(t *testing.T) {
+				sweep(t, ranktest.Job{Path: path, Ranks: s.ranks, Config: s.cfg}, s.ranks*longBytes, methods(), trialsOfAllSizes)
 			})
 		}
 	}
+}
+
+func trialsOfAllSizes(m method, d *dealer) (trials []ranktest.Trial) {
+	for _, count := range []int{0, 1, 3, 37, 41} {
+		trials = append(trials, d.deal(m, func(int) int { return count }))
+	}
+	return append(trials, d.deal(m, bytesOf(192)), d.deal(m, d.beyondRings(m, longBytes)))
 }
 
 // longBytes goes round the small geometries' rings more than three times.

@@ -121,7 +121,7 @@ func (p Path) Config(cfg ibchan.Config) ibchan.Config {
 	return cfg
 }
 
-// asHardware keeps a model from being known for one, so that it is chosen unasked.
+// asHardware lets the default transport choose a model.
 type asHardware struct{ ib.Fabric }
 
 // HostsOf returns a HostOf that gives each host n ranks in a row.
@@ -151,7 +151,7 @@ func (p Path) Check(t testing.TB, comm *ibchan.Comm) {
 			continue
 		}
 		require.Equal(t, Path{p.Name, p.Memory, got.Rings, got.Transport, got.NIC, got.Doorbell, p.mixed}, p)
-		require.Equal(t, p.Transport == ibchan.IBGDA && !p.mixed, got.Modelled)
+		require.Equal(t, p.Transport == ibchan.IBGDA, got.Modelled)
 	}
 }
 
