@@ -6,13 +6,9 @@ import (
 	"slices"
 )
 
-const (
-	// mostBuilt bounds the ranks and the wanted chunks that a builder makes room for.
-	mostBuilt = 1 << 20
-	// gpuWidth is the most peers each way in a GPU's step, and the most operands on
-	// either side of a move.
-	gpuWidth = 32
-)
+// gpuWidth is the most peers each way in a GPU's step, and the most operands on
+// either side of a move.
+const gpuWidth = 32
 
 // A Builder makes a plan step by step. No call fails: [Builder.Build] reports the
 // first misuse.
@@ -34,8 +30,8 @@ func NewBuilder(header Plan, ranks int) *Builder {
 	switch {
 	case len(header.Ranks) > 0:
 		b.fail(errors.New("the header of a builder must leave Ranks empty"))
-	case ranks < 1 || ranks > mostBuilt:
-		b.fail(fmt.Errorf("a builder takes 1 to %d ranks, not %d", mostBuilt, ranks))
+	case ranks < 1 || ranks > MaxRanks:
+		b.fail(fmt.Errorf("a plan has 1 to %d ranks, not %d", MaxRanks, ranks))
 	default:
 		b.ranks = make([]rankDraft, ranks)
 	}
@@ -73,12 +69,14 @@ func (b *Builder) Scratch(rank int) Operand {
 // Want claims, for a [Custom] collective, that a chunk of a rank's output ends up
 // as the copy or the reduction of origins. Claims for the same chunk add up.
 func (b *Builder) Want(rank, chunk int, origins ...Origin) {
-	d, chunks := b.draft("Want", rank), min(b.header.Outputs, mostBuilt)*min(max(b.header.Chunks, 1), mostBuilt)
+	d := b.draft("Want", rank)
+	// The header is not yet validated, so the product must not overflow.
+	chunks := min(max(b.header.Outputs, 0), MaxChunks+1) * min(b.header.shardChunks(), MaxChunks+1)
 	switch {
 	case b.header.Collective != Custom:
 		b.fail(fmt.Errorf("rank %d: Want is for custom collectives, not %q", rank, b.header.Collective))
-	case chunks > mostBuilt:
-		b.fail(fmt.Errorf("rank %d: Want is for outputs of up to %d chunks", rank, mostBuilt))
+	case chunks > MaxChunks:
+		b.fail(fmt.Errorf("rank %d: Want is for outputs of up to %d chunks", rank, MaxChunks))
 	case chunk < 0 || chunk >= chunks:
 		b.fail(fmt.Errorf("rank %d: Want names chunk %d of an output of %d", rank, chunk, chunks))
 	default:

@@ -92,7 +92,6 @@ func builtinRanks(name string, job Job, first, last int) (*Plan, error) {
 	err := a.builder.err
 	switch {
 	case err != nil:
-		err = fmt.Errorf("a job has 1 to %d ranks, not %d", mostBuilt, a.size)
 	case first < 0 || last >= a.size:
 		err = fmt.Errorf("there is no rank %d among %d", first, a.size)
 	case a.root < 0 || a.root >= a.size:
