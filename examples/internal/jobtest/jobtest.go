@@ -1,0 +1,60 @@
+// Package jobtest runs an example's main function in child processes of its test.
+package jobtest
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan/internal/launch"
+)
+
+const childVariable = "IBCHAN_EXAMPLE_CHILD"
+
+// By default the race detector holds every process for a second as it exits.
+var childSettings = []string{childVariable + "=1", "GORACE=atexit_sleep_ms=0"}
+
+// Main is TestMain for an example. In a child it calls main.
+func Main(m *testing.M, main func()) {
+	if os.Getenv(childVariable) != "" {
+		main()
+		return
+	}
+	m.Run()
+}
+
+// Alone returns what the example prints when it is started by itself.
+func Alone(t *testing.T, args ...string) string {
+	t.Helper()
+	cmd := exec.CommandContext(t.Context(), self(t), args...)
+	cmd.Env = append(os.Environ(), childSettings...)
+	output, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	return string(output)
+}
+
+// Launched returns what the example prints under the launcher of `ibchan run`.
+func Launched(t *testing.T, ranks int, args ...string) string {
+	t.Helper()
+	file, err := os.OpenFile(filepath.Join(t.TempDir(), "output"), os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600)
+	require.NoError(t, err)
+	failure := launch.Run(t.Context(), launch.Job{
+		Ranks: ranks, Path: self(t), Args: args, Stdout: file, Stderr: file,
+		// An MPS server has too few connections for processes that inherit the test's 32.
+		Env: func(int) []string { return append([]string{"CUDA_DEVICE_MAX_CONNECTIONS=2"}, childSettings...) },
+	})
+	require.NoError(t, file.Close())
+	output, err := os.ReadFile(file.Name())
+	require.NoError(t, err)
+	require.NoError(t, failure, "%s", output)
+	return string(output)
+}
+
+func self(t *testing.T) string {
+	path, err := os.Executable()
+	require.NoError(t, err)
+	return path
+}
