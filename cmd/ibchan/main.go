@@ -1,4 +1,5 @@
-// Command ibchan examines a host, starts the ranks of a job and benchmarks the library.
+// Command ibchan examines a host, checks plans, starts the ranks of a job and
+// benchmarks the library.
 //
 // It exits with status 0 on success, 1 after a wrong result or a failed run, and
 // 2 for bad usage.
@@ -35,13 +36,13 @@ func main() {
 		Args:          cobra.ArbitraryArgs,
 		RunE: func(_ *cobra.Command, args []string) error {
 			if len(args) > 0 {
-				return fmt.Errorf("unknown command %q: use bench, doctor or run", args[0])
+				return fmt.Errorf("unknown command %q: use bench, check, doctor or run", args[0])
 			}
-			return errors.New("name a command: bench, doctor or run")
+			return errors.New("name a command: bench, check, doctor or run")
 		},
 	}
 	root.CompletionOptions.DisableDefaultCmd = true
-	root.AddCommand(benchCommand(), doctorCommand(), runCommand())
+	root.AddCommand(benchCommand(), checkCommand(), doctorCommand(), runCommand())
 	cmd, err := root.ExecuteC()
 	if err == nil {
 		return

@@ -178,9 +178,8 @@ func (s *StepBuilder) passOn(to int, sources ...Operand) {
 }
 
 // afterAll has s wait for all that another group has so far.
-func (s *StepBuilder) afterAll(other *GroupBuilder) *StepBuilder {
+func (s *StepBuilder) afterAll(other *GroupBuilder) {
 	if len(other.steps) > 0 {
 		s.After(other.last())
 	}
-	return s
 }

@@ -1,0 +1,105 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/launch"
+)
+
+// A subject is a built-in plan to check. The zero value stands for the file.
+type subject struct {
+	name, label string
+	job         plan.Job
+}
+
+// builtins lists the plans that --builtin and the flags for its job ask for.
+func (c *checker) builtins() (subjects []subject, err error) {
+	names := plan.Builtins()
+	if c.builtin != "all" {
+		if !slices.Contains(names, c.builtin) {
+			return nil, fmt.Errorf("there is no built-in plan %q: use all, %s", c.builtin, strings.Join(names, ", "))
+		}
+		names = []string{c.builtin}
+	}
+	sizes, err := c.sizes()
+	if err != nil {
+		return nil, err
+	}
+	for _, name := range names {
+		for _, ranks := range sizes {
+			subjects = append(subjects, c.jobs(name, ranks)...)
+		}
+	}
+	return subjects, nil
+}
+
+func (c *checker) sizes() ([]int, error) {
+	if c.given("hosts") && (c.hosts < 1 || c.hosts > launch.MaxRanks) {
+		return nil, fmt.Errorf("--hosts must be from 1 to %d", launch.MaxRanks)
+	}
+	hosts, sizes := max(c.hosts, 1), []int{c.ranks}
+	if !c.given("ranks") {
+		sizes = []int{hosts, 2 * hosts, 3 * hosts, 4 * hosts, 7 * hosts, 8 * hosts}
+		sizes = slices.DeleteFunc(sizes, func(ranks int) bool { return ranks <= c.root || ranks > 64 })
+	}
+	switch {
+	case len(sizes) == 0:
+		return nil, errors.New("no small job has these --hosts and this --root: give --ranks")
+	case sizes[0]%hosts != 0:
+		return nil, fmt.Errorf("%d hosts cannot share %s evenly", hosts, counted(c.ranks, "rank"))
+	case c.root < 0 || c.root >= sizes[0]:
+		return nil, fmt.Errorf("--root %d is not one of the ranks", c.root)
+	}
+	return sizes, nil
+}
+
+// jobs varies what a plan depends on, as far as the flags leave that open.
+func (c *checker) jobs(name string, ranks int) (subjects []subject) {
+	add := func(job plan.Job, detail string) {
+		job.Ranks = ranks
+		subjects = append(subjects, subject{name, name + ", " + counted(ranks, "rank") + detail, job})
+	}
+	addHosts := func(detail string, hostOf func(rank int) int) {
+		hosts := make([]int, ranks)
+		for rank := range hosts {
+			hosts[rank] = hostOf(rank)
+		}
+		if !slices.ContainsFunc(subjects, func(s subject) bool { return slices.Equal(s.job.Hosts, hosts) }) {
+			add(plan.Job{Hosts: hosts}, " on "+counted(slices.Max(hosts)+1, "host")+detail)
+		}
+	}
+	inBlocks := func(hosts int) { addHosts("", func(rank int) int { return rank * hosts / ranks }) }
+
+	collective, algorithm, _ := strings.Cut(name, "/")
+	switch {
+	case slices.Contains([]plan.Collective{plan.Broadcast, plan.ReduceToRoot, plan.Gather, plan.Scatter}, plan.Collective(collective)):
+		roots := []int{c.root}
+		if c.builtin == "all" && !c.given("root") {
+			roots = slices.Compact([]int{0, ranks / 2, ranks - 1})
+		}
+		for _, root := range roots {
+			add(plan.Job{Root: root}, fmt.Sprint(", root ", root))
+		}
+	case algorithm != "hierarchical" && algorithm != "zero_copy":
+		add(plan.Job{}, "")
+	case c.builtin != "all" || c.given("hosts"):
+		inBlocks(max(c.hosts, 1))
+	default:
+		factor := min(2, ranks)
+		for ranks%factor != 0 {
+			factor++
+		}
+		inBlocks(1)
+		inBlocks(factor)
+		inBlocks(ranks)
+		addHosts(" in turn", func(rank int) int { return rank % (ranks / factor) })
+		if algorithm == "zero_copy" {
+			addHosts(" unevenly", func(rank int) int { return min(rank, 1) })
+		}
+	}
+	return subjects
+}
