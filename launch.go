@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/ibchan/ibchan/device"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
@@ -34,6 +35,8 @@ const opLaunch = "launch"
 // Blocks that wait for each other must all be running, so a launch is refused
 // unless the GPU can hold its blocks for all ranks that share it. Ranks of one
 // process that share a GPU each need a stream of their own.
+//
+// A kernel built with the headers of another [device.Version] is refused too.
 func (c *Comm) Launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 	k := c.kernels.Load()
 	switch {
@@ -100,7 +103,7 @@ func (k *kernels) launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 	if err := k.c.word.Err(); err != nil {
 		return err
 	}
-	if err := k.checkResidence(kernel, l); err != nil {
+	if err := k.checkKernel(kernel, l); err != nil {
 		return k.c.invalid(opLaunch, "%w", err)
 	}
 	last := k.stream.Load()
@@ -124,10 +127,15 @@ func (k *kernels) launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 	return nil
 }
 
-func (k *kernels) checkResidence(kernel *gpu.Kernel, l gpu.Launch) (err error) {
+// checkKernel asks about a kernel only at the first launch of each shape.
+func (k *kernels) checkKernel(kernel *gpu.Kernel, l gpu.Launch) (err error) {
 	shape := launchShape{kernel, l.Threads, l.SharedBytes}
 	resident, ok := k.resident[shape]
 	if !ok {
+		if v := kernel.Module().APIVersion(); v != 0 && v != device.Version {
+			return fmt.Errorf("kernel %q was built for version %d of the device API, and this library has version %d; "+
+				"build it again with this library's headers", kernel.Name(), v, device.Version)
+		}
 		if resident, err = kernel.Resident(l.Threads, l.SharedBytes); err != nil {
 			return err
 		}

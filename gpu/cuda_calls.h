@@ -53,6 +53,7 @@
   X(cuMemcpyHtoDAsync, "_v2", (CUdeviceptr, const void*, size_t, CUstream)) \
   X(cuMemsetD8Async, "", (CUdeviceptr, unsigned char, size_t, CUstream)) \
   X(cuModuleGetFunction, "", (CUfunction*, CUmodule, const char*)) \
+  X(cuModuleGetGlobal, "_v2", (CUdeviceptr*, size_t*, CUmodule, const char*)) \
   X(cuModuleLoadDataEx, "", (CUmodule*, const void*, unsigned, CUjit_option*, void**)) \
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor, "", (int*, CUfunction, int, size_t)) \
   X(cuPointerGetAttribute, "", (void*, CUpointer_attribute, CUdeviceptr)) \

@@ -471,6 +471,18 @@ ibgpu_result ibgpu_load(ibgpu_handle context, const char* image, char* log, size
   return leave(&s, (ibgpu_handle)module);
 }
 
+ibgpu_result ibgpu_symbol_size(ibgpu_handle context, ibgpu_handle module, const char* name) {
+  scope s = enter(context);
+  CUdeviceptr p = 0;
+  size_t size = 0;
+  if (ok(&s) && !TRY(s, cuModuleGetGlobal, &p, &size, (CUmodule)module, name) &&
+      s.result.code == CUDA_ERROR_NOT_FOUND) {
+    s.result.code = CUDA_SUCCESS;
+    size = 0;
+  }
+  return leave(&s, size);
+}
+
 ibgpu_result ibgpu_function(ibgpu_handle context, ibgpu_handle module, const char* name, int shared_bytes) {
   scope s = enter(context);
   CUfunction f = NULL;

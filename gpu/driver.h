@@ -95,6 +95,7 @@ ibgpu_result ibgpu_event_record(ibgpu_handle context, ibgpu_handle event, ibgpu_
 ibgpu_result ibgpu_event_query(ibgpu_handle context, ibgpu_handle event);
 
 ibgpu_result ibgpu_load(ibgpu_handle context, const char* image, char* log, size_t log_size);
+ibgpu_result ibgpu_symbol_size(ibgpu_handle context, ibgpu_handle module, const char* name);  // 0: none
 ibgpu_result ibgpu_function(ibgpu_handle context, ibgpu_handle module, const char* name, int shared_bytes);
 ibgpu_result ibgpu_param_size(ibgpu_handle context, ibgpu_handle function);  // 0: there is none
 ibgpu_result ibgpu_occupancy(ibgpu_handle context, ibgpu_handle function, int threads, size_t shared_bytes);

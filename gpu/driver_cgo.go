@@ -223,6 +223,13 @@ func (c cuContext) load(image []byte) (cuModule, error) {
 	return m, err
 }
 
+// symbolSize returns 0 if the module has no such variable.
+func (c cuContext) symbolSize(m cuModule, name string) (int, error) {
+	text := C.CString(name)
+	defer C.free(unsafe.Pointer(text))
+	return value[int](C.ibgpu_symbol_size(c.c(), C.ibgpu_handle(m), text))
+}
+
 func (c cuContext) function(m cuModule, name string, sharedBytes int) (cuFunction, error) {
 	text := C.CString(name)
 	defer C.free(unsafe.Pointer(text))

@@ -48,6 +48,7 @@ func (cuContext) destroyEvent(cuEvent) error                         { return er
 func (cuContext) recordEvent(cuEvent, StreamHandle) error            { return errNoCgo }
 func (cuContext) queryEvent(cuEvent) (bool, error)                   { return false, errNoCgo }
 func (cuContext) load([]byte) (cuModule, error)                      { return 0, errNoCgo }
+func (cuContext) symbolSize(cuModule, string) (int, error)           { return 0, errNoCgo }
 func (cuContext) function(cuModule, string, int) (cuFunction, error) { return 0, errNoCgo }
 func (cuContext) paramSize(cuFunction) (int, error)                  { return 0, errNoCgo }
 func (cuContext) occupancy(cuFunction, int, int) (int, error)        { return 0, errNoCgo }

@@ -19,6 +19,7 @@ type Module struct {
 	device  *Device
 	context cuContext
 	handle  cuModule
+	version int
 
 	mu      sync.Mutex
 	kernels map[string]*Kernel
@@ -42,14 +43,23 @@ func (d *Device) Load(image []byte) (*Module, error) {
 	if m := d.modules[id]; m != nil {
 		return m, nil
 	}
-	h, err := c.load(image)
+	m := &Module{device: d, context: c.cuContext, kernels: map[string]*Kernel{}}
+	if m.handle, err = c.load(image); err == nil {
+		m.version, err = c.symbolSize(m.handle, versionSymbol)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("gpu: loading a module on GPU %d (sm_%d%d): %w", d.ordinal, d.props.major, d.props.minor, err)
 	}
-	m := &Module{device: d, context: c.cuContext, handle: h, kernels: map[string]*Kernel{}}
 	d.modules[id] = m
 	return m, nil
 }
+
+// The size of this symbol of <ibchan/version.h> is the version.
+const versionSymbol = "ibchan_device_version"
+
+// APIVersion returns the [device.Version] of the headers that the module was built with, or 0 if it uses
+// none of them. It does not call the driver.
+func (m *Module) APIVersion() int { return m.version }
 
 // A Kernel is a function of a Module, ready to launch.
 type Kernel struct {
@@ -76,6 +86,12 @@ func (m *Module) Kernel(name string) (*Kernel, error) {
 	m.kernels[name] = k
 	return k, nil
 }
+
+// Module returns the module that the kernel is in.
+func (k *Kernel) Module() *Module { return k.module }
+
+// Name returns the kernel's symbol name.
+func (k *Kernel) Name() string { return k.name }
 
 func (k *Kernel) load() (err error) {
 	if strings.ContainsRune(k.name, 0) {

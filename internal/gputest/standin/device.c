@@ -205,6 +205,15 @@ int cuModuleGetFunction(const char** function, const char* module, const char* n
   return 0;
 }
 
+// It finds only arrays of bytes, in PTX.
+int cuModuleGetGlobal_v2(unsigned long long* p, size_t* size, const char* module, const char* name) {
+  REQUIRE_CONTEXT;
+  const char* found = is_ptx(module) ? strstr(module, name) : NULL;
+  REQUIRE(found && sscanf(found + strlen(name), "[%zu]", size) == 1, NOT_FOUND);
+  *p = (uintptr_t)found;
+  return 0;
+}
+
 int cuFuncLoad(const char* function) {
   REQUIRE_CONTEXT;
   return function ? 0 : INVALID_HANDLE;
