@@ -8,6 +8,7 @@ enum {
   NCCL_ABI_SUCCESS = 0,
   NCCL_ABI_IN_PROGRESS = 7,
   NCCL_ABI_UNSET = INT_MIN,
+  NCCL_ABI_SYMMETRIC = 1,
   // The release that brought block counts. Later ones fill in the fields that they added.
   NCCL_ABI_VERSION = 21700,
 };
@@ -38,5 +39,19 @@ typedef struct {
   X(int, ncclCommAbort, void*)                                                  \
   X(int, ncclReduceScatter, const void*, void*, size_t, int, int, void*, void*) \
   X(int, ncclAllGather, const void*, void*, size_t, int, void*, void*)          \
+  X(int, ncclAllReduce, const void*, void*, size_t, int, int, void*, void*)     \
+  X(int, ncclBroadcast, const void*, void*, size_t, int, int, void*, void*)     \
+  X(int, ncclReduce, const void*, void*, size_t, int, int, int, void*, void*)   \
+  X(int, ncclSend, const void*, size_t, int, int, void*, void*)                 \
+  X(int, ncclRecv, void*, size_t, int, int, void*, void*)                       \
+  X(int, ncclGroupStart, void)                                                  \
+  X(int, ncclGroupEnd, void)                                                    \
   X(const char*, ncclGetErrorString, int)                                       \
   X(const char*, ncclGetLastError, void*)
+
+// Releases before 2.27 lack some of these.
+#define NCCL_ABI_WINDOW_CALLS(X)                                    \
+  X(int, ncclMemAlloc, void**, size_t)                              \
+  X(int, ncclMemFree, void*)                                        \
+  X(int, ncclCommWindowRegister, void*, void*, size_t, void**, int) \
+  X(int, ncclCommWindowDeregister, void*, void*)

@@ -1,6 +1,7 @@
 // Go cannot call through a function pointer, so each of NCCL's has a wrapper.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "abi.h"
@@ -8,8 +9,17 @@
 typedef struct {
 #define NCCL_FIELD(result, name, ...) result (*name)(__VA_ARGS__);
   NCCL_ABI_CALLS(NCCL_FIELD)
+  NCCL_ABI_WINDOW_CALLS(NCCL_FIELD)
 #undef NCCL_FIELD
+  bool has_windows;
 } nccl_library;
+
+typedef struct {
+  uintptr_t data;
+  size_t count;
+  int peer;
+  bool receives;
+} nccl_transfer;
 
 // Returns NULL and puts the loader's reason in why if the library or a function is missing.
 nccl_library* nccl_open(const char* path, char* why, size_t why_size);
@@ -24,5 +34,17 @@ int nccl_reduce_scatter(const nccl_library* l, uintptr_t comm, uintptr_t dst, ui
                         int type, int op, uintptr_t stream);
 int nccl_all_gather(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count,
                     int type, uintptr_t stream);
+int nccl_all_reduce(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count,
+                    int type, int op, uintptr_t stream);
+int nccl_broadcast(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count,
+                   int type, int root, uintptr_t stream);
+int nccl_reduce(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count, int type,
+                int op, int root, uintptr_t stream);
+int nccl_send_recv(const nccl_library* l, uintptr_t comm, const nccl_transfer* transfers, size_t n, int type,
+                   uintptr_t stream);
+int nccl_alloc(const nccl_library* l, uintptr_t* data, size_t bytes);
+int nccl_free(const nccl_library* l, uintptr_t data);
+int nccl_register(const nccl_library* l, uintptr_t comm, uintptr_t* window, uintptr_t data, size_t bytes);
+int nccl_deregister(const nccl_library* l, uintptr_t comm, uintptr_t window);
 const char* nccl_error_string(const nccl_library* l, int result);
 const char* nccl_last_error(const nccl_library* l);

@@ -9,6 +9,8 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+
+	"github.com/ibchan/ibchan/gpu"
 )
 
 // An ID tells the ranks of a new communicator where to meet.
@@ -28,6 +30,24 @@ var (
 	}
 	Ops = map[string]Op{"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
 )
+
+// A Call is the arguments of a collective, each of which reads those that it has.
+type Call struct {
+	Dst, Src gpu.Ptr
+	// Count is the elements in the smaller buffer.
+	Count  int
+	Type   Type
+	Op     Op
+	Root   int
+	Stream gpu.StreamHandle
+}
+
+// A Transfer is a message to or from a peer.
+type Transfer struct {
+	Data        gpu.Ptr
+	Count, Peer int
+	Receives    bool
+}
 
 // A Version is a release of NCCL, as major*10000 + minor*100 + patch.
 type Version int

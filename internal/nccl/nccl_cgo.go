@@ -6,8 +6,10 @@ package nccl
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -59,7 +61,13 @@ func (l *Library) NewID() (id ID, err error) {
 type Comm struct {
 	lib    *Library
 	handle atomic.Uintptr // 0, which NCCL refuses, once closed
+
+	transfers []C.nccl_transfer // SendRecv's, kept so that it allocates once
+	mu        sync.Mutex        // Abort may come during NewWindow.
+	windows   []window
 }
+
+type window struct{ data, handle C.uintptr_t }
 
 // Connect waits for all ranks, and returns a communicator whose kernels have
 // the given number of blocks.
@@ -74,35 +82,108 @@ func (l *Library) Connect(id ID, rank, size, blocks int) (*Comm, error) {
 	return c, nil
 }
 
-// ReduceScatter enqueues a reduction that leaves count elements at dst.
-func (c *Comm) ReduceScatter(dst, src gpu.Ptr, count int, t Type, op Op, s gpu.StreamHandle) error {
-	return c.lib.check("ncclReduceScatter", C.nccl_reduce_scatter(c.lib.calls, C.uintptr_t(c.handle.Load()),
-		C.uintptr_t(dst), C.uintptr_t(src), C.size_t(count), C.int(t), C.int(op), C.uintptr_t(s)))
+func (c *Comm) raw() C.uintptr_t { return C.uintptr_t(c.handle.Load()) }
+
+// ReduceScatter enqueues a reduction that leaves a part with each rank.
+func (c *Comm) ReduceScatter(a Call) error {
+	return c.lib.check("ncclReduceScatter", C.nccl_reduce_scatter(c.lib.calls, c.raw(),
+		C.uintptr_t(a.Dst), C.uintptr_t(a.Src), C.size_t(a.Count), C.int(a.Type), C.int(a.Op), C.uintptr_t(a.Stream)))
 }
 
-// AllGather enqueues a gathering of the count elements at each rank's src.
-func (c *Comm) AllGather(dst, src gpu.Ptr, count int, t Type, s gpu.StreamHandle) error {
-	return c.lib.check("ncclAllGather", C.nccl_all_gather(c.lib.calls, C.uintptr_t(c.handle.Load()),
-		C.uintptr_t(dst), C.uintptr_t(src), C.size_t(count), C.int(t), C.uintptr_t(s)))
+// AllGather enqueues a gathering of each rank's Src.
+func (c *Comm) AllGather(a Call) error {
+	return c.lib.check("ncclAllGather", C.nccl_all_gather(c.lib.calls, c.raw(),
+		C.uintptr_t(a.Dst), C.uintptr_t(a.Src), C.size_t(a.Count), C.int(a.Type), C.uintptr_t(a.Stream)))
+}
+
+// AllReduce enqueues a reduction for every rank.
+func (c *Comm) AllReduce(a Call) error {
+	return c.lib.check("ncclAllReduce", C.nccl_all_reduce(c.lib.calls, c.raw(),
+		C.uintptr_t(a.Dst), C.uintptr_t(a.Src), C.size_t(a.Count), C.int(a.Type), C.int(a.Op), C.uintptr_t(a.Stream)))
+}
+
+// Broadcast enqueues a copy of the root's Src to every rank.
+func (c *Comm) Broadcast(a Call) error {
+	return c.lib.check("ncclBroadcast", C.nccl_broadcast(c.lib.calls, c.raw(),
+		C.uintptr_t(a.Dst), C.uintptr_t(a.Src), C.size_t(a.Count), C.int(a.Type), C.int(a.Root), C.uintptr_t(a.Stream)))
+}
+
+// Reduce enqueues a reduction for the root.
+func (c *Comm) Reduce(a Call) error {
+	return c.lib.check("ncclReduce", C.nccl_reduce(c.lib.calls, c.raw(),
+		C.uintptr_t(a.Dst), C.uintptr_t(a.Src), C.size_t(a.Count), C.int(a.Type), C.int(a.Op), C.int(a.Root), C.uintptr_t(a.Stream)))
+}
+
+// SendRecv enqueues transfers as one group.
+func (c *Comm) SendRecv(transfers []Transfer, t Type, s gpu.StreamHandle) error {
+	c.transfers = c.transfers[:0]
+	for _, x := range transfers {
+		c.transfers = append(c.transfers, C.nccl_transfer{
+			data: C.uintptr_t(x.Data), count: C.size_t(x.Count), peer: C.int(x.Peer), receives: C.bool(x.Receives),
+		})
+	}
+	return c.lib.check("ncclSend and ncclRecv", C.nccl_send_recv(c.lib.calls, c.raw(),
+		unsafe.SliceData(c.transfers), C.size_t(len(c.transfers)), C.int(t), C.uintptr_t(s)))
+}
+
+// NewWindow allocates n bytes, and registers them as a symmetric window if NCCL
+// can. All ranks call it. The memory lasts until Close or Abort.
+func (c *Comm) NewWindow(n int) (data gpu.Ptr, registered bool, err error) {
+	if !c.lib.calls.has_windows {
+		return 0, false, fmt.Errorf("NCCL %v cannot register windows: that takes 2.27", c.lib.Version)
+	}
+	const page = 4096
+	var w window
+	bytes := C.size_t((n + page - 1) / page * page)
+	if err := c.lib.check("ncclMemAlloc", C.nccl_alloc(c.lib.calls, &w.data, bytes)); err != nil {
+		return 0, false, err
+	}
+	err = c.lib.check("ncclCommWindowRegister", C.nccl_register(c.lib.calls, c.raw(), &w.handle, w.data, bytes))
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.windows = append(c.windows, w)
+	return gpu.Ptr(w.data), w.handle != 0, err
 }
 
 // Err returns a failure of enqueued work.
 func (c *Comm) Err() error {
-	return c.lib.check("ncclCommGetAsyncError", C.nccl_async_error(c.lib.calls, C.uintptr_t(c.handle.Load())))
+	return c.lib.check("ncclCommGetAsyncError", C.nccl_async_error(c.lib.calls, c.raw()))
 }
 
 // Close waits for enqueued work and frees the communicator.
-func (c *Comm) Close() error {
-	if handle := c.handle.Swap(0); handle != 0 {
-		return c.lib.check("ncclCommDestroy", C.nccl_destroy(c.lib.calls, C.uintptr_t(handle)))
+func (c *Comm) Close() (err error) {
+	handle := C.uintptr_t(c.handle.Swap(0))
+	if handle == 0 {
+		return nil
 	}
-	return nil
+	windows := c.takeWindows()
+	for _, w := range windows {
+		if w.handle != 0 {
+			err = errors.Join(err, c.lib.check("ncclCommWindowDeregister", C.nccl_deregister(c.lib.calls, handle, w.handle)))
+		}
+	}
+	return errors.Join(err, c.lib.check("ncclCommDestroy", C.nccl_destroy(c.lib.calls, handle)), c.lib.free(windows))
 }
 
 // Abort makes running kernels leave and frees the communicator.
 func (c *Comm) Abort() error {
-	if handle := c.handle.Swap(0); handle != 0 {
-		return c.lib.check("ncclCommAbort", C.nccl_abort(c.lib.calls, C.uintptr_t(handle)))
+	handle := C.uintptr_t(c.handle.Swap(0))
+	if handle == 0 {
+		return nil
 	}
-	return nil
+	return errors.Join(c.lib.check("ncclCommAbort", C.nccl_abort(c.lib.calls, handle)), c.lib.free(c.takeWindows()))
+}
+
+func (c *Comm) takeWindows() (windows []window) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	windows, c.windows = c.windows, nil
+	return windows
+}
+
+func (l *Library) free(windows []window) (err error) {
+	for _, w := range windows {
+		err = errors.Join(err, l.check("ncclMemFree", C.nccl_free(l.calls, w.data)))
+	}
+	return err
 }

@@ -25,12 +25,25 @@ func (*Library) NewID() (ID, error) { return ID{}, errNoCgo }
 func (*Library) Connect(ID, int, int, int) (*Comm, error) { return nil, errNoCgo }
 
 // ReduceScatter needs cgo.
-func (*Comm) ReduceScatter(_, _ gpu.Ptr, _ int, _ Type, _ Op, _ gpu.StreamHandle) error {
-	return errNoCgo
-}
+func (*Comm) ReduceScatter(Call) error { return errNoCgo }
 
 // AllGather needs cgo.
-func (*Comm) AllGather(_, _ gpu.Ptr, _ int, _ Type, _ gpu.StreamHandle) error { return errNoCgo }
+func (*Comm) AllGather(Call) error { return errNoCgo }
+
+// AllReduce needs cgo.
+func (*Comm) AllReduce(Call) error { return errNoCgo }
+
+// Broadcast needs cgo.
+func (*Comm) Broadcast(Call) error { return errNoCgo }
+
+// Reduce needs cgo.
+func (*Comm) Reduce(Call) error { return errNoCgo }
+
+// SendRecv needs cgo.
+func (*Comm) SendRecv([]Transfer, Type, gpu.StreamHandle) error { return errNoCgo }
+
+// NewWindow needs cgo.
+func (*Comm) NewWindow(int) (gpu.Ptr, bool, error) { return 0, false, errNoCgo }
 
 // Err needs cgo.
 func (*Comm) Err() error { return errNoCgo }

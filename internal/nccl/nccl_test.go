@@ -14,6 +14,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
+
+	"github.com/ibchan/ibchan/gpu"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -79,6 +81,7 @@ func TestRealLibraryLoads(t *testing.T) {
 	lib, err := Open()
 	require.NoError(t, err)
 	assert.Equal(t, strings.Join(want, "."), lib.Version.String())
+	assert.True(t, bool(lib.calls.has_windows))
 	assert.ErrorContains(t, lib.check("call", 4), "invalid argument")
 }
 
@@ -92,10 +95,18 @@ func TestArgumentsArrive(t *testing.T) {
 	comm, err := lib.Connect(id, 2, 5, 8)
 	require.NoError(t, err)
 	require.EqualError(t, comm.Err(), `ncclCommGetAsyncError: 6: "rank 2 of 5, id 1..127, config 40 cafebeef 21700, blocks 8..8"`)
-	require.EqualError(t, comm.ReduceScatter(0xd00000000, 0x500000000, 1<<33, Types["double"], Ops["min"], 0x77),
-		`ncclReduceScatter: 4: "0x500000000 to 0xd00000000, 8589934592 of 8, op 3, on 0x77"`)
-	require.EqualError(t, comm.AllGather(0xd0, 0x50, 3, Types["half"], 0x77),
-		`ncclAllGather: 4: "0x50 to 0xd0, 3 of 6, op -1, on 0x77"`)
+	call := Call{Dst: 0xd00000000, Src: 0x500000000, Count: 1 << 33, Type: Types["double"], Op: Ops["min"], Root: 4, Stream: 0x77}
+	const data = `"0x500000000 to 0xd00000000, 8589934592 of 8, `
+	require.EqualError(t, comm.ReduceScatter(call), `ncclReduceScatter: 4: `+data+`op 3, on 0x77"`)
+	require.EqualError(t, comm.AllGather(call), `ncclAllGather: 4: `+data+`op -1, on 0x77"`)
+	require.EqualError(t, comm.AllReduce(call), `ncclAllReduce: 5: `+data+`op 3, on 0x77"`)
+	require.EqualError(t, comm.Broadcast(call), `ncclBroadcast: 4: `+data+`op -1, on 0x77, root 4"`)
+	require.EqualError(t, comm.Reduce(call), `ncclReduce: 4: `+data+`op 3, on 0x77, root 4"`)
+	transfers := []Transfer{{Data: 0x50, Count: 1 << 33, Peer: 3}, {Data: 0xd0, Count: 7, Peer: 1, Receives: true}}
+	require.EqualError(t, comm.SendRecv(transfers, Types["half"], 0x77),
+		`ncclSend and ncclRecv: 5: "(0x50 to 3, 8589934592 of 6, on 0x77;0xd0 from 1, 7 of 6, on 0x77;)"`)
+	transfers[0].Peer = -1
+	require.EqualError(t, comm.SendRecv(transfers, Types["half"], 0x77), `ncclSend and ncclRecv: 4: "(0x50 to -1, 8589934592 of 6, on 0x77;)"`)
 	require.NoError(t, comm.Close())
 	require.NoError(t, comm.Close())
 
@@ -103,6 +114,36 @@ func TestArgumentsArrive(t *testing.T) {
 	require.NoError(t, err)
 	require.EqualError(t, comm.Abort(), `ncclCommAbort: 2: "aborted"`)
 	require.NoError(t, comm.Close())
+}
+
+func connect(t *testing.T, flags ...string) *Comm {
+	t.Helper()
+	standIn(t, flags...)
+	lib, err := Open()
+	require.NoError(t, err)
+	comm, err := lib.Connect(ID{}, 0, 1, 1)
+	require.NoError(t, err)
+	return comm
+}
+
+func TestWindows(t *testing.T) {
+	comm := connect(t, "-DVERSION=23004")
+	for _, want := range []struct {
+		bytes      int
+		data       gpu.Ptr
+		registered bool
+	}{{4097, 0x2000, true}, {1, 0x1000, false}} {
+		data, registered, err := comm.NewWindow(want.bytes)
+		require.NoError(t, err)
+		assert.Equal(t, want.data, data)
+		assert.Equal(t, want.registered, registered)
+	}
+	require.NoError(t, comm.Close())
+	require.EqualError(t, comm.lib.check("calls", 1), `calls: 1: "register 8192 at 0x2000, flags 1; register 4096 at 0x1000, flags 1; `+
+		`deregister 0x2001; destroy; free 0x2000; free 0x1000;"`)
+
+	_, _, err := connect(t, "-DVERSION=22605", "-DncclCommWindowRegister=other").NewWindow(1)
+	require.ErrorContains(t, err, "NCCL 2.26.5 cannot register windows")
 }
 
 func TestUnfitLibraries(t *testing.T) {

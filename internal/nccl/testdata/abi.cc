@@ -7,6 +7,7 @@
 
 static_assert(int{NCCL_ABI_SUCCESS} == ncclSuccess && int{NCCL_ABI_IN_PROGRESS} == ncclInProgress);
 static_assert(NCCL_ABI_UNSET == NCCL_CONFIG_UNDEF_INT);
+static_assert(NCCL_ABI_SYMMETRIC == NCCL_WIN_COLL_SYMMETRIC && NCCL_WIN_REQUIRED_ALIGNMENT == 4096);
 static_assert(NCCL_ABI_VERSION == NCCL_VERSION(2, 17, 0));
 static_assert(sizeof(nccl_id) == sizeof(ncclUniqueId) && alignof(nccl_id) == alignof(ncclUniqueId));
 
@@ -47,6 +48,7 @@ struct Ours<R(A...)> {
 SPELL(const void*, const void*);
 SPELL(void*, void*);
 SPELL(ncclComm_t, void*);
+SPELL(ncclWindow_t, void*);
 SPELL(cudaStream_t, void*);
 SPELL(ncclUniqueId, nccl_id);
 SPELL(ncclConfig_t, nccl_config);
@@ -54,3 +56,4 @@ SPELL(ncclConfig_t, nccl_config);
 #define SAME_CALL(result, name, ...) \
   static_assert(std::is_same_v<Ours<decltype(name)>::type, result(__VA_ARGS__)>);
 NCCL_ABI_CALLS(SAME_CALL)
+NCCL_ABI_WINDOW_CALLS(SAME_CALL)
