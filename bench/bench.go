@@ -6,11 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"time"
 
 	"github.com/ibchan/ibchan"
-	"github.com/ibchan/ibchan/collectives"
-	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/channel"
 )
 
 // Run measures a sweep. Every rank of comm calls it, and all get the same report.
@@ -29,12 +27,15 @@ type runner struct {
 	Options
 	comm   *ibchan.Comm
 	report *Report
-	algo   string
+	// algorithms says which the sweep meets.
+	algorithms string
+	// wholeChunks is set if the plan needs a block to be so many equal chunks.
+	wholeChunks int
 	// localRank counts the lower ranks on the same host or GPU.
 	localRank int
 
 	mem     memory
-	windows []*oneSided
+	windows []*channel.Window
 	peer    *peer // NCCL, if that is the peer
 	// theirs is nil without a peer.
 	ours, theirs *entrant
@@ -55,21 +56,24 @@ func (r *runner) run(ctx context.Context) (*Report, error) {
 	if err := r.checkPeerComm(); err != nil {
 		return nil, err
 	}
+	if err := r.provePlan(); err != nil {
+		return nil, err
+	}
 	if r.Collective == signal {
 		r.MinBytes, r.MaxBytes, r.Types = signalBytes, signalBytes, []ibchan.DataType{ibchan.Uint64}
 	}
-	if r.Collective != reduceScatter {
+	if !r.collective().reduces {
 		r.Ops = r.Ops[:1]
 	}
 	// A wait for a stream cannot be cancelled, but its kernels can.
 	defer context.AfterFunc(ctx, func() { r.abort(context.Cause(ctx)) })()
 
 	err := r.meet(ctx)
-	if errors.Is(err, ErrOptions) {
-		return nil, err
-	}
 	if err == nil {
 		err = r.open(ctx)
+	}
+	if errors.Is(err, ErrOptions) { // All ranks have it, and no kernel has run.
+		return nil, cmp.Or(r.close(ctx, nil), err)
 	}
 	if err == nil {
 		r.printHeader()
@@ -94,95 +98,13 @@ func (r *runner) run(ctx context.Context) (*Report, error) {
 	return r.report, err
 }
 
-// granule returns what sizes are rounded down to a multiple of.
-func (r *runner) granule(t ibchan.DataType) int {
-	if r.oneSided() {
-		return t.Size()
-	}
-	return 16 * r.comm.Size()
-}
-
-func (r *runner) extent() extent {
-	sizes, unit := r.sizes(), r.granule(ibchan.Uint64)
-	return extent{bytes: (max(sizes[len(sizes)-1], 1) + unit - 1) / unit * unit, unalign: r.Unalign}
-}
-
-// need returns the bytes of this rank's buffers.
-func (r *runner) need() int {
-	e := r.extent()
-	switch {
-	case !r.oneSided():
-		return e.bytes + e.bytes/r.comm.Size() + 2*e.padding()
-	case r.PeerComm != nil:
-		return 4 * (e.bytes + e.padding())
-	}
-	return 2 * (e.bytes + e.padding())
-}
-
-// open loads and allocates all that the sweep uses. Among ranks that share a
-// process, either could deadlock with a running collective.
-func (r *runner) open(ctx context.Context) error {
-	r.mem = &hostMemory{}
-	device := &gpuMemory{comm: r.comm}
-	if r.comm.Device() != nil {
-		r.mem = device
-		if err := device.open(); err != nil {
-			return err
-		}
-	}
-	if r.oneSided() {
-		return r.openOneSided(ctx)
-	}
-	return r.openBlockwise(ctx, device.stream)
-}
-
-// openOneSided gives each communicator windows of its own, since it can put to no others.
-func (r *runner) openOneSided(ctx context.Context) (err error) {
-	enter := func(comm *ibchan.Comm) (*entrant, error) {
-		w := &oneSided{extent: r.extent(), mem: r.mem, comm: comm}
+// newWindow returns a window that close will free.
+func (r *runner) newWindow(ctx context.Context, comm *ibchan.Comm, n int) (*channel.Window, error) {
+	w, err := comm.NewWindow(ctx, n)
+	if err == nil {
 		r.windows = append(r.windows, w)
-		e := &entrant{work: w, timed: w.put, checked: w.put}
-		if r.Collective == signal {
-			e.timed = w.signal // It moves no data.
-		}
-		return e, w.alloc(ctx)
 	}
-	r.algo = "direct"
-	if r.ours, err = enter(r.comm); err != nil || r.PeerComm == nil {
-		return err
-	}
-	r.theirs, err = enter(r.PeerComm)
-	r.theirs.timed, r.theirs.checked = r.theirs.timed.on(r.PeerComm), r.theirs.checked.on(r.PeerComm)
-	return err
-}
-
-func (r *runner) openBlockwise(ctx context.Context, stream gpu.Stream) error {
-	b := &blockwise{extent: r.extent(), mem: r.mem, gather: r.Collective == allGather, rank: r.comm.Rank(), ranks: r.comm.Size()}
-	enter := func(run side) *entrant { return &entrant{work: b, timed: run, checked: run} }
-	group, err := collectives.New(r.comm)
-	if err != nil {
-		return err
-	}
-	group = group.Using(r.Algorithm).On(stream)
-	r.ours, r.algo = enter(b.ours(group)), group.Algorithm().String()
-	if err := b.alloc(); err != nil {
-		return err
-	}
-	switch r.Peer {
-	case peerIBRC:
-		if group, err = collectives.New(r.PeerComm); err != nil {
-			return err
-		}
-		r.theirs = enter(b.ours(group.Using(r.Algorithm).On(stream)).on(r.PeerComm))
-	case peerNCCL:
-		r.peer = &peer{ours: r.comm, timeout: cmp.Or(r.Timeout, 10*time.Minute)}
-		if err := r.peer.connect(ctx); err != nil {
-			return err
-		}
-		r.theirs = enter(r.peer.side(b, stream.Handle()))
-		r.report.Peer, r.report.PeerEnv = "NCCL "+r.peer.version.String(), variables("NCCL_")
-	}
-	return nil
+	return w, err
 }
 
 func (r *runner) abort(cause error) {
@@ -211,7 +133,7 @@ func (r *runner) close(ctx context.Context, err error) error {
 		err = cmp.Or(err, r.mem.close())
 	}
 	for _, w := range r.windows {
-		err = cmp.Or(err, w.close())
+		err = cmp.Or(err, w.Close())
 	}
 	return err
 }

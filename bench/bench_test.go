@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -16,6 +17,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/fatbin"
 	"github.com/ibchan/ibchan/internal/gputest"
 )
@@ -37,13 +39,18 @@ func small(collective string) Options {
 // outcome's kind, and rank 0's is returned.
 func job(t *testing.T, memory ibchan.Memory, o Options, set func(*runner)) (*Report, error) {
 	t.Helper()
-	return jobOn(t, connect(t, ibchan.Config{Memory: memory}), o, set)
+	return jobOn(t, connect(t, ibchan.Config{Memory: memory, Geometry: ibchan.Geometry{Channels: 2}}), o, set)
 }
 
 func connect(t *testing.T, cfg ibchan.Config) []*ibchan.Comm {
 	t.Helper()
+	return connectRanks(t, 3, cfg)
+}
+
+func connectRanks(t *testing.T, ranks int, cfg ibchan.Config) []*ibchan.Comm {
+	t.Helper()
 	cfg.Timeout = 30 * time.Second
-	comms, err := ibchan.Local(t.Context(), 3, cfg)
+	comms, err := ibchan.Local(t.Context(), ranks, cfg)
 	require.NoError(t, err)
 	for _, comm := range comms {
 		t.Cleanup(func() { assert.NoError(t, comm.Close()) })
@@ -79,24 +86,20 @@ func onEachMemory(t *testing.T, test func(*testing.T, ibchan.Memory)) {
 }
 
 // output returns what the first call of a shape writes.
-func output(work workload, s shape) area {
+func output(work workload, s shape) ibchan.Buffer {
 	if w, ok := work.(*oneSided); ok {
-		return w.area(w.dst, s)
+		return w.buffer(w.dst, s)
 	}
-	b := work.(*blockwise)
-	whole, part := b.areas(s, 0)
-	if b.gather {
-		return whole
-	}
-	return part
+	dst, _ := work.(*blockwise).buffers(s)(0)
+	return dst
 }
 
-func flipLastBit(a area) error {
-	if a.span.Device == nil {
-		a.host[len(a.host)-1] ^= 0x80
+func flipLastBit(device *gpu.Device, buffer ibchan.Buffer) error {
+	if device == nil {
+		buffer.Bytes()[buffer.Len()-1] ^= 0x80
 		return nil
 	}
-	last, b := a.span.Slice(a.span.Len-1, 1), []byte{0}
+	last, b := gpu.Span{Device: device, Ptr: buffer.Ptr() + gpu.Ptr(buffer.Len()-1), Len: 1}, []byte{0}
 	if err := last.Read(b); err != nil {
 		return err
 	}
@@ -104,25 +107,26 @@ func flipLastBit(a area) error {
 }
 
 // spoil makes one element of each checked call wrong.
-func spoil(e *entrant) {
+func spoil(r *runner, e *entrant) {
 	sound := e.checked
 	e.checked = func(ctx context.Context, s shape, n int) (time.Duration, error) {
 		took, err := sound(ctx, s, n)
-		return took, errors.Join(err, flipLastBit(output(e.work, s)))
+		return took, errors.Join(err, flipLastBit(r.comm.Device(), output(e.work, s)))
 	}
 }
 
 func TestCheckCatchesOneWrongElement(t *testing.T) {
 	onEachMemory(t, func(t *testing.T, memory ibchan.Memory) {
-		for _, collective := range []string{reduceScatter, allGather, put} {
+		for _, collective := range slices.DeleteFunc(Collectives(), func(c string) bool { return c == signal }) {
 			var table strings.Builder
 			o := small(collective)
+			o.Root = 2
 			o.Types, o.Unalign, o.Table = []ibchan.DataType{ibchan.Int8, ibchan.Float16, ibchan.Float32, ibchan.Uint64}, 1, &table
 			report, err := job(t, memory, o, func(r *runner) {
 				if r.comm.Rank() != 2 {
 					return
 				}
-				r.tamper = func(r *runner) { spoil(r.ours) }
+				r.tamper = func(r *runner) { spoil(r, r.ours) }
 			})
 			require.ErrorIs(t, err, ErrWrong)
 			require.Len(t, report.Rows, 12)
@@ -147,6 +151,9 @@ func TestCheckCatchesUnwrittenOutputs(t *testing.T) {
 		const elements = 96 << 10 / 4
 		for collective, want := range map[string]struct{ outOfPlace, inPlace int }{
 			reduceScatter: {elements, elements}, allGather: {3 * elements, 2 * elements}, put: {3 * elements, 0},
+			allReduce: {3 * elements, 3 * elements}, broadcast: {3 * elements, 2 * elements}, reduce: {elements, elements},
+			gather: {elements, elements * 2 / 3}, scatter: {elements, elements * 2 / 3},
+			allToAll: {3 * elements, 2 * elements}, sendRecv: {3 * elements, 0},
 		} {
 			report, err := job(t, memory, small(collective), func(r *runner) {
 				r.tamper = func(r *runner) { r.ours.checked = idle } // The timed calls still write.
@@ -154,7 +161,7 @@ func TestCheckCatchesUnwrittenOutputs(t *testing.T) {
 			require.ErrorIs(t, err, ErrWrong)
 			row := report.Rows[2]
 			assert.Equal(t, want.outOfPlace, *row.Wrong, collective)
-			if collective != put {
+			if want.inPlace > 0 {
 				assert.Equal(t, want.inPlace, *row.InPlace.Wrong, collective)
 			}
 		}
@@ -182,7 +189,7 @@ func TestPeerIsInterleavedAndChecked(t *testing.T) {
 		}
 		r.tamper = func(r *runner) {
 			r.ours.timed = scripted("o", r.ours.timed, 90, 2, 4)
-			r.theirs = &entrant{work: r.ours.work, timed: scripted("t", idle, 10, 1, 50), checked: idle}
+			r.theirs = &entrant{work: r.ours.work, timed: scripted("t", idle, 10, 1, 50), checked: idle, inPlace: true}
 		}
 	})
 	require.ErrorIs(t, err, ErrWrong)

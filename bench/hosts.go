@@ -22,6 +22,7 @@ import (
 type hello struct {
 	Options    string
 	Process    string
+	Machine    string
 	Place      string // identifies the GPU or the host whose memory it uses
 	Hardware   string
 	Need, Free int
@@ -35,10 +36,14 @@ var processID = rand.Text()
 const peerBytes = 256 << 20
 
 func (r *runner) hello() (h hello, err error) {
-	h.Options = fmt.Sprintf("%s -b %d -e %d -i %d -f %d -w %d -n %d -c %d -u %d -d %v -o %v, %d rounds, algorithm %v, peer %s",
-		r.Collective, r.MinBytes, r.MaxBytes, r.StepBytes, r.StepFactor, r.Warmup, r.Iters, r.Checks, r.Unalign,
-		r.Types, r.Ops, r.Rounds, r.Algorithm, cmp.Or(r.Peer, "none"))
-	h.Process, h.Need = processID, r.need()
+	algorithm := "algorithm " + r.Algorithm.String()
+	if r.Plan != nil {
+		algorithm = fmt.Sprintf("plan %.80s", r.Plan.Name)
+	}
+	h.Options = fmt.Sprintf("%s -b %d -e %d -i %d -f %d -w %d -n %d -c %d -u %d -r %d -R %t -d %v -o %v, %d rounds, %s, peer %s",
+		r.Collective, r.MinBytes, r.MaxBytes, r.StepBytes, r.StepFactor, r.Warmup, r.Iters, r.Checks, r.Unalign, r.Root, r.Registered,
+		r.Types, r.Ops, r.Rounds, algorithm, cmp.Or(r.Peer, "none"))
+	h.Process, h.Machine, h.Need = processID, lookUp("/proc/sys/kernel/random/boot_id", `(.+)`), r.need()
 	if r.Peer == peerNCCL {
 		h.Need += peerBytes
 	}
@@ -48,7 +53,7 @@ func (r *runner) hello() (h hello, err error) {
 		h.Free, err = device.FreeBytes()
 		return h, err
 	}
-	h.Place, h.Free = lookUp("/proc/sys/kernel/random/boot_id", `(.+)`), freeHostBytes()
+	h.Place, h.Free = h.Machine, freeHostBytes()
 	h.Hardware = fmt.Sprintf("%s, %d cores", cmp.Or(lookUp("/proc/cpuinfo", `model name\s*: (.+)`), runtime.GOARCH), runtime.NumCPU())
 	return h, nil
 }
@@ -80,14 +85,14 @@ func (r *runner) meet(ctx context.Context) error {
 	if r.comm.Device() != nil {
 		memory = ibchan.GPUMemory
 	}
-	var processes, hardware []string
+	var processes, machines, hardware []string
 	var routes, peerRoutes []route
 	need, sharers, mostSharers := map[string]int{}, map[string]int{}, 0
 	for rank, h := range all {
 		if rank == r.comm.Rank() {
 			r.localRank = sharers[h.Place]
 		}
-		processes, hardware = append(processes, h.Process), append(hardware, h.Hardware)
+		processes, machines, hardware = append(processes, h.Process), append(machines, h.Machine), append(hardware, h.Hardware)
 		routes, peerRoutes = append(routes, h.Routes...), append(peerRoutes, h.PeerRoutes...)
 		need[h.Place] += h.Need
 		sharers[h.Place]++
@@ -102,14 +107,18 @@ func (r *runner) meet(ctx context.Context) error {
 	path := merge(routes)
 	r.report = &Report{
 		Collective: r.Collective, Ranks: len(all), Processes: len(distinct(processes)),
-		Memory: memory, Hardware: list(hardware), Sharing: mostSharers,
+		Hosts: slices.Max(r.comm.Topology().Hosts) + 1, Machines: len(distinct(machines)), Root: -1, Registered: r.Registered || r.collective().oneSided(),
+		Memory: memory, Hardware: list(distinct(hardware)), Sharing: mostSharers,
 		Transport: path.Transport, NIC: path.NIC, Rings: path.Rings, Doorbell: path.Doorbell, Modelled: path.Modelled,
 		Geometry: r.comm.Geometry(), Iters: r.Iters, Rounds: r.Rounds, Rows: []Row{},
+	}
+	if r.collective().rooted {
+		r.report.Root = r.Root
 	}
 	if r.Peer != peerIBRC {
 		return nil
 	}
-	r.report.Peer = peerIBRC
+	r.report.Peer, r.report.PeerRegistered = peerIBRC, r.report.Registered
 	return checkPeerRoute(path, merge(peerRoutes))
 }
 
@@ -117,7 +126,7 @@ func distinct(names []string) []string { return slices.Compact(slices.Sorted(sli
 
 // list joins names that came from other ranks into a bounded line.
 func list(names []string) string {
-	return cmp.Or(printable(fmt.Sprintf("%.200s", strings.Join(distinct(names), "+"))), "none")
+	return cmp.Or(printable(fmt.Sprintf("%.200s", strings.Join(names, "+"))), "none")
 }
 
 func printable(s string) string {

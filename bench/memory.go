@@ -6,38 +6,30 @@ import (
 	"time"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
 )
 
-// An area is a range of host memory or, if span has a device, of GPU memory.
-type area struct {
-	host []byte
-	span gpu.Span
+// A store is memory of which it gives a view, with elements of any type.
+type store func(ibchan.DataType) ibchan.Buffer
+
+func deviceStore(p gpu.Ptr, n int) store {
+	return func(t ibchan.DataType) ibchan.Buffer { return ibchan.DeviceBytes(p, n, t) }
 }
 
-func (a area) slice(offset, n int) area {
-	if a.span.Device != nil {
-		return area{span: a.span.Slice(offset, n)}
-	}
-	return area{host: a.host[offset:][:n]}
-}
-
-func (a area) buffer(t ibchan.DataType) ibchan.Buffer {
-	if a.span.Device != nil {
-		return ibchan.DeviceBytes(a.span.Ptr, a.span.Len, t)
-	}
-	return ibchan.HostBytes(a.host, t)
+func windowStore(w *channel.Window) store {
+	return func(t ibchan.DataType) ibchan.Buffer { return ibchan.Registered(w, 0, w.Len(), t) }
 }
 
 // A memory is where a rank's buffers live, and the processor that works on them.
 type memory interface {
-	alloc(n int) (area, error)
+	alloc(n int) (store, error)
 	// use makes p the pattern of fill and compare.
 	use(p pattern) error
-	// fill repeats a table over a, starting from the element at phase.
-	fill(a area, t table, phase int) error
-	// compare counts the elements of a that differ from the expected table.
-	compare(a area, phase int) (int, error)
+	// fill repeats a table over b, starting from the element at phase.
+	fill(b ibchan.Buffer, t table, phase int) error
+	// compare counts the elements of b that differ from the expected table.
+	compare(b ibchan.Buffer, phase int) (int, error)
 	// time calls start, waits for what it queued, and returns how long both took.
 	time(ctx context.Context, start func() error) (time.Duration, error)
 	close() error
@@ -45,25 +37,28 @@ type memory interface {
 
 type hostMemory struct{ pattern pattern }
 
-func (*hostMemory) alloc(n int) (area, error) { return area{host: make([]byte, n)}, nil }
+func (*hostMemory) alloc(n int) (store, error) {
+	b := make([]byte, n)
+	return func(t ibchan.DataType) ibchan.Buffer { return ibchan.HostBytes(b, t) }, nil
+}
 
 func (m *hostMemory) use(p pattern) error {
 	m.pattern = p
 	return nil
 }
 
-func (m *hostMemory) fill(a area, t table, phase int) error {
+func (m *hostMemory) fill(b ibchan.Buffer, t table, phase int) error {
 	all := m.pattern[t]
-	for dst, src := a.host, all[len(all)/period*phase:]; len(dst) > 0; src = all {
+	for dst, src := b.Bytes(), all[len(all)/period*phase:]; len(dst) > 0; src = all {
 		dst = dst[copy(dst, src):]
 	}
 	return nil
 }
 
-func (m *hostMemory) compare(a area, phase int) (wrong int, err error) {
+func (m *hostMemory) compare(b ibchan.Buffer, phase int) (wrong int, err error) {
 	all := m.pattern[expected]
 	size := len(all) / period
-	for got, want := a.host, all[size*phase:]; len(got) > 0; want = all {
+	for got, want := b.Bytes(), all[size*phase:]; len(got) > 0; want = all {
 		n := min(len(got), len(want))
 		if !bytes.Equal(got[:n], want[:n]) {
 			for i := 0; i < n; i += size {

@@ -31,7 +31,6 @@ type gpuMemory struct {
 	stream  gpu.Stream
 	kernels struct{ fill, compare, put, signal *gpu.Kernel }
 	tables  gpu.Span
-	size    int      // of the tables' elements
 	wrong   gpu.Span // one counter
 	owned   []*gpu.Memory
 }
@@ -53,24 +52,28 @@ func (m *gpuMemory) open() error {
 		return err
 	}
 	const tablesBytes = len(pattern{}) * tableBytes
-	scratch, err := m.alloc(tablesBytes + 8)
-	m.tables, m.wrong = scratch.span.Slice(0, tablesBytes), scratch.span.Slice(tablesBytes, 8)
+	scratch, err := m.span(tablesBytes + 8)
+	m.tables, m.wrong = scratch.Slice(0, tablesBytes), scratch.Slice(tablesBytes, 8)
 	return err
 }
 
-func (m *gpuMemory) alloc(n int) (area, error) {
+func (m *gpuMemory) span(n int) (gpu.Span, error) {
 	mem, err := m.comm.Device().Alloc(n)
 	if err != nil {
-		return area{}, err
+		return gpu.Span{}, err
 	}
 	m.owned = append(m.owned, mem)
-	return area{span: mem.Span}, nil
+	return mem.Span, nil
+}
+
+func (m *gpuMemory) alloc(n int) (store, error) {
+	s, err := m.span(n)
+	return deviceStore(s.Ptr, n), err
 }
 
 func (m *gpuMemory) table(t table) gpu.Span { return m.tables.Slice(int(t)*tableBytes, tableBytes) }
 
 func (m *gpuMemory) use(p pattern) error {
-	m.size = len(p[input]) / period
 	for t, elements := range p {
 		if err := m.table(table(t)).Write(elements); err != nil {
 			return err
@@ -79,13 +82,14 @@ func (m *gpuMemory) use(p pattern) error {
 	return nil
 }
 
-// tile runs a kernel over a and a table, to its end.
-func (m *gpuMemory) tile(k *gpu.Kernel, a area, t table, phase int) error {
+// tile runs a kernel over b and a table, to its end.
+func (m *gpuMemory) tile(k *gpu.Kernel, b ibchan.Buffer, t table, phase int) error {
 	const threads = 256
-	count := a.span.Len / m.size
+	size := b.Type().Size()
+	count := b.Len() / size
 	args := tileArgs{
-		data: a.span.Ptr, table: m.table(t).Ptr, wrong: m.wrong.Ptr,
-		count: uint64(count), size: uint32(m.size), period: period, phase: uint32(phase),
+		data: b.Ptr(), table: m.table(t).Ptr, wrong: m.wrong.Ptr,
+		count: uint64(count), size: uint32(size), period: period, phase: uint32(phase),
 	}
 	blocks := min(count/threads+1, 8*m.comm.Device().Multiprocessors())
 	if err := k.Launch(gpu.Launch{Blocks: blocks, Threads: threads, Stream: m.stream}, gpu.Arg(&args)); err != nil {
@@ -94,16 +98,16 @@ func (m *gpuMemory) tile(k *gpu.Kernel, a area, t table, phase int) error {
 	return m.stream.Sync()
 }
 
-func (m *gpuMemory) fill(a area, t table, phase int) error {
-	return m.tile(m.kernels.fill, a, t, phase)
+func (m *gpuMemory) fill(b ibchan.Buffer, t table, phase int) error {
+	return m.tile(m.kernels.fill, b, t, phase)
 }
 
-func (m *gpuMemory) compare(a area, phase int) (int, error) {
+func (m *gpuMemory) compare(b ibchan.Buffer, phase int) (int, error) {
 	var count [8]byte
 	if err := m.wrong.Write(count[:]); err != nil {
 		return 0, err
 	}
-	if err := m.tile(m.kernels.compare, a, expected, phase); err != nil {
+	if err := m.tile(m.kernels.compare, b, expected, phase); err != nil {
 		return 0, err
 	}
 	err := m.wrong.Read(count[:])

@@ -2,7 +2,6 @@ package bench
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/ibchan/ibchan"
@@ -19,37 +18,27 @@ const (
 // or passes signals back and forth.
 type oneSided struct {
 	extent
+	seat
 	mem      memory
 	comm     *ibchan.Comm
 	dst, src *channel.Window
 }
 
-func (w *oneSided) alloc(ctx context.Context) (err error) {
-	if w.dst, err = w.comm.NewWindow(ctx, w.bytes+w.padding()); err == nil {
-		w.src, err = w.comm.NewWindow(ctx, w.bytes+w.padding())
-	}
-	return err
-}
-
-func (w *oneSided) neighbour(distance int) int {
-	return (w.comm.Rank() + w.comm.Size() + distance) % w.comm.Size()
-}
-
-func (w *oneSided) area(window *channel.Window, s shape) area {
-	return area{window.Bytes(), window.Span()}.slice(w.base(s.typ), s.bytes)
+func (w *oneSided) buffer(window *channel.Window, s shape) ibchan.Buffer {
+	return ibchan.Registered(window, w.base(s.typ), s.bytes, s.typ)
 }
 
 func (w *oneSided) touch(t ibchan.DataType) error { return w.prepare(shape{typ: t, bytes: w.bytes}, 0) }
 
 func (w *oneSided) prepare(s shape, check int) error {
-	if err := w.mem.fill(w.area(w.src, s), input, phase(s.bytes, check, w.comm.Rank())); err != nil {
+	if err := w.mem.fill(w.buffer(w.src, s), input, phase(s.bytes, check, w.rank)); err != nil {
 		return err
 	}
-	return w.mem.fill(w.area(w.dst, s), sentinel, phase(s.bytes, check, w.neighbour(-1)))
+	return w.mem.fill(w.buffer(w.dst, s), sentinel, phase(s.bytes, check, w.neighbour(-1)))
 }
 
 func (w *oneSided) verify(s shape, check int) (int, error) {
-	return w.mem.compare(w.area(w.dst, s), phase(s.bytes, check, w.neighbour(-1)))
+	return w.mem.compare(w.buffer(w.dst, s), phase(s.bytes, check, w.neighbour(-1)))
 }
 
 // split returns the bytes that a channel takes of each message, and how many
@@ -122,8 +111,8 @@ func (w *oneSided) put(ctx context.Context, s shape, n int) (time.Duration, erro
 // signal is a side that makes round trips between ranks 2k and 2k+1. A rank
 // that is left over takes no time.
 func (w *oneSided) signal(ctx context.Context, _ shape, n int) (time.Duration, error) {
-	peer := w.comm.Rank() ^ 1
-	if peer >= w.comm.Size() {
+	peer := w.rank ^ 1
+	if peer >= w.ranks {
 		return 0, nil
 	}
 	if m, ok := w.mem.(*gpuMemory); ok {
@@ -155,13 +144,4 @@ func (w *oneSided) ends(to, from, c int) (*channel.Sender, *channel.Receiver, er
 	}
 	receiver, err := w.comm.Receiver(from, c)
 	return sender, receiver, err
-}
-
-func (w *oneSided) close() (err error) {
-	for _, window := range []*channel.Window{w.dst, w.src} {
-		if window != nil {
-			err = errors.Join(err, window.Close())
-		}
-	}
-	return err
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
 )
 
 var (
@@ -27,17 +28,9 @@ var (
 )
 
 const (
-	reduceScatter = "reduce_scatter"
-	allGather     = "all_gather"
-	put           = "put"
-	signal        = "signal"
-
 	peerNCCL = "nccl"
 	peerIBRC = "ibrc"
 )
-
-// Collectives returns the names that [Options.Collective] takes.
-func Collectives() []string { return []string{reduceScatter, allGather, put, signal} }
 
 // Options describe a sweep. Start from [Defaults]. All ranks must give the same
 // ones, apart from PeerComm, Timeout and the writers.
@@ -45,8 +38,8 @@ type Options struct {
 	Collective string
 
 	// The sizes run from MinBytes to MaxBytes. Each is StepFactor times the last
-	// if that is above 1, and otherwise StepBytes more. A size is that of the
-	// whole input of a reduce_scatter, or the whole output of an all_gather.
+	// if that is above 1, and otherwise StepBytes more. A size is that of a
+	// call's larger buffer, at the root if there is one.
 	MinBytes, MaxBytes, StepBytes, StepFactor int
 
 	Warmup  int // untimed calls at each size
@@ -55,9 +48,15 @@ type Options struct {
 	Checks  int // checked calls at each size
 	Unalign int // elements by which the buffers are shifted
 
-	Types     []ibchan.DataType
-	Ops       []collectives.Op // for collectives that reduce
+	Types []ibchan.DataType
+	Ops   []collectives.Op // for collectives that reduce
+	Root  int              // for those that have one
+	// Registered puts the buffers in windows. A peer then has its own.
+	Registered bool
+
 	Algorithm collectives.Algorithm
+	// Plan, if set, runs in place of a built-in algorithm.
+	Plan *plan.Plan
 
 	// Peer is "nccl" to run that library beside ibchan, "ibrc" to run that transport
 	// beside IBGDA, or empty.
@@ -96,7 +95,8 @@ func badOptions(format string, args ...any) error {
 // Validate returns an error that wraps [ErrOptions] if o cannot run on the
 // given number of ranks. [Run] calls it too.
 func (o Options) Validate(ranks int) error {
-	if !slices.Contains(Collectives(), o.Collective) {
+	c := o.collective()
+	if c == nil {
 		return badOptions("unknown collective %q: use %s", o.Collective, strings.Join(Collectives(), ", "))
 	}
 	for _, field := range []struct {
@@ -112,6 +112,7 @@ func (o Options) Validate(ranks int) error {
 		{"number of rounds", o.Rounds, 1, 1000},
 		{"number of checks", o.Checks, 0, math.MaxInt32},
 		{"shift of the buffers", o.Unalign, 0, 1 << 20},
+		{"root", o.Root, 0, ranks - 1},
 	} {
 		if field.value < field.min || field.value > field.max {
 			return badOptions("the %s is %d: it must be from %d to %d", field.name, field.value, field.min, field.max)
@@ -130,19 +131,15 @@ func (o Options) Validate(ranks int) error {
 		return badOptions("the timeout, %v, is negative", o.Timeout)
 	case o.Peer != "" && o.Peer != peerNCCL && o.Peer != peerIBRC:
 		return badOptions("unknown peer %q: use %s or %s", o.Peer, peerNCCL, peerIBRC)
-	case o.oneSided() && o.Peer == peerNCCL:
-		return badOptions("%s has no peer in NCCL: use %s or %s, or the peer %s", o.Collective, reduceScatter, allGather, peerIBRC)
+	case c.oneSided() && o.Peer == peerNCCL:
+		return badOptions("%s has no peer in NCCL: use %s, or the peer %s", o.Collective, sendRecv, peerIBRC)
 	case o.Peer == peerIBRC && ranks < 2:
 		return badOptions("the peer %s needs two ranks or more, not %d", peerIBRC, ranks)
-	case o.oneSided() && o.Algorithm != collectives.Auto:
-		return badOptions("%s has no algorithm to choose", o.Collective)
-	case o.oneSided() && ranks < 2:
+	case c.oneSided() && ranks < 2:
 		return badOptions("%s needs two ranks or more, not %d", o.Collective, ranks)
 	}
-	return nil
+	return o.validateAlgorithm(ranks)
 }
-
-func (o Options) oneSided() bool { return o.Collective == put || o.Collective == signal }
 
 // sizes lists the sweep, and stops just past maxSizes.
 func (o Options) sizes() []int {

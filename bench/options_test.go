@@ -8,6 +8,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
 )
 
 func TestParseSize(t *testing.T) {
@@ -37,7 +38,12 @@ func TestSizes(t *testing.T) {
 func TestValidate(t *testing.T) {
 	require.NoError(t, Defaults(reduceScatter).Validate(1))
 	for want, spoil := range map[string]func(*Options){
-		`"all_reduce": use reduce_scatter,`: func(o *Options) { o.Collective = "all_reduce" },
+		`"barrier": use reduce_scatter,`:    func(o *Options) { o.Collective = "barrier" },
+		"the root is 1":                     func(o *Options) { o.Root = 1 },
+		"use auto, direct, ring, tree":      func(o *Options) { o.Collective, o.Algorithm = reduce, collectives.PAT },
+		"sendrecv has no algorithm":         func(o *Options) { o.Collective, o.Plan = sendRecv, &plan.Plan{} },
+		"not both":                          func(o *Options) { o.Algorithm, o.Plan = collectives.Ring, &plan.Plan{} },
+		"zero_copy needs registered":        func(o *Options) { o.Algorithm = collectives.ZeroCopy },
 		"64 MiB, is above the last, 32 MiB": func(o *Options) { o.MinBytes *= 2 },
 		"take larger steps":                 func(o *Options) { o.MinBytes, o.StepBytes = 8, 0 },
 		"number of iterations is 0":         func(o *Options) { o.Iters = 0 },
@@ -48,12 +54,14 @@ func TestValidate(t *testing.T) {
 		"put needs two ranks":               func(o *Options) { o.Collective = put },
 		"signal has no peer":                func(o *Options) { o.Collective, o.Peer = signal, "nccl" },
 		"the peer ibrc needs two ranks":     func(o *Options) { o.Peer = "ibrc" },
-		"put has no algorithm":              func(o *Options) { o.Collective, o.Algorithm = put, collectives.Ring },
 	} {
 		o := Defaults(reduceScatter)
 		spoil(&o)
 		err := o.Validate(1)
 		require.ErrorIs(t, err, ErrOptions, want)
-		assert.ErrorContains(t, err, want)
+		require.ErrorContains(t, err, want)
 	}
+	o := Defaults(put)
+	o.Algorithm = collectives.Ring
+	assert.ErrorContains(t, o.Validate(2), "put has no algorithm")
 }

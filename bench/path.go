@@ -32,20 +32,22 @@ func routesOf(comm *ibchan.Comm) (routes []route) {
 
 // merge gives each field the names that are in use on any route.
 func merge(routes []route) route {
-	names := func(field func(route) string) string {
+	names := func(field func(route) string) []string {
 		var all []string
 		for _, r := range routes {
 			if name := field(r); name != "" {
 				all = append(all, name)
 			}
 		}
-		return list(all)
+		return distinct(all)
 	}
+	transports := names(func(r route) string { return r.Transport })
+	slices.Reverse(transports) // nvl first
 	return route{
-		Transport: names(func(r route) string { return r.Transport }),
-		NIC:       names(func(r route) string { return r.NIC }),
-		Rings:     names(func(r route) string { return r.Rings }),
-		Doorbell:  names(func(r route) string { return r.Doorbell }),
+		Transport: list(transports),
+		NIC:       list(names(func(r route) string { return r.NIC })),
+		Rings:     list(names(func(r route) string { return r.Rings })),
+		Doorbell:  list(names(func(r route) string { return r.Doorbell })),
 		Modelled:  slices.ContainsFunc(routes, func(r route) bool { return r.Modelled }),
 	}
 }

@@ -130,7 +130,7 @@ func magnitude(random *rand.Rand, op oracle.Op, isFloat bool, limit, turn, ranks
 }
 
 // phase returns where in the tables a block starts, on the given check of the
-// given size. No two blocks of one call start at the same place.
+// given size. Blocks less than a period apart start at different places.
 func phase(bytes, check, block int) int {
 	base := rand.NewPCG(uint64(bytes), 0).Uint64() % period
 	return (int(base) + 1009*check + 3001*block) % period

@@ -52,17 +52,53 @@ func (p *peer) connect(ctx context.Context) error {
 	})
 }
 
-// side runs NCCL on the buffers and the stream that ibchan uses. Call it under watch.
+// newWindow allocates a buffer of NCCL's own, and reports whether it is registered.
+func (p *peer) newWindow(ctx context.Context, n int) (store, bool, error) {
+	var data gpu.Ptr
+	var registered bool
+	comm := p.comm.Load()
+	if err := p.watch(ctx, func() error {
+		return p.ours.Device().Do(func() (err error) {
+			data, registered, err = comm.NewWindow(n)
+			return err
+		})
+	}); err != nil {
+		return nil, false, err
+	}
+	return deviceStore(data, n), registered, nil
+}
+
+// side runs NCCL on the stream that ibchan uses. Call it under watch.
 func (p *peer) side(b *blockwise, stream gpu.StreamHandle) side {
 	comm := p.comm.Load()
+	if b.nccl == nil {
+		return groupedSide(comm, b, stream)
+	}
 	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
-		t, op := nccl.Types[string(typeNames[s.typ])], nccl.Ops[string(opNames[s.op])]
-		return b.side(func(_ context.Context, s shape, whole, part area) error {
-			count := part.span.Len / s.typ.Size()
-			if b.gather {
-				return comm.AllGather(whole.span.Ptr, part.span.Ptr, count, t, stream)
+		call := nccl.Call{
+			Count: b.count(s), Type: nccl.Types[string(typeNames[s.typ])], Op: nccl.Ops[string(opNames[s.op])], Root: b.root, Stream: stream,
+		}
+		return b.side(func(_ context.Context, a arguments) error {
+			call.Dst, call.Src = a.dst.Ptr(), a.src.Ptr()
+			return b.nccl(comm, call)
+		})(ctx, s, n)
+	}
+}
+
+func groupedSide(comm *nccl.Comm, b *blockwise, stream gpu.StreamHandle) side {
+	messages := b.messages(b.seat)
+	transfers := make([]nccl.Transfer, len(messages))
+	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
+		count, t := b.count(s), nccl.Types[string(typeNames[s.typ])]
+		return b.side(func(_ context.Context, a arguments) error {
+			for i, m := range messages {
+				data := a.src.Ptr()
+				if m.receives {
+					data = a.dst.Ptr()
+				}
+				transfers[i] = nccl.Transfer{Data: data + gpu.Ptr(m.block*count*s.typ.Size()), Count: count, Peer: m.peer, Receives: m.receives}
 			}
-			return comm.ReduceScatter(part.span.Ptr, whole.span.Ptr, count, t, op, stream)
+			return comm.SendRecv(transfers, t, stream)
 		})(ctx, s, n)
 	}
 }

@@ -47,7 +47,7 @@ func TestIBRCPeerIsChecked(t *testing.T) {
 		for collective, want := range map[string]int{reduceScatter: 2, allGather: 2, put: 1, signal: 1} {
 			report, err := beside(t, onSim(ibchan.IBGDA, memory), onSim(ibchan.IBRC, memory), collective, func(r *runner) {
 				if r.comm.Rank() == 2 {
-					r.tamper = func(r *runner) { spoil(r.theirs) }
+					r.tamper = func(r *runner) { spoil(r, r.theirs) }
 				}
 			})
 			require.ErrorIs(t, err, ErrWrong)

@@ -11,9 +11,14 @@ import (
 // A Report says what really ran and what was measured. It is meant for
 // encoding/json.
 type Report struct {
-	Collective string        `json:"collective"`
-	Ranks      int           `json:"ranks"`
-	Processes  int           `json:"processes"`
+	Collective string `json:"collective"`
+	Ranks      int    `json:"ranks"`
+	Processes  int    `json:"processes"`
+	// Hosts counts those that the ranks see. It is above Machines if some are posed.
+	Hosts      int           `json:"hosts"`
+	Machines   int           `json:"machines"`
+	Root       int           `json:"root"` // -1 if there is none
+	Registered bool          `json:"registered"`
 	Memory     ibchan.Memory `json:"memory"`
 	Hardware   string        `json:"hardware"`
 	// Sharing is the most ranks on one GPU or, with host memory, on one host.
@@ -30,6 +35,8 @@ type Report struct {
 	Rounds   int             `json:"rounds"`
 	Peer     string          `json:"peer,omitempty"`     // "ibrc", or NCCL's name and version
 	PeerEnv  []string        `json:"peer_env,omitempty"` // NCCL's variables on this rank
+	// PeerRegistered says that the peer's buffers are in windows on this rank.
+	PeerRegistered bool `json:"peer_registered,omitempty"`
 	// Counters is nil if the sweep ended early. PeerCounters is for the peer "ibrc".
 	Counters     *Counters `json:"counters,omitempty"`
 	PeerCounters *Counters `json:"peer_counters,omitempty"`
@@ -46,10 +53,10 @@ type Row struct {
 	Algo  string `json:"algo"`
 
 	Result          // out of place
-	InPlace *Result `json:"in_place,omitempty"` // nil for put and signal
+	InPlace *Result `json:"in_place,omitempty"` // nil for what cannot run so
 
 	PeerMicros float64 `json:"peer_time_us,omitempty"` // out of place
-	PeerWrong  *int    `json:"peer_wrong,omitempty"`   // out of place and in place
+	PeerWrong  *int    `json:"peer_wrong,omitempty"`   // out of place and, if it can run so, in place
 }
 
 // A Result is the time of a call, its bandwidths in 10⁹ bytes a second, and
@@ -105,10 +112,16 @@ func (r *Report) hardware() string {
 	if r.Memory == ibchan.GPUMemory {
 		place = "GPU"
 	}
+	text := r.Hardware
 	if r.Sharing > 1 {
-		return fmt.Sprintf("%s (%d ranks share one %s)", r.Hardware, r.Sharing, place)
+		text += fmt.Sprintf(" (%d ranks share one %s)", r.Sharing, place)
 	}
-	return r.Hardware
+	if r.Hosts > r.Machines {
+		text += fmt.Sprintf(", posing as %d hosts", r.Hosts)
+	} else if r.Hosts > 1 {
+		text += fmt.Sprintf(", on %d hosts", r.Hosts)
+	}
+	return text
 }
 
 func (r *Report) path() string {

@@ -23,7 +23,7 @@ func (r *runner) sweep(ctx context.Context) error {
 	for _, t := range r.Types {
 		for _, op := range r.Ops {
 			opName := noOp
-			if r.Collective == reduceScatter {
+			if r.collective().reduces {
 				opName = opNames[op]
 			}
 			if err := r.mem.use(newPattern(typeNames[t], opName, r.comm.Rank(), r.comm.Size())); err != nil {
@@ -33,7 +33,7 @@ func (r *runner) sweep(ctx context.Context) error {
 				return err
 			}
 			for _, size := range sizes {
-				s := shape{typ: t, op: op, bytes: size - size%r.granule(t)}
+				s := r.shape(t, op, size)
 				what := fmt.Sprintf("%s of %s %s", r.Collective, formatSize(s.bytes), typeNames[t])
 				status.Store(fmt.Sprintf("row %d of %d, %s", len(r.report.Rows)+1, len(r.Types)*len(r.Ops)*len(sizes), what))
 				row, err := r.row(ctx, s, opName)
@@ -82,9 +82,16 @@ func (r *runner) showProgress(status *atomic.Value) (stop func()) {
 	}
 }
 
-// row measures one size. The peer is checked both ways, but timed only out of place.
+// row measures one size. The peer is timed only out of place, but checked both ways if it can be.
 func (r *runner) row(ctx context.Context, s shape, op oracle.Op) (Row, error) {
-	row := Row{Bytes: s.bytes, Count: s.bytes / s.typ.Size(), Type: string(typeNames[s.typ]), Op: string(op), Algo: r.algo}
+	row := Row{Bytes: s.bytes, Count: s.bytes / s.typ.Size(), Type: string(typeNames[s.typ]), Op: string(op)}
+	if r.collective().split {
+		row.Count /= r.comm.Size()
+	}
+	var err error
+	if row.Algo, err = r.ours.algorithm(s); err != nil {
+		return row, err
+	}
 	all := []*entrant{r.ours}
 	if r.theirs != nil {
 		all = append(all, r.theirs)
@@ -98,17 +105,17 @@ func (r *runner) row(ctx context.Context, s shape, op oracle.Op) (Row, error) {
 		theirs := r.result(s, times[1], wrong[1])
 		row.PeerMicros, row.PeerWrong = theirs.Micros, theirs.Wrong
 	}
-	if r.oneSided() {
+	if !r.ours.inPlace {
 		return row, nil
 	}
-	row.Count /= r.comm.Size()
+	all = slices.DeleteFunc(all, func(e *entrant) bool { return !e.inPlace })
 	s.inPlace = true
 	inPlaceTimes, inPlaceWrong, err := r.measure(ctx, s, all[:1], all)
 	if err != nil {
 		return row, err
 	}
 	row.InPlace = new(r.result(s, inPlaceTimes[0], inPlaceWrong[0]))
-	if row.PeerWrong != nil {
+	if row.PeerWrong != nil && len(all) > 1 {
 		*row.PeerWrong += inPlaceWrong[1]
 	}
 	return row, nil
@@ -116,10 +123,7 @@ func (r *runner) row(ctx context.Context, s shape, op oracle.Op) (Row, error) {
 
 func (r *runner) result(s shape, micros float64, wrong int) Result {
 	res := Result{Micros: micros, AlgBW: float64(s.bytes) / micros / 1e3}
-	res.BusBW = res.AlgBW
-	if n := float64(r.comm.Size()); !r.oneSided() {
-		res.BusBW *= (n - 1) / n
-	}
+	res.BusBW = res.AlgBW * r.collective().busFactor(r.comm.Size())
 	if r.Checks > 0 {
 		res.Wrong = &wrong
 	}

@@ -30,7 +30,16 @@ func (r *runner) printHeader() {
 	if rep.Modelled {
 		line("modelled", "%s", modelWarning)
 	}
-	line("algorithm", "%s", r.algo)
+	line("algorithm", "%s", r.algorithms)
+	switch {
+	case !r.Registered:
+	case rep.Peer == "":
+		line("buffers", "registered")
+	case rep.PeerRegistered:
+		line("buffers", "registered, and so are the peer's")
+	default:
+		line("buffers", "registered, but the peer made no windows of its own")
+	}
 	line("geometry", "%s of %s, depth %d, %s a connection, queue depth %d",
 		counted(g.Channels, "channel", "s"), formatSize(g.ChannelBytes), g.Depth, counted(g.QPsPerConnection, "QP", "s"), g.QueueDepth)
 	if r.Collective == signal {
@@ -67,7 +76,7 @@ func counted(n int, noun, plural string) string {
 }
 
 func (r *runner) printRow(row Row) error {
-	line := fmt.Sprintf(caseColumns, row.Bytes, row.Count, row.Type, row.Op, -1) + resultCells(&row.Result) + resultCells(row.InPlace)
+	line := fmt.Sprintf(caseColumns, row.Bytes, row.Count, row.Type, row.Op, r.report.Root) + resultCells(&row.Result) + resultCells(row.InPlace)
 	if row.PeerMicros > 0 {
 		line += fmt.Sprintf(peerColumns, fit(row.PeerMicros, 7), wrongCell(row.PeerWrong), fit(row.PeerMicros/row.Micros, 6))
 	}

@@ -94,6 +94,9 @@ func (b *benchmark) measure(ctx context.Context) (*bench.Report, error) {
 	if err != nil {
 		return nil, b.suggestModel(err)
 	}
+	if err := b.makeBuiltin(comms[0].Topology().Hosts); err != nil {
+		return nil, closeAll(comms, err)
+	}
 	// No kernel waits until all of these are connected and loaded, and none is
 	// closed until every rank is done.
 	var peers []*ibchan.Comm

@@ -20,9 +20,11 @@ func (b *benchmark) size() int {
 }
 
 // first reports whether this process holds or starts rank 0.
-func (b *benchmark) first() bool {
+func (b *benchmark) first() bool { return launchedRank() == 0 || b.ranks > 0 && !isChild() }
+
+func launchedRank() int {
 	rank, _ := strconv.Atoi(os.Getenv("IBCHAN_RANK"))
-	return rank == 0 || b.ranks > 0 && !isChild()
+	return rank
 }
 
 // localRanks returns how many ranks are known to be on this host.
@@ -76,11 +78,17 @@ func (b *benchmark) prepareProcess() error {
 	if shared && !b.needsVerbs() { // Both libraries heed this one.
 		err = errors.Join(err, setDefaults(map[string]string{"NCCL_IB_DISABLE": "1"}))
 	}
-	networked := c.Transport == ibchan.IBRC || c.Transport == ibchan.IBGDA
-	if networked && b.inProcess {
-		fmt.Fprintln(os.Stderr, "ibchan: NCCL uses no network between ranks of one process, so it is not on a path like", c.Transport)
-	} else if networked { // NCCL uses its network only between hosts.
-		err = errors.Join(err, setDefaults(map[string]string{"NCCL_HOSTID": "ibchan-rank-" + os.Getenv("IBCHAN_RANK")}))
+	hostID := "" // NCCL uses its network only between hosts.
+	if c.Transport == ibchan.IBRC || c.Transport == ibchan.IBGDA {
+		hostID = fmt.Sprint("ibchan-rank-", launchedRank())
+		c.HostOf = b.hostID // ibchan would heed NCCL_HOSTID too.
+	} else if b.hosts > 1 {
+		hostID = b.hostID(launchedRank())
+	}
+	if hostID != "" && b.inProcess {
+		fmt.Fprintln(os.Stderr, "ibchan: NCCL uses no network between ranks of one process, so it is not on a path like ibchan's")
+	} else if hostID != "" {
+		err = errors.Join(err, setDefaults(map[string]string{"NCCL_HOSTID": hostID}))
 	}
 	return err
 }

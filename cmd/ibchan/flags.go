@@ -22,15 +22,16 @@ type benchmark struct {
 	options   bench.Options
 	config    ibchan.Config
 	ranks     int // to start here; 0 makes this process one rank
+	hosts     int // that those pose as
 	inProcess bool
 	model     bool
 	json      string
 	plot      string
 
 	// As typed, until resolve.
-	types, ops, algo, nic string
-	root, gpus            int
-	seconds               float64
+	types, ops, algo, plan, nic string
+	register, gpus              int
+	seconds                     float64
 }
 
 func benchCommand() *cobra.Command {
@@ -42,6 +43,7 @@ func benchCommand() *cobra.Command {
 			strings.Join(bench.Collectives(), ", ") + ".",
 		Example: `  ibchan bench reduce_scatter --ranks 4 -b 1K -e 64M -f 2
   ibchan bench all_gather --ranks 8 --memory gpu -b 1K -e 2G -f 2 --vs nccl --plot sweep.png
+  ibchan bench all_reduce --ranks 4 --hosts 2 --algo hierarchical -b 1K -e 64M -f 4
   ibchan bench put --ranks 2 --transport ibgda --nic sim -b 8 -e 1M -f 8 --vs ibrc`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) != 1 {
@@ -66,12 +68,14 @@ func benchCommand() *cobra.Command {
 	f.IntVarP(&o.Checks, "check", "c", o.Checks, "checked calls; 0 checks nothing")
 	f.StringVarP(&b.types, "datatype", "d", "float", "int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16 or all")
 	f.StringVarP(&b.ops, "op", "o", "sum", "sum, prod, max, min, avg or all")
-	f.IntVarP(&b.root, "root", "r", 0, "root rank, for a collective that has one")
+	f.IntVarP(&o.Root, "root", "r", 0, "root rank, for a collective that has one")
+	f.IntVarP(&b.register, "local_register", "R", 0, "1 or 2 puts the buffers in windows, and NCCL's in symmetric ones")
 	f.IntVarP(&b.gpus, "ngpus", "g", 1, "GPUs a rank, which must be 1")
 	f.IntVarP(&o.Unalign, "unalign", "u", 0, "shift the buffers by this many elements")
 	f.Float64VarP(&b.seconds, "timeout", "T", 60, "`seconds` that a wait may take; 0 is the library's 10 minutes")
 
 	f.IntVar(&b.ranks, "ranks", 0, "start this many ranks on this host (default: be one rank of the launcher's job)")
+	f.IntVar(&b.hosts, "hosts", 0, "pose those ranks as this many hosts, with a NIC between them")
 	f.BoolVar(&b.inProcess, "in-process", false, "make the ranks goroutines, not processes")
 	f.Var(choose(&c.Memory, ibchan.HostMemory, ibchan.GPUMemory), "memory", "where the buffers live")
 	f.StringVar(&c.GPU, "gpu", "", "`ordinal` or UUID of the GPU (default: by local rank)")
@@ -80,7 +84,8 @@ func benchCommand() *cobra.Command {
 	f.BoolVar(&b.model, "model", false, "run ibgda on the model in front of any NIC, verbs included")
 	f.Var(choose(&c.Doorbell, ibchan.DirectDoorbell, ibchan.AssistedDoorbell), "doorbell", "who rings for ibgda: a channel's owner, or a proxy")
 	f.Var(choose(&c.Rings, ibchan.HostMemory, ibchan.GPUMemory), "rings", "where the rings that a NIC fills live")
-	f.StringVar(&b.algo, "algo", "auto", "auto, direct or ring")
+	f.StringVar(&b.algo, "algo", "auto", "auto, or one that the collective has: "+algorithmNames())
+	f.StringVar(&b.plan, "plan", "", "run the plan in `FILE.json`, or a built-in one such as all_reduce/ring")
 	f.IntVar(&c.Geometry.Channels, "channels", 0, "channels to each peer, and blocks in a kernel (default: the library's)")
 	f.Var((*size)(&c.Geometry.ChannelBytes), "channel-bytes", "size of a channel's ring (default: the library's)")
 	f.IntVar(&c.Geometry.Depth, "depth", 0, "slots in a ring (default: the library's)")
@@ -105,9 +110,6 @@ func (b *benchmark) resolve(given func(flag string) bool) (err error) {
 		collectives.Sum, collectives.Prod, collectives.Max, collectives.Min, collectives.Avg); err != nil {
 		return err
 	}
-	if o.Algorithm, err = collectives.ParseAlgorithm(b.algo); err != nil {
-		return err
-	}
 	if given("ranks") {
 		if err := checkRanks("--ranks", b.ranks); err != nil {
 			return err
@@ -119,14 +121,19 @@ func (b *benchmark) resolve(given func(flag string) bool) (err error) {
 	} else if !given("minbytes") {
 		o.MinBytes = min(o.MinBytes, o.MaxBytes)
 	}
+	if err := b.resolveHosts(given("hosts")); err != nil {
+		return err
+	}
 	if err := b.resolvePath(); err != nil {
 		return err
 	}
 	needsGPU := o.Peer == "nccl" || c.GPU != "" || c.Rings == ibchan.GPUMemory
 	if needsGPU && c.Memory == "" {
 		c.Memory = ibchan.GPUMemory
-	} else if o.Algorithm == collectives.Ring && c.Memory == "" {
-		c.Memory = ibchan.HostMemory
+	}
+	o.Registered = b.register != 0
+	if err := b.resolveAlgorithm(given("root")); err != nil {
+		return err
 	}
 	if err := o.Validate(b.size()); err != nil {
 		return err
@@ -145,12 +152,10 @@ func (b *benchmark) resolve(given func(flag string) bool) (err error) {
 	switch {
 	case needsGPU && c.Memory == ibchan.HostMemory:
 		return errors.New("--vs nccl, --gpu and --rings gpu need --memory gpu")
-	case o.Algorithm == collectives.Ring && c.Memory == ibchan.GPUMemory:
-		return errors.New("--algo ring runs on host memory only: use direct on GPUs")
 	case b.inProcess && b.ranks == 0 && b.size() > 1:
 		return errors.New("--in-process and --nic sim cannot span a launcher's processes: use --ranks with no launcher")
-	case b.root < 0 || b.root >= b.size():
-		return fmt.Errorf("-r %d is not one of the %d ranks", b.root, b.size())
+	case b.register < 0 || b.register > 2:
+		return fmt.Errorf("-R is %d: use 0, 1 or 2", b.register)
 	case b.gpus != 1:
 		return fmt.Errorf("a rank has one GPU: for -g %d, use --ranks %[1]d --in-process", b.gpus)
 	case !(b.seconds >= 0 && b.seconds <= math.MaxInt32):

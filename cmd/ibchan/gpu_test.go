@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -34,7 +35,7 @@ func TestGPUSweeps(t *testing.T) {
 			if p.processes > 1 {
 				requireMPS(t)
 			}
-			sweep(t, "gpu", p)
+			sweep(t, "gpu", p, basics)
 		})
 	}
 }
@@ -53,12 +54,33 @@ func TestGPUEveryTypeAndOperator(t *testing.T) {
 	everyTypeAndOperator(t, "--memory gpu --ranks 3 --in-process")
 }
 
-func TestGPUBesideNCCL(t *testing.T) {
+func requireNCCL(t *testing.T) {
+	t.Helper()
 	gputest.Require(t)
 	requireMPS(t)
 	if lib, err := nccl.Open(); err != nil || lib.Version < 23000 {
 		t.Skip("needs NCCL 2.30 or later, for ranks that share a GPU")
 	}
+}
+
+// Each line takes a way through NCCL's side that no other does.
+func TestGPUOthersBesideNCCL(t *testing.T) {
+	requireNCCL(t)
+	for _, line := range []string{"all_reduce -R 2", "broadcast -r 1", "reduce -r 1", "alltoall --hosts 2"} {
+		t.Run(line, func(t *testing.T) {
+			o := run(t, 0, "bench "+line+" --ranks 2 --vs nccl -b 1K -e 1M -f 1024 -n 2 --rounds 1 -T 30 -J out.json")
+			require.Len(t, o.rows(), 2)
+			for _, row := range o.rows() {
+				require.Len(t, row, 16)
+				assert.Equal(t, "0 0 0", row[8]+" "+row[12]+" "+row[14], row)
+			}
+			assert.Equal(t, strings.Contains(line, "-R"), strings.Contains(o.stdout, "and so are the peer's"))
+		})
+	}
+}
+
+func TestGPUBesideNCCL(t *testing.T) {
+	requireNCCL(t)
 	for _, o := range []outcome{
 		everyTypeAndOperator(t, "--ranks 3 --vs nccl"),
 		run(t, 0, "bench all_gather --ranks 2 --vs nccl -b 1K -e 4M -f 16 -T 30 -J out.json"),
@@ -114,6 +136,7 @@ func TestPeerOnStandIns(t *testing.T) {
 		assert.Contains(t, o.stdout, want)
 	}
 	assert.Contains(t, o.stderr, "rank 1 of 2 on ibchan-rank-1: id 42, 4 blocks")
+	assert.NotContains(t, o.stdout, "posing")
 	assert.Len(t, o.rows()[0], 16)
 	assert.NotNil(t, o.report(t).Rows[0].PeerTime)
 
@@ -124,4 +147,33 @@ func TestPeerOnStandIns(t *testing.T) {
 	o = run(t, statusFailed, "bench reduce_scatter --vs nccl -e 1K -c 0 -T 1")
 	assert.Contains(t, o.stderr, "NCCL did not finish in 1s")
 	assert.Contains(t, o.stderr, "NCCL was aborted")
+}
+
+// The stand-in's output buffer is at 0x10000, and its input at 0x20000.
+func TestWhatNCCLIsAsked(t *testing.T) {
+	if !standIns(t) {
+		return
+	}
+	for line, want := range map[string][]string{
+		"all_reduce -o max": {"allreduce 16, op 2, 0x20000 to 0x10000"},
+		"broadcast -u 1":    {"broadcast 16, root 1, 0x20004 to 0x10004"},
+		"reduce -o min":     {"reduce 16, op 3, root 1, 0x20000 to 0x10000"},
+		"sendrecv":          {"receive 16 at 0x10000 from 0", "send 16 at 0x20000 to 0"},
+		"alltoall":          {"receive 8 at 0x10000 from 0", "receive 8 at 0x10020 from 1", "send 8 at 0x20000 to 0", "send 8 at 0x20020 to 1"},
+		"gather":            {"receive 8 at 0x10000 from 0", "receive 8 at 0x10020 from 1", "send 8 at 0x20000 to 1"},
+		"scatter":           {"receive 8 at 0x10000 from 1", "send 8 at 0x20000 to 0", "send 8 at 0x20020 to 1"},
+	} {
+		o := run(t, 0, "bench "+line+" --ranks 2 --hosts 2 --channels 1 --vs nccl -R 2 -r 1 -e 64 -c 0 -w 0 -n 1 --rounds 1")
+		var calls []string
+		for text := range strings.SplitSeq(o.stderr, "\n") {
+			if call, ok := strings.CutPrefix(text, "1: "); ok {
+				calls = append(calls, call)
+			}
+		}
+		want = append(want, "free 0x10000", "free 0x20000")
+		require.Len(t, calls, 2*len(want)-2, "%s: a small call comes first", line)
+		assert.ElementsMatch(t, want, calls[len(calls)-len(want):], line)
+		assert.Contains(t, o.stderr, "rank 1 of 2 on ibchan-host-1")
+		assert.Contains(t, o.stdout, "registered, and so are the peer's")
+	}
 }

@@ -92,74 +92,6 @@ func decode[T any](t *testing.T, o outcome) (r T) {
 	return r
 }
 
-// A path is a way to run three ranks, and what the report must then say.
-type path struct {
-	launcher, flags, transport, nic string
-	processes                       int
-}
-
-// sweep runs every collective on p.
-func sweep(t *testing.T, memory string, p path) {
-	for _, c := range []struct {
-		name  string
-		bytes []int
-		first string // of the first row's fields
-		bus   float64
-	}{
-		{"reduce_scatter", []int{0, 2016, 524256}, "0 0 float sum -1", 2.0 / 3},
-		{"all_gather", []int{0, 2016, 524256}, "0 0 float none -1", 2.0 / 3},
-		{"put", []int{8, 2048, 524288}, "8 2 float none -1", 1},
-		{"signal", []int{8}, "8 1 uint64 none -1", 1},
-	} {
-		o := run(t, 0, p.launcher+" bench "+c.name+" -b8 -e 1MB -f 256 -n 3 --rounds 1 -T 30 -J out.json --memory "+memory+" "+p.flags)
-		r, rows := o.report(t), o.rows()
-		require.Len(t, r.Rows, len(c.bytes))
-		require.Len(t, rows, len(c.bytes))
-		assert.Equal(t, report{c.name, memory, p.transport, p.nic, "", 3, p.processes, r.Rows}, r)
-		assert.Equal(t, c.first, strings.Join(rows[0][:5], " "))
-		assert.Contains(t, o.stdout, "# Out of bounds values : 0 OK\n# Avg bus bandwidth ")
-		assert.NotContains(t, o.stderr, "ibchan:")
-		for i, row := range r.Rows {
-			assert.Len(t, rows[i], 13)
-			assert.Equal(t, c.bytes[i], row.Bytes)
-			assert.Equal(t, "direct", row.Algo)
-			assert.Equal(t, new(0), row.Wrong)
-			assert.Nil(t, row.PeerTime)
-			assert.Positive(t, row.Time)
-			assert.InDelta(t, float64(row.Bytes)/row.Time/1000, row.AlgBW, 1e-9)
-			assert.InDelta(t, row.AlgBW*c.bus, row.BusBW, 1e-9)
-		}
-	}
-}
-
-func TestSweeps(t *testing.T) {
-	for name, p := range map[string]path{
-		"processes":  {"", "--ranks 3", "nvl", "none", 3},
-		"goroutines": {"", "--ranks 3 --in-process -u 1 --channels 2 --channel-bytes 16K --depth 2", "nvl", "none", 1},
-		"launcher":   {"run -n 3 -- SELF", "--transport ibrc --qps 2 --proxies 2", "ibrc", "tcp", 3},
-		"sim":        {"", "--ranks 3 --nic sim", "ibrc", "sim", 1},
-		"ibgda":      {"", "--ranks 3 --transport ibgda --nic tcp --channels 2", "ibgda", "tcp", 3},
-	} {
-		t.Run(name, func(t *testing.T) { sweep(t, "host", p) })
-	}
-}
-
-func everyTypeAndOperator(t *testing.T, flags string) outcome {
-	o := run(t, 0, "bench reduce_scatter -d all -o all -b 100K -e 100K -n 1 -w 0 --rounds 1 -T 30 -J out.json "+flags)
-	seen := map[string]bool{}
-	for _, row := range o.rows() {
-		seen[row[2]+" "+row[3]] = true
-		assert.Equal(t, "0 0", row[8]+" "+row[12], row)
-	}
-	assert.Len(t, seen, 50)
-	return o
-}
-
-func TestEveryTypeAndOperator(t *testing.T) {
-	o := everyTypeAndOperator(t, "--memory host --ranks 3 --algo ring")
-	assert.Equal(t, "ring", o.report(t).Rows[0].Algo)
-}
-
 func TestOneRankUncheckedWithAPlot(t *testing.T) {
 	o := run(t, 0, "bench all_gather --memory host -e 4K -c 0 -g 1 -J out.json --plot out.png")
 	r := o.report(t)
@@ -178,44 +110,54 @@ func TestOneRankUncheckedWithAPlot(t *testing.T) {
 func TestBadUsage(t *testing.T) {
 	const bench = "bench all_gather --memory host "
 	for line, want := range map[string]string{
-		"":                                 "bench, doctor or run",
-		"nurse":                            `"nurse": use bench, doctor or run`,
-		"doctor now":                       `"now"`,
-		"run true":                         "give -n a number",
-		"run -n 2":                         "name the program",
-		"run -n 2 ibchan-no-such-program":  "not found",
-		"bench":                            "reduce_scatter, all_gather, put, signal",
-		"bench all_reduce --ranks 2":       "use reduce_scatter, all_gather, put, signal",
-		"bench put":                        "two ranks",
-		bench + "--ranks 0":                "give --ranks a number",
-		bench + "-b 1X":                    `"1X" is not a size`,
-		bench + "-b 2K -e 1K":              "is above the last",
-		bench + "-d quad":                  "quad",
-		bench + "-o mulsum":                "mulsum",
-		bench + "--algo tree":              "tree",
-		bench + "--transport efa":          "use auto|nvl|ibrc|ibgda",
-		bench + "--doorbell loud":          "use auto|direct|assisted",
-		bench + "--transport ibrc --model": "are for --transport ibgda, not ibrc",
-		bench + "--transport nvl --doorbell direct": "are for --transport ibgda, not nvl",
-		bench + "--ranks 2 --vs ibrc":               "needs --transport ibgda",
-		bench + "--ranks 2 --nic sim --vs ibrc":     "needs --transport ibgda",
-		bench + "--model --vs ibrc":                 "needs two ranks",
-		bench + "--queue-depth 0":                   "--queue-depth must be 1 or more",
-		bench + "--queue-depth 3":                   "QueueDepth is 3",
-		bench + "--model --queue-depth 4097":        "limit is 4096",
-		bench + "--nic efa":                         "use auto|verbs|tcp|sim",
-		bench + "--vs mpi":                          "use nccl",
-		bench + "--vs nccl":                         "need --memory gpu",
-		bench + "-G 1":                              "unknown shorthand flag",
-		bench + "-g 2":                              "--ranks 2 --in-process",
-		bench + "-r 1":                              "-r 1 is not one of",
-		bench + "-T NaN":                            "not a number of seconds",
-		bench + "--channels 0":                      "--channels must be 1 or more",
-		bench + "--channel-bytes 100":               "ChannelBytes",
-		bench + "-J out.txt":                        "must end in .json",
-		bench + "--plot absent/out.png":             "cannot create a file in absent",
-		bench + "--ranks 2 -b 16384G":               "needs 48 TiB of the host memory",
-		"run -n 2 SELF bench put --nic sim":         "cannot span",
+		"":                                "bench, check, doctor or run",
+		"nurse":                           `"nurse": use bench, check, doctor or run`,
+		"doctor now":                      `"now"`,
+		"run true":                        "give -n a number",
+		"run -n 2":                        "name the program",
+		"run -n 2 ibchan-no-such-program": "not found",
+		"bench":                           "reduce_scatter, all_gather, all_reduce, broadcast, reduce, gather, scatter, alltoall, sendrecv, put, signal",
+		"bench hypercube --ranks 2":       "use reduce_scatter, all_gather,",
+		"bench put":                       "two ranks",
+		bench + "--ranks 0":               "give --ranks a number",
+		bench + "-b 1X":                   `"1X" is not a size`,
+		bench + "-b 2K -e 1K":             "is above the last",
+		bench + "-d quad":                 "quad",
+		bench + "-o mulsum":               "mulsum",
+		bench + "--algo tree":             "use auto, direct, ring, pat, hierarchical, zero_copy, nvls",
+		bench + "--algo best":             "best",
+		bench + "--algo nvls":             "needs registered buffers (-R 2)",
+		bench + "-R 3":                    "use 0, 1 or 2",
+		bench + "--plan ring":             "all_gather/ring",
+		bench + "--plan absent.json":      "absent.json",
+		bench + "--plan reduce/ring":      "is for the collective reduce, not all_gather",
+		bench + "--hosts 2":               "--hosts needs --ranks",
+		bench + "--ranks 2 --hosts 3":     "from 1 to the 2 ranks",
+		bench + "--ranks 2 --hosts 2 --transport nvl":     "cannot span --hosts",
+		bench + "--ranks 3 --hosts 2 --algo hierarchical": "as many ranks on every host",
+		bench + "--transport efa":                         "use auto|nvl|ibrc|ibgda",
+		bench + "--doorbell loud":                         "use auto|direct|assisted",
+		bench + "--transport ibrc --model":                "are for --transport ibgda, not ibrc",
+		bench + "--transport nvl --doorbell direct":       "are for --transport ibgda, not nvl",
+		bench + "--ranks 2 --vs ibrc":                     "needs --transport ibgda",
+		bench + "--ranks 2 --nic sim --vs ibrc":           "needs --transport ibgda",
+		bench + "--model --vs ibrc":                       "needs two ranks",
+		bench + "--queue-depth 0":                         "--queue-depth must be 1 or more",
+		bench + "--queue-depth 3":                         "QueueDepth is 3",
+		bench + "--model --queue-depth 4097":              "limit is 4096",
+		bench + "--nic efa":                               "use auto|verbs|tcp|sim",
+		bench + "--vs mpi":                                "use nccl",
+		bench + "--vs nccl":                               "need --memory gpu",
+		bench + "-G 1":                                    "unknown shorthand flag",
+		bench + "-g 2":                                    "--ranks 2 --in-process",
+		bench + "-r 1":                                    "the root is 1: it must be from 0 to 0",
+		bench + "-T NaN":                                  "not a number of seconds",
+		bench + "--channels 0":                            "--channels must be 1 or more",
+		bench + "--channel-bytes 100":                     "ChannelBytes",
+		bench + "-J out.txt":                              "must end in .json",
+		bench + "--plot absent/out.png":                   "cannot create a file in absent",
+		bench + "--ranks 2 -b 16384G":                     "needs 48 TiB of the host memory",
+		"run -n 2 SELF bench put --nic sim":               "cannot span",
 	} {
 		o := run(t, statusUsage, line)
 		assert.Contains(t, o.stderr, want, line)

@@ -15,18 +15,39 @@ import (
 	"github.com/ibchan/ibchan/internal/ibgda"
 )
 
+// resolveHosts deals the ranks out to the hosts that they pose as.
+func (b *benchmark) resolveHosts(given bool) error {
+	switch {
+	case !given:
+		return nil
+	case b.ranks == 0:
+		return errors.New("--hosts needs --ranks: under a launcher, set IBCHAN_HOSTID for each rank")
+	case b.hosts < 1 || b.hosts > b.ranks:
+		return fmt.Errorf("--hosts is %d: it must be from 1 to the %d ranks", b.hosts, b.ranks)
+	}
+	b.config.HostOf = b.hostID
+	return nil
+}
+
+// hostOf gives each host a run of ranks, as even as can be.
+func (b *benchmark) hostOf(rank int) int { return rank * b.hosts / b.size() }
+
+func (b *benchmark) hostID(rank int) string { return fmt.Sprint("ibchan-host-", b.hostOf(rank)) }
+
 // resolvePath works out the transport and the NIC. One that was named stays.
 func (b *benchmark) resolvePath() error {
 	c := &b.config
 	onlyIBGDA := b.model || c.Doorbell != ""
 	if onlyIBGDA {
 		c.Transport = cmp.Or(c.Transport, ibchan.IBGDA)
-	} else if b.nic != "" && b.ranks > 0 {
+	} else if b.nic != "" && b.ranks > 0 && b.hosts < 2 {
 		c.Transport = cmp.Or(c.Transport, ibchan.IBRC) // Ranks on one host would otherwise never use the NIC.
 	}
 	switch direct := c.Transport == ibchan.IBGDA; {
 	case !direct && onlyIBGDA:
 		return fmt.Errorf("--model and --doorbell are for --transport ibgda, not %s", c.Transport)
+	case c.Transport == ibchan.NVL && b.hosts > 1:
+		return errors.New("--transport nvl cannot span --hosts: leave it out, and each host's ranks use nvl")
 	case !direct && b.options.Peer == "ibrc":
 		return errors.New("--vs ibrc needs --transport ibgda")
 	case direct && c.Geometry.QueueDepth > ibgda.MaxDepth:

@@ -107,7 +107,9 @@ func TestBesideIBRC(t *testing.T) {
 	besideIBRC(t, "put", "host", "sim", "assisted")
 	besideIBRC(t, "signal", "host", "tcp", "direct")
 	besideIBRC(t, "reduce_scatter", "host", "tcp", "assisted")
-	besideIBRC(t, "all_gather", "host", "sim", "direct")
+	besideIBRC(t, "all_gather", "host", "sim", "direct", "-R", "2")
+	besideIBRC(t, "all_reduce", "host", "sim", "direct", "--plan", "all_reduce/ring")
+	besideIBRC(t, "sendrecv", "host", "sim", "direct")
 }
 
 func TestRDMAModelInFrontOfVerbs(t *testing.T) {

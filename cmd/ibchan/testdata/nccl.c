@@ -1,4 +1,4 @@
-// A stand-in for libnccl. Its allgather does nothing, and its reduce-scatter hangs until it is aborted.
+// A stand-in for libnccl. Its reduce-scatter hangs until it is aborted, and other calls at most print.
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,6 +7,8 @@
 #include "../../../internal/nccl/abi.h"
 
 static atomic_int aborted;
+static int own;
+static size_t allocated;
 
 int ncclGetVersion(int* version) { return *version = 29901, 0; }
 int ncclGetUniqueId(nccl_id* id) { return id->bytes[127] = 42, 0; }
@@ -14,7 +16,7 @@ int ncclGetUniqueId(nccl_id* id) { return id->bytes[127] = 42, 0; }
 int ncclCommInitRankConfig(void** comm, int size, nccl_id id, int rank, nccl_config* config) {
   fprintf(stderr, "rank %d of %d on %s: id %d, %d blocks\n", rank, size, getenv("NCCL_HOSTID"), id.bytes[127],
           config->maxCTAs);
-  return *comm = &aborted, 0;
+  return own = rank, *comm = &aborted, 0;
 }
 
 int ncclCommGetAsyncError(void* comm, int* state) { return *state = 0; }
@@ -26,6 +28,38 @@ int ncclReduceScatter(const void* src, void* dst, size_t count, int type, int op
   while (!aborted) usleep(1000);
   return 3;
 }
+
+int ncclAllReduce(const void* src, void* dst, size_t count, int type, int op, void* comm, void* stream) {
+  return fprintf(stderr, "%d: allreduce %zu, op %d, %p to %p\n", own, count, op, src, dst), 0;
+}
+
+int ncclBroadcast(const void* src, void* dst, size_t count, int type, int root, void* comm, void* stream) {
+  return fprintf(stderr, "%d: broadcast %zu, root %d, %p to %p\n", own, count, root, src, dst), 0;
+}
+
+int ncclReduce(const void* src, void* dst, size_t count, int type, int op, int root, void* comm,
+               void* stream) {
+  return fprintf(stderr, "%d: reduce %zu, op %d, root %d, %p to %p\n", own, count, op, root, src, dst), 0;
+}
+
+int ncclGroupStart(void) { return 0; }
+int ncclGroupEnd(void) { return 0; }
+
+int ncclSend(const void* src, size_t count, int type, int peer, void* comm, void* stream) {
+  return fprintf(stderr, "%d: send %zu at %p to %d\n", own, count, src, peer), 0;
+}
+
+int ncclRecv(void* dst, size_t count, int type, int peer, void* comm, void* stream) {
+  return fprintf(stderr, "%d: receive %zu at %p from %d\n", own, count, dst, peer), 0;
+}
+
+// Nothing runs, so nothing need be at these addresses.
+int ncclMemAlloc(void** data, size_t bytes) { return *data = (void*)(allocated += 0x10000), 0; }
+int ncclMemFree(void* data) { return fprintf(stderr, "%d: free %p\n", own, data), 0; }
+int ncclCommWindowRegister(void* comm, void* data, size_t bytes, void** window, int flags) {
+  return *window = data, 0;
+}
+int ncclCommWindowDeregister(void* comm, void* window) { return 0; }
 
 const char* ncclGetErrorString(int result) { return "failed"; }
 const char* ncclGetLastError(void* comm) { return ""; }

@@ -1,0 +1,142 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
+)
+
+// validateAlgorithm refuses an algorithm or a plan that cannot serve the collective.
+func (o Options) validateAlgorithm(ranks int) error {
+	c, chosen := o.collective(), o.Algorithm != collectives.Auto
+	switch {
+	case (chosen || o.Plan != nil) && c.algorithms() == nil:
+		return badOptions("%s has no algorithm to choose, and takes no plan", c.name)
+	case chosen && o.Plan != nil:
+		return badOptions("choose an algorithm or a plan, not both")
+	case chosen && !slices.Contains(c.algorithms(), o.Algorithm):
+		names := []string{collectives.Auto.String()}
+		for _, a := range c.algorithms() {
+			names = append(names, a.String())
+		}
+		return badOptions("%s has no algorithm %v: use %s", c.name, o.Algorithm, strings.Join(names, ", "))
+	case (o.Algorithm == collectives.ZeroCopy || o.Algorithm == collectives.NVLS) && !o.Registered:
+		return badOptions("the algorithm %v needs registered buffers (-R 2)", o.Algorithm)
+	case o.Plan == nil:
+		return nil
+	}
+	p := o.Plan
+	switch err := p.Validate(); {
+	case err != nil:
+		return badOptions("%v", err)
+	case string(p.Collective) != c.name:
+		return badOptions("the plan %.80q is for the collective %s, not %s", p.Name, p.Collective, c.name)
+	case len(p.Ranks) != ranks:
+		return badOptions("the plan %.80q is for %s, not %d", p.Name, counted(len(p.Ranks), "rank", "s"), ranks)
+	case c.rooted && p.Root != o.Root:
+		return badOptions("the plan %.80q has the root %d, not %d", p.Name, p.Root, o.Root)
+	case !o.Registered && needsWindows(p):
+		return badOptions("the plan %.80q needs registered buffers (-R 2)", p.Name)
+	}
+	return nil
+}
+
+func needsWindows(p *plan.Plan) bool {
+	remote := func(o plan.Operand) bool {
+		return o.Place == plan.PeerInput || o.Place == plan.PeerOutput || o.Place == plan.AllOutputs
+	}
+	for _, rank := range p.Ranks {
+		for _, step := range slices.Concat(rank.Groups...) {
+			for _, m := range step.Moves {
+				if m.Action == plan.Post || slices.ContainsFunc(m.Sources, remote) || slices.ContainsFunc(m.Targets, remote) {
+					return true
+				}
+			}
+		}
+	}
+	return false
+}
+
+// provePlan refuses a wrong plan, and notes the sizes that a right one takes.
+func (r *runner) provePlan() error {
+	if r.Plan == nil {
+		return nil
+	}
+	report := plan.Check(r.Plan, plan.Options{Depth: r.comm.Geometry().Depth})
+	if err := report.Err(); err != nil {
+		return badOptions("%v", err)
+	}
+	if report.WholeChunks {
+		r.wholeChunks = max(r.Plan.Chunks, 1)
+	}
+	return nil
+}
+
+// groupSide returns the side that runs the collective, or the plan, on a group.
+func (r *runner) groupSide(ctx context.Context, b *blockwise, g *collectives.Group) (side, error) {
+	if r.Plan == nil {
+		return b.side(func(ctx context.Context, a arguments) error { return b.ours(ctx, g, a) }), nil
+	}
+	program, err := g.Load(ctx, r.Plan)
+	return b.side(func(ctx context.Context, a arguments) error { return g.Run(ctx, program, a.dst, a.src, a.op) }), r.agree(ctx, err)
+}
+
+// namer returns a function that says what a group runs for a shape.
+func (r *runner) namer(b *blockwise, g *collectives.Group) func(shape) (string, error) {
+	switch {
+	case r.Plan != nil:
+		return always("plan " + printable(fmt.Sprintf("%.80s", r.Plan.Name)))
+	case b.algorithms() == nil:
+		return always(collectives.Direct.String())
+	}
+	return func(s shape) (string, error) {
+		dst, src := b.buffers(s)(0)
+		a, err := g.AlgorithmFor(plan.Collective(b.name), dst, src)
+		return a.String(), err
+	}
+}
+
+func always(name string) func(shape) (string, error) {
+	return func(shape) (string, error) { return name, nil }
+}
+
+// summarise says which algorithms the sweep's first type meets, and from what size.
+func (r *runner) summarise() (string, error) {
+	var parts []string
+	last := ""
+	for _, size := range r.sizes() {
+		s := r.shape(r.Types[0], r.Ops[0], size)
+		switch name, err := r.ours.algorithm(s); {
+		case err != nil:
+			return "", err
+		case parts == nil:
+			parts, last = []string{name}, name
+		case name != last:
+			parts, last = append(parts, name+" from "+formatSize(s.bytes)), name
+		}
+	}
+	return strings.Join(parts, ", "), nil
+}
+
+// agree turns what the library refused on any rank into bad options on all.
+func (r *runner) agree(ctx context.Context, mine error) error {
+	var text []byte
+	if errors.Is(mine, ibchan.ErrInvalid) {
+		text = fmt.Appendf(nil, "%.1000s", strings.TrimPrefix(mine.Error(), "ibchan: "))
+	} else if mine != nil {
+		return mine
+	}
+	all, err := r.comm.Exchange(ctx, text)
+	for _, text := range all {
+		if len(text) > 0 {
+			return badOptions("%.1000s", printable(string(text)))
+		}
+	}
+	return err
+}

@@ -1,0 +1,115 @@
+package bench
+
+import (
+	"context"
+	"time"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives/plan"
+)
+
+// A blockwise workload is a collective of the catalogue on two buffers.
+type blockwise struct {
+	*collective
+	extent
+	seat
+	mem memory
+	// All ranks have buffers of the root's shape, though some use only one.
+	room, mine plan.Shape
+	dst, src   store
+}
+
+func newBlockwise(c *collective, e extent, at seat, mem memory) *blockwise {
+	return &blockwise{collective: c, extent: e, seat: at, mem: mem, room: c.blocks(seat{at.root, at.ranks, at.root}), mine: c.blocks(at)}
+}
+
+// most returns the blocks in the larger buffer.
+func (b *blockwise) most() int { return max(b.room.Inputs, b.room.Outputs) }
+
+// capacity returns the bytes of a buffer whose calls have so many blocks.
+func (b *blockwise) capacity(blocks int) int { return b.bytes/b.most()*blocks + b.padding() }
+
+func (b *blockwise) alloc(alloc func(n int) (store, error)) (err error) {
+	if b.dst, err = alloc(b.capacity(b.room.Outputs)); err == nil {
+		b.src, err = alloc(b.capacity(b.room.Inputs))
+	}
+	return err
+}
+
+// count returns the elements in a block.
+func (b *blockwise) count(s shape) int { return s.bytes / s.typ.Size() / b.most() }
+
+// buffers returns a function that gives those of each call of a shape.
+func (b *blockwise) buffers(s shape) func(call int) (dst, src ibchan.Buffer) {
+	allDst, allSrc, count, steps := b.dst(s.typ), b.src(s.typ), b.count(s), b.steps(s)
+	outputs, inputs := b.room.Outputs*count, b.room.Inputs*count
+	return func(call int) (dst, src ibchan.Buffer) {
+		step := call % steps
+		dst, src = allDst.Slice(b.unalign+step*outputs, outputs), allSrc.Slice(b.unalign+step*inputs, inputs)
+		switch {
+		case !s.inPlace:
+		case inputs > outputs:
+			dst = src.Slice(b.mine.Shift*count, outputs)
+		default:
+			src = dst.Slice(-b.mine.Shift*count, inputs)
+		}
+		return dst, src
+	}
+}
+
+// side makes a side of a library's single call.
+func (b *blockwise) side(call func(context.Context, arguments) error) side {
+	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
+		buffers, a := b.buffers(s), arguments{op: s.op, seat: b.seat}
+		return b.mem.time(ctx, func() (err error) {
+			for i := 0; i < n && err == nil; i++ {
+				a.dst, a.src = buffers(i)
+				err = call(ctx, a)
+			}
+			return err
+		})
+	}
+}
+
+func (b *blockwise) touch(t ibchan.DataType) error {
+	dst, src := b.buffers(shape{typ: t, bytes: b.bytes})(0)
+	if err := b.mem.fill(dst, input, 0); err != nil {
+		return err
+	}
+	return b.mem.fill(src, input, 0)
+}
+
+// phase returns where in the tables a block of input starts. The terms of a
+// reduction differ by their tables, and so start at the same place.
+func (b *blockwise) phase(s shape, check int, o origin) int {
+	if b.reduces {
+		return phase(s.bytes, check, o.block)
+	}
+	return phase(s.bytes, check, o.block*b.ranks+o.rank)
+}
+
+// prepare writes the inputs last, since in place they cover outputs.
+func (b *blockwise) prepare(s shape, check int) (err error) {
+	dst, src := b.buffers(s)(0)
+	count := b.count(s)
+	for i := 0; i < b.mine.Outputs && err == nil; i++ {
+		err = b.mem.fill(dst.Slice(i*count, count), sentinel, b.phase(s, check, b.origin(b.seat, i)))
+	}
+	for i := 0; i < b.mine.Inputs && err == nil; i++ {
+		err = b.mem.fill(src.Slice(i*count, count), input, b.phase(s, check, origin{b.rank, i}))
+	}
+	return err
+}
+
+func (b *blockwise) verify(s shape, check int) (wrong int, err error) {
+	dst, _ := b.buffers(s)(0)
+	count := b.count(s)
+	for i := range b.mine.Outputs {
+		n, err := b.mem.compare(dst.Slice(i*count, count), b.phase(s, check, b.origin(b.seat, i)))
+		if err != nil {
+			return 0, err
+		}
+		wrong += n
+	}
+	return wrong, nil
+}

@@ -1,0 +1,181 @@
+package bench
+
+import (
+	"context"
+	"slices"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/nccl"
+)
+
+const (
+	reduceScatter = "reduce_scatter"
+	allGather     = "all_gather"
+	allReduce     = "all_reduce"
+	broadcast     = "broadcast"
+	reduce        = "reduce"
+	gather        = "gather"
+	scatter       = "scatter"
+	allToAll      = "alltoall"
+	sendRecv      = "sendrecv"
+	put           = "put"
+	signal        = "signal"
+)
+
+// A collective is all that a sweep needs to know of one. Buffers are made of
+// blocks of one size.
+type collective struct {
+	name            string
+	reduces, rooted bool
+	// split says that the larger buffer has a block for each rank.
+	split bool
+	// laps is how often (n-1)/n of the size crosses a rank's link. With none, all of
+	// it crosses once.
+	laps float64
+	// origin says where a block of a rank's output comes from.
+	origin func(at seat, block int) origin
+	// ours is nil for what moves between windows.
+	ours call
+	// nccl is nil for what NCCL does by grouped sends and receives.
+	nccl func(*nccl.Comm, nccl.Call) error
+}
+
+// A seat is a rank's place in a collective.
+type seat struct{ rank, ranks, root int }
+
+func (at seat) neighbour(distance int) int { return (at.rank + at.ranks + distance) % at.ranks }
+
+// An origin is a block of a rank's input.
+type origin struct{ rank, block int }
+
+// everyRank is the rank of a reduction's origin.
+const everyRank = -1
+
+// A call is one call of ibchan's.
+type call func(ctx context.Context, g *collectives.Group, a arguments) error
+
+type arguments struct {
+	dst, src ibchan.Buffer
+	op       collectives.Op
+	seat
+}
+
+var catalogue = []collective{{
+	name: reduceScatter, reduces: true, split: true, laps: 1, nccl: (*nccl.Comm).ReduceScatter,
+	origin: func(at seat, _ int) origin { return origin{everyRank, at.rank} },
+	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
+		return g.ReduceScatter(ctx, a.dst, a.src, a.op)
+	},
+}, {
+	name: allGather, split: true, laps: 1, nccl: (*nccl.Comm).AllGather,
+	origin: func(_ seat, block int) origin { return origin{block, 0} },
+	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
+		return g.AllGather(ctx, a.dst, a.src)
+	},
+}, {
+	name: allReduce, reduces: true, laps: 2, nccl: (*nccl.Comm).AllReduce,
+	origin: func(seat, int) origin { return origin{everyRank, 0} },
+	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
+		return g.AllReduce(ctx, a.dst, a.src, a.op)
+	},
+}, {
+	name: broadcast, rooted: true, nccl: (*nccl.Comm).Broadcast,
+	origin: func(at seat, _ int) origin { return origin{at.root, 0} },
+	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
+		return g.Broadcast(ctx, a.dst, a.src, a.root)
+	},
+}, {
+	name: reduce, reduces: true, rooted: true, nccl: (*nccl.Comm).Reduce,
+	origin: func(seat, int) origin { return origin{everyRank, 0} },
+	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
+		return g.Reduce(ctx, a.dst, a.src, a.op, a.root)
+	},
+}, {
+	name: gather, rooted: true, split: true, laps: 1,
+	origin: func(_ seat, block int) origin { return origin{block, 0} },
+	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
+		return g.Gather(ctx, a.dst, a.src, a.root)
+	},
+}, {
+	name: scatter, rooted: true, split: true, laps: 1,
+	origin: func(at seat, _ int) origin { return origin{at.root, at.rank} },
+	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
+		return g.Scatter(ctx, a.dst, a.src, a.root)
+	},
+}, {
+	name: allToAll, split: true, laps: 1,
+	origin: func(at seat, block int) origin { return origin{block, at.rank} },
+	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
+		return g.AllToAll(ctx, a.dst, a.src)
+	},
+}, {
+	name:   sendRecv,
+	origin: func(at seat, _ int) origin { return origin{at.neighbour(-1), 0} },
+	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
+		return g.SendRecv(ctx, collectives.Send(a.neighbour(1), a.src), collectives.Recv(a.neighbour(-1), a.dst))
+	},
+}, {name: put}, {name: signal}}
+
+// Collectives returns the names that [Options.Collective] takes.
+func Collectives() (names []string) {
+	for _, c := range catalogue {
+		names = append(names, c.name)
+	}
+	return names
+}
+
+// collective returns the entry that o names, or nil.
+func (o Options) collective() *collective {
+	if i := slices.Index(Collectives(), o.Collective); i >= 0 {
+		return &catalogue[i]
+	}
+	return nil
+}
+
+func (c *collective) oneSided() bool { return c.ours == nil }
+
+// algorithms is empty if there is nothing to choose.
+func (c *collective) algorithms() []collectives.Algorithm {
+	return collectives.Algorithms(plan.Collective(c.name))
+}
+
+// blocks counts those in a rank's buffers.
+func (c *collective) blocks(at seat) plan.Shape {
+	if c.name == sendRecv {
+		return plan.Shape{Inputs: 1, Outputs: 1}
+	}
+	return plan.Collective(c.name).Shape(at.rank, at.ranks, at.root)
+}
+
+// busFactor is nccl-tests' ratio of bus bandwidth to size over time.
+func (c *collective) busFactor(ranks int) float64 {
+	if c.laps == 0 {
+		return 1
+	}
+	return c.laps * float64(ranks-1) / float64(ranks)
+}
+
+// A message is a block that a rank sends or receives.
+type message struct {
+	peer, block int
+	receives    bool
+}
+
+// messages returns a rank's part in a collective that only moves data.
+func (c *collective) messages(at seat) (all []message) {
+	for rank := range at.ranks {
+		to := seat{rank, at.ranks, at.root}
+		for block := range c.blocks(to).Outputs {
+			from := c.origin(to, block)
+			if from.rank == at.rank {
+				all = append(all, message{rank, from.block, false})
+			}
+			if rank == at.rank {
+				all = append(all, message{from.rank, block, true})
+			}
+		}
+	}
+	return all
+}

@@ -1,0 +1,147 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/gpu"
+)
+
+// granule returns what sizes are rounded down to a multiple of.
+func (r *runner) granule(t ibchan.DataType) int {
+	block := 16 * max(r.wholeChunks, 1)
+	switch {
+	case r.collective().split:
+		return block * r.comm.Size()
+	case r.wholeChunks > 0:
+		return block
+	}
+	return t.Size()
+}
+
+func (r *runner) shape(t ibchan.DataType, op collectives.Op, size int) shape {
+	return shape{typ: t, op: op, bytes: size - size%r.granule(t)}
+}
+
+func (r *runner) extent() extent {
+	sizes, unit := r.sizes(), r.granule(ibchan.Uint64)
+	return extent{bytes: (max(sizes[len(sizes)-1], 1) + unit - 1) / unit * unit, unalign: r.Unalign}
+}
+
+func (r *runner) seat() seat { return seat{r.comm.Rank(), r.comm.Size(), r.Root} }
+
+func (r *runner) newBlockwise() *blockwise {
+	return newBlockwise(r.collective(), r.extent(), r.seat(), r.mem)
+}
+
+// need returns the bytes of this rank's buffers. A peer cannot use our windows.
+func (r *runner) need() int {
+	e, oneSided := r.extent(), r.collective().oneSided()
+	bytes := 2 * (e.bytes + e.padding())
+	if !oneSided {
+		b := r.newBlockwise()
+		bytes = b.capacity(b.room.Inputs) + b.capacity(b.room.Outputs)
+	}
+	if r.Peer != "" && (oneSided || r.Registered) {
+		return 2 * bytes
+	}
+	return bytes
+}
+
+// open loads and allocates all that the sweep uses. Among ranks that share a
+// process, either could deadlock with a running collective.
+func (r *runner) open(ctx context.Context) (err error) {
+	r.mem = &hostMemory{}
+	device := &gpuMemory{comm: r.comm}
+	if r.comm.Device() != nil {
+		r.mem = device
+		if err := device.open(); err != nil {
+			return err
+		}
+	}
+	enter := func(comm *ibchan.Comm) (*entrant, error) { return r.enterGroup(ctx, comm, device.stream) }
+	if r.collective().oneSided() {
+		enter = func(comm *ibchan.Comm) (*entrant, error) { return r.enterOneSided(ctx, comm) }
+	}
+	if r.ours, err = enter(r.comm); err != nil {
+		return err
+	}
+	r.algorithms, err = r.summarise()
+	if err = r.agree(ctx, err); err != nil {
+		return err
+	}
+	switch r.Peer {
+	case peerIBRC:
+		if r.theirs, err = enter(r.PeerComm); err == nil {
+			r.theirs.timed, r.theirs.checked = r.theirs.timed.on(r.PeerComm), r.theirs.checked.on(r.PeerComm)
+		}
+	case peerNCCL:
+		r.theirs, err = r.enterNCCL(ctx, device.stream)
+	}
+	return err
+}
+
+func (r *runner) enterOneSided(ctx context.Context, comm *ibchan.Comm) (_ *entrant, err error) {
+	w := &oneSided{extent: r.extent(), seat: r.seat(), mem: r.mem, comm: comm}
+	e := &entrant{work: w, timed: w.put, checked: w.put, algorithm: always(collectives.Direct.String())}
+	if r.Collective == signal {
+		e.timed = w.signal // It moves no data.
+	}
+	if w.dst, err = r.newWindow(ctx, comm, w.bytes+w.padding()); err == nil {
+		w.src, err = r.newWindow(ctx, comm, w.bytes+w.padding())
+	}
+	return e, err
+}
+
+func (r *runner) enterGroup(ctx context.Context, comm *ibchan.Comm, stream gpu.Stream) (*entrant, error) {
+	group, err := collectives.New(comm)
+	if err != nil {
+		return nil, err
+	}
+	group = group.Using(r.Algorithm).On(stream)
+	b, err := r.workload(func(n int) (store, error) {
+		w, err := r.newWindow(ctx, comm, n)
+		return windowStore(w), err
+	})
+	if err != nil {
+		return nil, err
+	}
+	run, err := r.groupSide(ctx, b, group)
+	inPlace := r.Collective != sendRecv && (r.Plan == nil || r.Plan.InPlace)
+	return &entrant{work: b, timed: run, checked: run, inPlace: inPlace, algorithm: r.namer(b, group)}, err
+}
+
+func (r *runner) enterNCCL(ctx context.Context, stream gpu.Stream) (*entrant, error) {
+	r.peer = &peer{ours: r.comm, timeout: cmp.Or(r.Timeout, 10*time.Minute)}
+	if err := r.peer.connect(ctx); err != nil {
+		return nil, err
+	}
+	r.report.Peer, r.report.PeerEnv = "NCCL "+r.peer.version.String(), variables("NCCL_")
+	r.report.PeerRegistered = r.Registered
+	b, err := r.workload(func(n int) (store, error) {
+		s, registered, err := r.peer.newWindow(ctx, n)
+		r.report.PeerRegistered = r.report.PeerRegistered && registered
+		return s, err
+	})
+	if err != nil {
+		return nil, err
+	}
+	run := r.peer.side(b, stream.Handle())
+	// Grouped receives would overwrite what has yet to be sent.
+	return &entrant{work: b, timed: run, checked: run, inPlace: r.Collective != allToAll && r.ours.inPlace}, nil
+}
+
+// workload returns an entrant's buffers. All share them, unless each registers its own.
+func (r *runner) workload(register func(n int) (store, error)) (*blockwise, error) {
+	b := r.newBlockwise()
+	switch {
+	case r.Registered:
+		return b, b.alloc(register)
+	case r.ours != nil:
+		return r.ours.work.(*blockwise), nil
+	}
+	return b, b.alloc(r.mem.alloc)
+}
