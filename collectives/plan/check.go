@@ -77,6 +77,9 @@ type proof struct {
 }
 
 func (p *proof) run() error {
+	if p.multicasts > maxMulticastPuts/len(p.plan.Ranks) {
+		return fmt.Errorf("its multicast stores stand for more than %d puts", maxMulticastPuts)
+	}
 	if p.plan.Collective == Barrier {
 		if err := p.checkBarrier(); err != nil {
 			return err

@@ -8,6 +8,9 @@ type chunkKey struct {
 	buffer      Place
 }
 
+// packed is a key that maps take faster.
+func (k chunkKey) packed() uint64 { return uint64(k.buffer)<<56 | uint64(k.rank)<<32 | uint64(k.chunk) }
+
 func (k chunkKey) String() string {
 	return fmt.Sprintf("chunk %d of the %s of rank %d", k.chunk, bufferWords[k.buffer], k.rank)
 }
@@ -26,7 +29,7 @@ type dataFlow struct {
 	inPlace bool
 
 	// Only the chunks that the plan names have a state.
-	states    map[chunkKey]*chunkState
+	states    map[uint64]*chunkState
 	symbols   symbolTable
 	accesses  []chunkAccess
 	conflicts []accessConflict
@@ -35,11 +38,10 @@ type dataFlow struct {
 	at            chunkAccess
 	rank, channel int
 	sources       []symbol
-	multicastPuts int
 }
 
 func (p *proof) follow(inPlace bool) error {
-	f := dataFlow{proof: p, inPlace: inPlace, states: make(map[chunkKey]*chunkState), accesses: make([]chunkAccess, 1)}
+	f := dataFlow{proof: p, inPlace: inPlace, states: make(map[uint64]*chunkState), accesses: make([]chunkAccess, 1)}
 	for _, v := range p.order {
 		s := p.step(v)
 		if s == nil {
@@ -48,9 +50,7 @@ func (p *proof) follow(inPlace bool) error {
 		f.rank, f.channel = p.rank(v), s.Channel
 		for i := range s.Moves {
 			f.at = chunkAccess{step: v, move: int32(i)}
-			if f.move(&s.Moves[i]); f.multicastPuts > maxMulticastPuts {
-				return fmt.Errorf("its multicast stores stand for more than %d puts", maxMulticastPuts)
-			}
+			f.move(&s.Moves[i])
 		}
 	}
 	if err := f.checkConflicts(); err != nil {
@@ -87,7 +87,6 @@ func (f *dataFlow) move(m *Move) {
 		case PeerOutput:
 			f.put(m.Sources[0], o, value)
 		case AllOutputs:
-			f.multicastPuts += len(f.plan.Ranks) - 1
 			for peer := range f.plan.Ranks {
 				if peer != f.rank {
 					f.put(m.Sources[0], Operand{Place: PeerOutput, Rank: peer, Chunk: o.Chunk}, value)
@@ -144,10 +143,10 @@ func (f *dataFlow) resolve(rank int, buffer Place, chunk int) chunkKey {
 }
 
 func (f *dataFlow) state(key chunkKey) *chunkState {
-	state := f.states[key]
+	state := f.states[key.packed()]
 	if state == nil {
 		state = &chunkState{value: f.initial(key)}
-		f.states[key] = state
+		f.states[key.packed()] = state
 	}
 	return state
 }

@@ -34,6 +34,8 @@ type stepGraph struct {
 
 	lanes  []*lane
 	laneOf map[laneKey]*lane
+	// multicasts counts the stores to AllOutputs.
+	multicasts int
 }
 
 // A stepChain is a group that has steps, or else a start or an end, of group -1.

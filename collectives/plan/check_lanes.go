@@ -73,6 +73,7 @@ func (g *stepGraph) findOperands(v node, channel, side int, operands []Operand) 
 			g.claim(v, o.Rank, channel, side)
 		case o.Place == AllOutputs && len(g.plan.Ranks) > 1:
 			g.claim(v, everyPeer, channel, side)
+			g.multicasts++
 		}
 	}
 }
@@ -156,10 +157,9 @@ func (g *stepGraph) match(l *lane, kind Edge, tokens [2][]laneToken) *Report {
 	sent, received := tokens[sendSide], tokens[receiveSide]
 	k := min(len(sent), len(received))
 	if len(sent) == len(received) {
-		for k = 0; k < len(sent); k++ {
-			if a, b := sent[k], received[k]; a.parts != b.parts || g.step(a.step).Lag != g.step(b.step).Lag {
-				break
-			}
+		k = 0
+		for k < len(sent) && sent[k].parts == received[k].parts && g.step(sent[k].step).Lag == g.step(received[k].step).Lag {
+			k++
 		}
 		if k == len(sent) {
 			return nil
