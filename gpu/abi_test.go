@@ -20,6 +20,7 @@ func TestTypesMatchCUDA(t *testing.T) {
 	require.Subset(t, facts, []string{
 		"CUDA_ERROR_NOT_READY", "CU_MEMHOSTREGISTER_IOMEMORY", "sizeof(CUstream)", "sizeof(CUresult)", "_Alignof(CUuuid)",
 		"offsetof(CUmemAllocationProp, allocFlags.reserved)", "offsetof(CUmemAccessDesc, flags)",
+		"offsetof(CUmulticastObjectProp, handleTypes)", "CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED",
 	})
 	var body strings.Builder
 	for _, fact := range facts {
@@ -39,6 +40,7 @@ func TestCallsMatchCUDA(t *testing.T) {
 #define SHOW(name, suffix, parameters) printf("%s %s %d\n", #name suffix, TEXT(name), \
 	__builtin_types_compatible_p(__typeof__(name), CUresult parameters));`, "CUDA_CALLS(SHOW) CUDA_OPTIONAL_CALLS(SHOW)")
 	require.Contains(t, lines, "cuFlushGPUDirectRDMAWrites cuFlushGPUDirectRDMAWrites 1")
+	require.Contains(t, lines, "cuMulticastBindMem cuMulticastBindMem 1")
 	require.Contains(t, lines, "cuMemAlloc_v2 cuMemAlloc_v2 1")
 	require.Contains(t, lines, "cuMemHostRegister_v2 cuMemHostRegister_v2 1")
 	for _, line := range lines {

@@ -69,7 +69,13 @@
 // Those that a driver may lack.
 #define CUDA_OPTIONAL_CALLS(X) \
   X(cuFlushGPUDirectRDMAWrites, "", (CUflushGPUDirectRDMAWritesTarget, CUflushGPUDirectRDMAWritesScope)) \
-  X(cuMemGetHandleForAddressRange, "", (void*, CUdeviceptr, size_t, CUmemRangeHandleType, unsigned long long))
+  X(cuMemGetHandleForAddressRange, "", (void*, CUdeviceptr, size_t, CUmemRangeHandleType, unsigned long long)) \
+  X(cuMulticastAddDevice, "", (CUmemGenericAllocationHandle, CUdevice)) \
+  X(cuMulticastBindMem, "", (CUmemGenericAllocationHandle, size_t, CUmemGenericAllocationHandle, size_t, size_t, \
+                             unsigned long long)) \
+  X(cuMulticastCreate, "", (CUmemGenericAllocationHandle*, const CUmulticastObjectProp*)) \
+  X(cuMulticastGetGranularity, "", (size_t*, const CUmulticastObjectProp*, CUmulticastGranularity_flags)) \
+  X(cuMulticastUnbind, "", (CUmemGenericAllocationHandle, CUdevice, size_t, size_t))
 // clang-format on
 
 #endif  // IBCHAN_GPU_CUDA_CALLS_H_

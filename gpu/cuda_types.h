@@ -24,6 +24,7 @@ typedef int CUjit_option;
 typedef int CUmemAllocationGranularity_flags;
 typedef int CUmemAllocationHandleType;
 typedef int CUmemRangeHandleType;
+typedef int CUmulticastGranularity_flags;
 typedef int CUpointer_attribute;
 typedef int CUstreamCaptureMode;
 
@@ -45,6 +46,7 @@ enum {
   CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS = 117,
   CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING = 118,
   CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED = 124,
+  CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED = 132,
   CU_EVENT_DISABLE_TIMING = 2,
   CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST = 1,
   CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX = 0,
@@ -69,6 +71,7 @@ enum {
   CU_MEMHOSTREGISTER_DEVICEMAP = 2,
   CU_MEMHOSTREGISTER_IOMEMORY = 4,
   CU_MEMORYTYPE_DEVICE = 2,
+  CU_MULTICAST_GRANULARITY_MINIMUM = 0,
   CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
   CU_POINTER_ATTRIBUTE_IS_MANAGED = 8,
   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
@@ -107,5 +110,12 @@ typedef struct {
     unsigned char reserved[4];
   } allocFlags;
 } CUmemAllocationProp;
+
+typedef struct {
+  unsigned numDevices;
+  size_t size;
+  unsigned long long handleTypes;
+  unsigned long long flags;
+} CUmulticastObjectProp;
 
 #endif  // IBCHAN_GPU_CUDA_TYPES_H_

@@ -162,6 +162,9 @@ ibgpu_result ibgpu_describe(int ordinal, ibgpu_properties* p) {
   TRY(s, cuDeviceGetAttribute, &p->pci_bus, CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, d);
   TRY(s, cuDeviceGetAttribute, &p->pci_device, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, d);
   describe_rdma(&s, d, p);
+  p->multicast = cu.cuMulticastAddDevice && cu.cuMulticastBindMem && cu.cuMulticastCreate &&
+                 cu.cuMulticastGetGranularity && cu.cuMulticastUnbind &&
+                 attribute(&s, d, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED);
   return leave(&s, d);
 }
 
@@ -327,11 +330,12 @@ ibgpu_result ibgpu_drop(ibgpu_handle context, ibgpu_handle memory) {
   RETURN_IN(context, cuMemRelease, memory);
 }
 
-ibgpu_result ibgpu_map(ibgpu_handle context, CUdevice device, ibgpu_handle memory, size_t n) {
+ibgpu_result ibgpu_map(ibgpu_handle context, CUdevice device, ibgpu_handle memory, size_t n,
+                       size_t alignment) {
   scope s = enter(context);
   CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   CUdeviceptr p = 0;
-  bool reserved = TRY(s, cuMemAddressReserve, &p, n, 0, 0, 0);
+  bool reserved = TRY(s, cuMemAddressReserve, &p, n, alignment, 0, 0);
   bool mapped = TRY(s, cuMemMap, p, n, 0, memory, 0);
   if (!TRY(s, cuMemSetAccess, p, n, &access, 1)) {
     if (mapped) ALWAYS(s, cuMemUnmap, p, n);
@@ -345,6 +349,39 @@ ibgpu_result ibgpu_unmap(ibgpu_handle context, CUdeviceptr p, size_t n) {
   TRY(s, cuMemUnmap, p, n);
   TRY(s, cuMemAddressFree, p, n);
   return leave(&s, 0);
+}
+
+static CUmulticastObjectProp team(unsigned devices, size_t n) {
+  return (CUmulticastObjectProp){devices, n, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0};
+}
+
+// The minimum, since every window is padded to it.
+ibgpu_result ibgpu_multicast_granularity(ibgpu_handle context, unsigned devices, size_t n) {
+  scope s = enter(context);
+  CUmulticastObjectProp prop = team(devices, n);
+  size_t granule = 0;
+  TRY(s, cuMulticastGetGranularity, &granule, &prop, CU_MULTICAST_GRANULARITY_MINIMUM);
+  return leave(&s, granule);
+}
+
+ibgpu_result ibgpu_multicast_create(ibgpu_handle context, unsigned devices, size_t n) {
+  scope s = enter(context);
+  CUmulticastObjectProp prop = team(devices, n);
+  CUmemGenericAllocationHandle object = 0;
+  TRY(s, cuMulticastCreate, &object, &prop);
+  return leave(&s, object);
+}
+
+ibgpu_result ibgpu_multicast_add(ibgpu_handle context, ibgpu_handle object, CUdevice device) {
+  RETURN_IN(context, cuMulticastAddDevice, object, device);
+}
+
+ibgpu_result ibgpu_multicast_bind(ibgpu_handle context, ibgpu_handle object, ibgpu_handle memory, size_t n) {
+  RETURN_IN(context, cuMulticastBindMem, object, 0, memory, 0, n, 0);
+}
+
+ibgpu_result ibgpu_multicast_unbind(ibgpu_handle context, ibgpu_handle object, CUdevice device, size_t n) {
+  RETURN_IN(context, cuMulticastUnbind, object, device, 0, n);
 }
 
 ibgpu_result ibgpu_dma_buf(ibgpu_handle context, CUdeviceptr p, size_t n) {

@@ -23,6 +23,7 @@ type properties struct {
 	l2Bytes         int
 	sharedBytes     int  // the most shared memory that a block can opt in to
 	rdma            bool // whether shareable memory can be GPUDirect RDMA capable
+	multicast       bool
 	pciAddress      string
 	nic             RDMA
 }

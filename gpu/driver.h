@@ -22,7 +22,7 @@ typedef struct {
   CUuuid uuid;
   int major, minor, multiprocessors, l2_bytes, shared_bytes, rdma;
   int pci_domain, pci_bus, pci_device;
-  bool gpu_direct, dma_buf, ordered, can_flush;
+  bool gpu_direct, dma_buf, ordered, can_flush, multicast;
 } ibgpu_properties;
 
 typedef struct {
@@ -70,12 +70,20 @@ ibgpu_result ibgpu_create(ibgpu_handle context, CUdevice device, bool rdma, size
 ibgpu_result ibgpu_export(ibgpu_handle context, ibgpu_handle memory);
 ibgpu_result ibgpu_import(ibgpu_handle context, int fd);
 ibgpu_result ibgpu_drop(ibgpu_handle context, ibgpu_handle memory);
-ibgpu_result ibgpu_map(ibgpu_handle context, CUdevice device, ibgpu_handle memory, size_t n);
+ibgpu_result ibgpu_map(ibgpu_handle context, CUdevice device, ibgpu_handle memory, size_t n,
+                       size_t alignment);
 ibgpu_result ibgpu_unmap(ibgpu_handle context, CUdeviceptr p, size_t n);
 
 // Only for a device whose properties have dma_buf and can_flush, respectively.
 ibgpu_result ibgpu_dma_buf(ibgpu_handle context, CUdeviceptr p, size_t n);
 ibgpu_result ibgpu_flush(ibgpu_handle context);
+
+// Only for a device whose properties have multicast. An object is exported, mapped and dropped as memory is.
+ibgpu_result ibgpu_multicast_granularity(ibgpu_handle context, unsigned devices, size_t n);
+ibgpu_result ibgpu_multicast_create(ibgpu_handle context, unsigned devices, size_t n);
+ibgpu_result ibgpu_multicast_add(ibgpu_handle context, ibgpu_handle object, CUdevice device);
+ibgpu_result ibgpu_multicast_bind(ibgpu_handle context, ibgpu_handle object, ibgpu_handle memory, size_t n);
+ibgpu_result ibgpu_multicast_unbind(ibgpu_handle context, ibgpu_handle object, CUdevice device, size_t n);
 
 // These four return once the bytes have arrived.
 ibgpu_result ibgpu_read(ibgpu_lane lane, uint8_t* dst, CUdeviceptr src, size_t n);

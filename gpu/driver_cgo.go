@@ -79,6 +79,7 @@ func describe(ordinal int) (properties, error) {
 		l2Bytes:         int(p.l2_bytes),
 		sharedBytes:     int(p.shared_bytes),
 		rdma:            p.rdma != 0,
+		multicast:       bool(p.multicast),
 		pciAddress:      fmt.Sprintf("%04x:%02x:%02x.0", uint32(p.pci_domain), p.pci_bus, p.pci_device),
 		nic:             RDMA{GPUDirect: bool(p.gpu_direct), DMABuf: bool(p.dma_buf), Ordered: bool(p.ordered), CanFlush: bool(p.can_flush)},
 	}, status(r)
@@ -152,8 +153,8 @@ func (c cuContext) importFD(fd int) (cuMemory, error) {
 
 func (c cuContext) drop(m cuMemory) error { return status(C.ibgpu_drop(c.c(), m.c())) }
 
-func (c cuContext) mapFor(d cuDevice, m cuMemory, n int) (Ptr, error) {
-	return value[Ptr](C.ibgpu_map(c.c(), d.c(), m.c(), C.size_t(n)))
+func (c cuContext) mapFor(d cuDevice, m cuMemory, n, alignment int) (Ptr, error) {
+	return value[Ptr](C.ibgpu_map(c.c(), d.c(), m.c(), C.size_t(n), C.size_t(alignment)))
 }
 
 func (c cuContext) unmap(p Ptr, n int) error { return status(C.ibgpu_unmap(c.c(), p.c(), C.size_t(n))) }

@@ -33,8 +33,13 @@ func (cuContext) create(cuDevice, bool, int) (cuMemory, error)       { return 0,
 func (cuContext) exportFD(cuMemory) (int, error)                     { return 0, errNoCgo }
 func (cuContext) importFD(int) (cuMemory, error)                     { return 0, errNoCgo }
 func (cuContext) drop(cuMemory) error                                { return errNoCgo }
-func (cuContext) mapFor(cuDevice, cuMemory, int) (Ptr, error)        { return 0, errNoCgo }
+func (cuContext) mapFor(cuDevice, cuMemory, int, int) (Ptr, error)   { return 0, errNoCgo }
 func (cuContext) unmap(Ptr, int) error                               { return errNoCgo }
+func (cuContext) multicastGranularity(Team) (int, error)             { return 0, errNoCgo }
+func (cuContext) createMulticast(Team) (cuMemory, error)             { return 0, errNoCgo }
+func (cuContext) addDevice(cuMemory, cuDevice) error                 { return errNoCgo }
+func (cuContext) bind(cuMemory, cuMemory, int) error                 { return errNoCgo }
+func (cuContext) unbind(cuMemory, cuDevice, int) error               { return errNoCgo }
 func (cuContext) dmaBuf(Ptr, int) (int, error)                       { return 0, errNoCgo }
 func (cuContext) flush() error                                       { return errNoCgo }
 func (cuContext) fill(StreamHandle, Ptr, byte, int) error            { return errNoCgo }

@@ -56,20 +56,22 @@ func (d *Device) AllocShared(n int) (*Memory, error) {
 // be this process or another, and d or a GPU that d can access. The memory lives until all who hold it have
 // closed it. Import does not keep f.
 func (d *Device) Import(f *os.File, n int) (*Memory, error) {
-	m, err := d.mapShared(n, func(c *primary, _ int) (physical cuMemory, err error) {
-		raw, err := f.SyscallConn()
-		if err != nil {
-			return 0, err
-		}
-		if closed := raw.Control(func(fd uintptr) { physical, err = c.importFD(int(fd)) }); closed != nil {
-			return 0, closed
-		}
-		return physical, err
-	})
+	m, err := d.mapShared(n, func(c *primary, _ int) (cuMemory, error) { return c.importFile(f) })
 	if err != nil {
 		return nil, fmt.Errorf("gpu: importing %d bytes: %w", n, err)
 	}
 	return m, nil
+}
+
+func (c cuContext) importFile(f *os.File) (m cuMemory, err error) {
+	raw, err := f.SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	if closed := raw.Control(func(fd uintptr) { m, err = c.importFD(int(fd)) }); closed != nil {
+		return 0, closed
+	}
+	return m, err
 }
 
 // mapShared maps the physical memory that obtain returns, whose size is n rounded up.
@@ -87,7 +89,7 @@ func (d *Device) mapShared(n int, obtain func(c *primary, size int) (cuMemory, e
 	if err != nil {
 		return nil, err
 	}
-	p, err := c.mapFor(d.props.handle, physical, size)
+	p, err := c.mapFor(d.props.handle, physical, size, 0)
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("mapping for GPU %d: %w", d.ordinal, err), c.drop(physical))
 	}

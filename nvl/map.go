@@ -33,14 +33,13 @@ func Map(ctx context.Context, address string, secret []byte, key uint64, device 
 	}
 	defer func() { _ = f.Close() }() // a mapping needs no descriptor
 
+	if err := r.check(key, f); err != nil {
+		return nil, err
+	}
 	s := &Segment{size: int(r.Size)}
 	switch onGPU := r.Status == statusGPU; {
-	case r.Status == statusUnknownKey:
-		err = fmt.Errorf("unknown key %d: the peer offers no such segment", key)
-	case r.Status == statusFailed:
-		err = fmt.Errorf("the peer could not share its memory: %q", bytes.TrimRight(r.Reason[:], "\x00"))
-	case r.Status != statusHost && !onGPU, r.Size <= 0, f == nil:
-		err = errors.New("the peer's reply is malformed")
+	case r.Status == statusMulticast:
+		err = errors.New("the peer offers a multicast object, but this rank asked for memory")
 	case onGPU != (device != nil):
 		err = fmt.Errorf("the peer offers %s, but this rank asked for %s", kindName(onGPU), kindName(!onGPU))
 	case onGPU:
@@ -52,6 +51,19 @@ func Map(ctx context.Context, address string, secret []byte, key uint64, device 
 		return nil, err
 	}
 	return s, nil
+}
+
+// check returns nil if r and f are something that was on offer.
+func (r reply) check(key uint64, f *os.File) error {
+	switch {
+	case r.Status == statusUnknownKey:
+		return fmt.Errorf("unknown key %d: the peer offers no such segment", key)
+	case r.Status == statusFailed:
+		return fmt.Errorf("the peer could not share its memory: %q", bytes.TrimRight(r.Reason[:], "\x00"))
+	case r.Status != statusHost && r.Status != statusGPU && r.Status != statusMulticast, r.Size <= 0, f == nil:
+		return errors.New("the peer's reply is malformed")
+	}
+	return nil
 }
 
 func fetch(ctx context.Context, address string, secret []byte, key uint64) (reply, *os.File, error) {

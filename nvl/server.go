@@ -24,8 +24,11 @@ type Server struct {
 	cancel  context.CancelFunc
 
 	mu     sync.Mutex
-	offers map[uint64]*Segment // nil once closed
+	offers map[uint64]exporter // nil once closed
 }
+
+// An exporter returns a new descriptor of what is on offer, and what it stands for.
+type exporter func() (*os.File, reply, error)
 
 // Listen starts a server on an abstract Unix socket with a random name.
 func Listen(secret []byte) (*Server, error) { return listen(secret, os.Geteuid()) }
@@ -34,7 +37,7 @@ func listen(secret []byte, uid int) (*Server, error) {
 	if len(secret) == 0 {
 		return nil, errors.New("nvl: a server needs a secret")
 	}
-	s := &Server{address: addressPrefix + rand.Text(), offers: map[uint64]*Segment{}}
+	s := &Server{address: addressPrefix + rand.Text(), offers: map[uint64]exporter{}}
 	l, err := net.ListenUnix("unix", &net.UnixAddr{Name: s.address})
 	if err != nil {
 		return nil, fmt.Errorf("nvl: %w", err)
@@ -61,6 +64,10 @@ func (s *Server) Offer(key uint64, seg *Segment) error {
 	case seg.Bytes() == nil && seg.Span().Device == nil:
 		return fmt.Errorf("nvl: %w", errSegmentClosed)
 	}
+	return s.offer(key, seg.export)
+}
+
+func (s *Server) offer(key uint64, export exporter) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
@@ -69,7 +76,7 @@ func (s *Server) Offer(key uint64, seg *Segment) error {
 	case s.offers[key] != nil:
 		return fmt.Errorf("nvl: key %d is already on offer", key)
 	}
-	s.offers[key] = seg
+	s.offers[key] = export
 	return nil
 }
 
@@ -100,12 +107,12 @@ func (s *Server) answer(ctx context.Context, conn *net.UnixConn) error {
 		return err
 	}
 	s.mu.Lock()
-	seg := s.offers[key]
+	export := s.offers[key]
 	s.mu.Unlock()
-	if seg == nil {
+	if export == nil {
 		return reply{Status: statusUnknownKey}.send(conn, nil)
 	}
-	f, r, err := seg.export()
+	f, r, err := export()
 	if err != nil {
 		r = reply{Status: statusFailed}
 		copy(r.Reason[:], err.Error())

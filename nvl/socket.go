@@ -31,6 +31,7 @@ const (
 	statusGPU                    // with a descriptor
 	statusUnknownKey
 	statusFailed
+	statusMulticast // with a descriptor
 )
 
 type reply struct {

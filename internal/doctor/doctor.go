@@ -13,6 +13,7 @@ import (
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib/verbs"
 	"github.com/ibchan/ibchan/internal/fabric"
+	"github.com/ibchan/ibchan/internal/nvls"
 	"github.com/ibchan/ibchan/nvl/nvml"
 )
 
@@ -40,6 +41,8 @@ type Report struct {
 	Transports []Transport `json:"transports"`
 	// IBGDANotes say what no verdict on IBGDA may be taken for.
 	IBGDANotes []string `json:"ibgda_notes"`
+	// NVLSNotes say the same of multicast, and name any variable that turns it off.
+	NVLSNotes []string `json:"nvls_notes"`
 }
 
 // A GPU is a device that CUDA shows.
@@ -49,11 +52,13 @@ type GPU struct {
 	UUID    string       `json:"uuid"`
 	Place   fabric.Place `json:"place"`
 	// Peers lists the other GPUs whose memory it can map.
-	Peers     []int `json:"peers"`
-	GPUDirect bool  `json:"gpudirect"`
-	DMABuf    bool  `json:"dma_buf"`
-	Ordered   bool  `json:"ordered_writes"`
-	CanFlush  bool  `json:"can_flush"`
+	Peers       []int  `json:"peers"`
+	GPUDirect   bool   `json:"gpudirect"`
+	DMABuf      bool   `json:"dma_buf"`
+	Ordered     bool   `json:"ordered_writes"`
+	CanFlush    bool   `json:"can_flush"`
+	Multicast   bool   `json:"multicast"`
+	NoMulticast string `json:"no_multicast,omitempty"`
 }
 
 // A Port is an RDMA port, and how it would be addressed.
@@ -92,6 +97,8 @@ func Examine(ctx context.Context) *Report {
 	return r
 }
 
+const nvlsNote = "NVLS has not run on NVSwitch, only against a stand-in driver. Connect tests it before any use."
+
 // survey gathers what can be known without trying anything.
 func survey(sys fabric.Sysfs) *Report {
 	r := &Report{
@@ -103,6 +110,10 @@ func survey(sys fabric.Sysfs) *Report {
 		r.LockedMemory = &limit.Cur
 	}
 	r.findGPUs(sys)
+	r.NVLSNotes = []string{nvlsNote}
+	if reason, off := nvls.Disabled(); off {
+		r.NVLSNotes = append(r.NVLSNotes, "Multicast is off: "+reason+".")
+	}
 
 	r.Disabled, _ = fabric.Disabled()
 	settings, err := fabric.Settings{}.Resolve()
@@ -145,6 +156,10 @@ func (r *Report) findGPUs(sys fabric.Sysfs) {
 			GPUDirect: rdma.GPUDirect, DMABuf: rdma.DMABuf, Ordered: rdma.Ordered, CanFlush: rdma.CanFlush,
 		}
 		g.Place.PCI = d.PCIAddress() // A sandbox may hide it from sysfs.
+		if err := nvls.Check(d); err != nil {
+			g.NoMulticast = err.Error()
+		}
+		g.Multicast = g.NoMulticast == ""
 		for _, peer := range devices {
 			if can, err := d.CanAccess(peer); err == nil && can && peer != d {
 				g.Peers = append(g.Peers, peer.Ordinal())

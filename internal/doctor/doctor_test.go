@@ -102,6 +102,17 @@ func TestHost(t *testing.T) {
 	assertShows(t, survey(sys), "MPS running")
 }
 
+func TestMulticast(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 2, Multicast: []int{1}}) {
+		return
+	}
+	t.Setenv("IBCHAN_NVLS_ENABLE", "0")
+	r := survey(fabrictest.New(t).Sysfs)
+	assert.Equal(t, []bool{false, true}, []bool{r.GPUs[0].Multicast, r.GPUs[1].Multicast})
+	assertShows(t, r, "GPU 0 multicast: no; the driver offers no multicast", "GPU 1 multicast: yes\n",
+		"NVLS has not run on NVSwitch", "Multicast is off: IBCHAN_NVLS_ENABLE is 0.")
+}
+
 func TestStandInGPUs(t *testing.T) {
 	if !gputest.StandIn(t, gputest.Topology{Devices: 3, Islands: [][]int{{0, 2}, {1}}, NoDMABuf: true, Unordered: true}) {
 		return

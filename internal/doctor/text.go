@@ -28,7 +28,7 @@ func (r *Report) WriteText(w io.Writer) error {
 		title string
 		write func(*Report)
 	}{
-		{"GPUs", p.gpus}, {"NVLink", p.nvlink}, {"RDMA ports", p.ports}, {"Affinity", p.affinity},
+		{"GPUs", p.gpus}, {"NVLink", p.nvlink}, {"NVLS", p.nvls}, {"RDMA ports", p.ports}, {"Affinity", p.affinity},
 		{"Host", p.host}, {"Settings", p.settings}, {"Transports", p.transports}, {"IBGDA", p.ibgda},
 	} {
 		if i > 0 {
@@ -78,6 +78,15 @@ func (p page) nvlink(r *Report) {
 	}
 	for _, g := range r.NVLink {
 		p.row(g.UUID, links(g.Links))
+	}
+}
+
+func (p page) nvls(r *Report) {
+	for _, g := range r.GPUs {
+		p.row(fmt.Sprint("GPU ", g.Ordinal), "multicast: "+either(g.Multicast, "yes", "no; "+g.NoMulticast))
+	}
+	for _, note := range r.NVLSNotes {
+		p.row(note)
 	}
 }
 

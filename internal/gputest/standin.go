@@ -34,22 +34,34 @@ type Topology struct {
 
 	// By default the devices offer a NIC all that gpu.RDMA lists. Each of these takes one thing away.
 	NoGPUDirect, NoDMABuf, Unordered, NoFlush bool
-	// NoRDMACalls leaves the driver without its entry points for dma-buf and flushing.
+	// NoRDMACalls leaves the driver without its entry points for dma-buf and flushing, and
+	// without one of those for multicast.
 	NoRDMACalls bool
 	// NoIOMemory lists the devices that refuse to register another device's registers, as without
 	// PeerMappingOverride. Pages that another device has registered are still theirs to use.
 	NoIOMemory []int
+
+	// Multicast lists the devices that have it. Ampere gives all compute capability 8.0, not 9.0.
+	Multicast []int
+	Ampere    bool
 }
 
 // lacks names what the devices do not offer.
 func (t Topology) lacks() (names string) {
-	for name, lacked := range map[string]bool{"gpudirect": t.NoGPUDirect, "dma-buf": t.NoDMABuf, "order": t.Unordered, "flush": t.NoFlush} {
+	for name, lacked := range map[string]bool{"gpudirect": t.NoGPUDirect, "dma-buf": t.NoDMABuf, "order": t.Unordered, "flush": t.NoFlush, "sm_90": t.Ampere} {
 		if lacked {
 			names += name + " "
 		}
 	}
 	for _, device := range t.NoIOMemory {
 		names += fmt.Sprintf("io[%d] ", device)
+	}
+	return names
+}
+
+func (t Topology) multicast() (names string) {
+	for _, device := range t.Multicast {
+		names += fmt.Sprintf("[%d]", device)
 	}
 	return names
 }
@@ -71,7 +83,7 @@ func (t Topology) peers() string {
 }
 
 // StandIn runs the calling test again in a child process, whose CUDA driver is a stand-in that keeps device
-// memory on the host and runs no kernels. It returns true in the child and false in the parent, which fails
+// memory on the host and runs no kernels but the self-test of multicast. It returns true in the child and false in the parent, which fails
 // unless the test passed in the child:
 //
 //	if !gputest.StandIn(t, gputest.Topology{Devices: 4}) {
@@ -109,6 +121,7 @@ func StandIn(t *testing.T, topology Topology) bool {
 		"IBCHAN_LIBCUDA="+path,
 		"IBCHAN_STANDIN_DEVICES="+strconv.Itoa(topology.Devices),
 		"IBCHAN_STANDIN_LACKS="+topology.lacks(),
+		"IBCHAN_STANDIN_MULTICAST="+topology.multicast(),
 		"IBCHAN_STANDIN_PEERS="+topology.peers())
 	ended := func(how string) bool { return bytes.Contains(output, []byte("--- "+how+": "+t.Name()+" (")) }
 	// Indented, so that go test does not take the child's lines for this process's.
@@ -150,10 +163,10 @@ func rerun(t *testing.T, env ...string) ([]byte, error) {
 
 var (
 	whole            = sync.OnceValues(func() ([]byte, error) { return compile("standin/rdma.c") })
-	withoutRDMACalls = sync.OnceValues(func() ([]byte, error) { return compile() })
+	withoutRDMACalls = sync.OnceValues(func() ([]byte, error) { return compile("-DcuMulticastUnbind=absent") })
 )
 
-// compile returns the stand-in, with more source files, as a shared library.
+// compile returns the stand-in, with more arguments for the compiler, as a shared library.
 func compile(more ...string) (_ []byte, err error) {
 	dir, err := os.MkdirTemp("", "standin")
 	if err != nil {
@@ -164,7 +177,7 @@ func compile(more ...string) (_ []byte, err error) {
 		return nil, err
 	}
 	cc := exec.Command("cc", "-shared", "-fPIC", "-pthread", "-Wall", "-D_GNU_SOURCE",
-		"-o", "driver.so", "standin/device.c", "standin/memory.c", "standin/register.c")
+		"-o", "driver.so", "standin/device.c", "standin/memory.c", "standin/multicast.c", "standin/register.c")
 	cc.Args = append(cc.Args, more...)
 	cc.Dir = dir
 	if output, err := cc.CombinedOutput(); err != nil {

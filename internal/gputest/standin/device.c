@@ -77,7 +77,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
       {34, 0},                                   // PCI device
       {38, 50 << 20},                            // L2 bytes
       {50, 0},                                   // PCI domain
-      {75, 9},                                   // capability, major
+      {75, standin_offers("sm_90") ? 9 : 8},     // capability, major
       {76, 0},                                   // and minor
       {97, 227 << 10},                           // shared bytes a block
       {110, standin_offers("gpudirect")},        // for mapped memory
@@ -85,6 +85,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
       {117, standin_offers("flush") ? 3 : 2},    // by the host, by a stream
       {118, standin_offers("order") ? 100 : 0},  // for the owner
       {124, standin_offers("dma-buf")},
+      {132, standin_has_multicast(device)},
   };
   REQUIRE(standin_exists(device), INVALID_DEVICE);
   for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
@@ -198,10 +199,12 @@ int cuModuleLoadDataEx(const char** module, const char* image, unsigned count, i
   return 0;
 }
 
+static const char TRIAL[] = "multicast_trial";
+
 int cuModuleGetFunction(const char** function, const char* module, const char* name) {
   REQUIRE_CONTEXT;
   REQUIRE(!is_ptx(module) || strstr(module, name), NOT_FOUND);
-  *function = module;
+  *function = strcmp(name, TRIAL) ? module : TRIAL;
   return 0;
 }
 
@@ -239,5 +242,5 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const char* functio
 
 int cuLaunchKernel(const char* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, stream* s, void** parameters, void** extra) {
-  return cuStreamQuery(s) ?: NOT_SUPPORTED;
+  return cuStreamQuery(s) ?: function == TRIAL ? standin_multicast_trial(extra) : NOT_SUPPORTED;
 }

@@ -14,6 +14,7 @@ enum {
   PINNED = 4,
   RESERVED = 8,
   MAPPING = 16,
+  MULTICAST = 32,  // a mapping that only the self-test can use
   BACKED = PLAIN | MANAGED | PINNED | MAPPING
 };
 
@@ -22,12 +23,13 @@ typedef struct region {
   char* base;
   size_t size;
   int kind, device;
-  uint64_t access;  // of a mapping: a bit for each device
+  uint64_t access;         // of a mapping: a bit for each device
+  const physical* object;  // of a multicast mapping
 } region;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static region* regions;
-static atomic_size_t used[MAX_DEVICES];
+static atomic_size_t used[NO_OWNER + 1];
 
 static region* find(const char* p, int kinds) {
   region* r = regions;
@@ -38,7 +40,7 @@ static region* find(const char* p, int kinds) {
 static void add(char* base, size_t size, int kind, int device) {
   region* r = malloc(sizeof *r);
   if (!r) abort();
-  *r = (region){regions, base, size, kind, device, 0};
+  *r = (region){regions, base, size, kind, device, 0, NULL};
   regions = r;
   standin_live++;
 }
@@ -103,11 +105,6 @@ typedef struct {
 enum { MAGIC = 0x1bc4a9 };
 
 typedef struct {
-  int fd, device;
-  size_t size, charged;
-} physical;
-
-typedef struct {
   int type, handle_types, location_type, device;
 } properties;
 
@@ -124,24 +121,29 @@ int cuMemGetAllocationGranularity(size_t* n, const properties* p, int option) {
   return 0;
 }
 
-int cuMemCreate(physical** m, size_t n, const properties* p, uint64_t flags) {
-  REQUIRE(n > 0 && n % GRANULE == 0 && p->type == 1 && p->handle_types == 1 && p->location_type == 1,
-          INVALID_VALUE);
-  REQUIRE(standin_exists(p->device), INVALID_DEVICE);
-  REQUIRE(used[p->device] + n <= CAPACITY, OUT_OF_MEMORY);
+int standin_create(physical** m, int device, size_t n) {
+  REQUIRE(used[device] + n <= CAPACITY, OUT_OF_MEMORY);
   int fd = memfd_create("stand-in", MFD_CLOEXEC);
   REQUIRE(fd >= 0, OUT_OF_MEMORY);
   char dirt[DIRTY];
   memset(dirt, 0xa5, DIRTY);
-  trailer t = {MAGIC, p->device};
+  trailer t = {MAGIC, device};
   if (pwrite(fd, dirt, DIRTY, 0) != DIRTY || pwrite(fd, &t, sizeof t, n) != sizeof t) {
     close(fd);
     return OUT_OF_MEMORY;
   }
-  return adopt(m, (physical){fd, p->device, n, n});
+  return adopt(m, (physical){fd, device, n, n});
+}
+
+int cuMemCreate(physical** m, size_t n, const properties* p, uint64_t flags) {
+  REQUIRE(n > 0 && n % GRANULE == 0 && p->type == 1 && p->handle_types == 1 && p->location_type == 1,
+          INVALID_VALUE);
+  REQUIRE(standin_exists(p->device), INVALID_DEVICE);
+  return standin_create(m, p->device, n);
 }
 
 int cuMemRelease(physical* m) {
+  REQUIRE(!standin_release(m), INVALID_VALUE);
   used[m->device] -= m->charged;
   close(m->fd);
   free(m);
@@ -151,6 +153,7 @@ int cuMemRelease(physical* m) {
 
 int cuMemExportToShareableHandle(int* fd, physical* m, int type, uint64_t flags) {
   REQUIRE(type == 1, INVALID_VALUE);
+  REQUIRE(!m->team || !standin_fails(__func__), OUT_OF_MEMORY);
   return (*fd = dup(m->fd)) < 0 ? OUT_OF_MEMORY : 0;
 }
 
@@ -160,9 +163,12 @@ int cuMemImportFromShareableHandle(physical** m, intptr_t fd, int type) {
   REQUIRE(type == 1 && !fstat(fd, &s) && pread(fd, &t, sizeof t, s.st_size - sizeof t) == sizeof t,
           INVALID_VALUE);
   REQUIRE(t.magic == MAGIC, INVALID_VALUE);
-  REQUIRE(standin_exists(t.device), INVALID_DEVICE);
+  REQUIRE(t.device == NO_OWNER || standin_exists(t.device), INVALID_DEVICE);
+  REQUIRE(t.device != NO_OWNER || !standin_fails(__func__), OUT_OF_MEMORY);
   REQUIRE((fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) >= 0, OUT_OF_MEMORY);
-  return adopt(m, (physical){fd, t.device, s.st_size - sizeof t, 0});
+  adopt(m, (physical){fd, t.device, s.st_size - sizeof t, 0});
+  if (t.device == NO_OWNER) standin_open_team(*m);
+  return 0;
 }
 
 static char* blank(char* at, size_t n) {
@@ -171,7 +177,14 @@ static char* blank(char* at, size_t n) {
 
 int cuMemAddressReserve(char** p, size_t n, size_t alignment, char* hint, uint64_t flags) {
   REQUIRE(n > 0 && n % GRANULE == 0, INVALID_VALUE);
-  REQUIRE((*p = blank(NULL, n)) != MAP_FAILED, OUT_OF_MEMORY);
+  // An odd multiple of the alignment, so that nobody gets more than was asked for.
+  size_t unit = alignment ?: GRANULE;
+  char* room = blank(NULL, n + 2 * unit);
+  REQUIRE(room != MAP_FAILED, OUT_OF_MEMORY);
+  size_t skip = (unit - (uintptr_t)room) % (2 * unit);
+  *p = room + skip;
+  if (skip) munmap(room, skip);
+  munmap(*p + n, 2 * unit - skip);
   LOCKED;
   add(*p, n, RESERVED, -1);
   return 0;
@@ -180,7 +193,7 @@ int cuMemAddressReserve(char** p, size_t n, size_t alignment, char* hint, uint64
 int cuMemAddressFree(char* p, size_t n) {
   LOCKED;
   region* r = find(p, RESERVED);
-  REQUIRE(r && r->base == p && r->size == n && !find(p, MAPPING), INVALID_VALUE);
+  REQUIRE(r && r->base == p && r->size == n && !find(p, MAPPING | MULTICAST), INVALID_VALUE);
   munmap(p, n);
   forget(r);
   return 0;
@@ -189,8 +202,15 @@ int cuMemAddressFree(char* p, size_t n) {
 int cuMemMap(char* p, size_t n, size_t offset, physical* m, uint64_t flags) {
   LOCKED;
   region* r = find(p, RESERVED);
-  REQUIRE(r && p + n <= r->base + r->size && !find(p, MAPPING), INVALID_VALUE);
+  REQUIRE(r && p + n <= r->base + r->size && !find(p, MAPPING | MULTICAST), INVALID_VALUE);
   REQUIRE(offset == 0 && n == m->size, NOT_SUPPORTED);
+  if (m->team) {
+    int result = standin_map_team(m, p);
+    REQUIRE(!result, result);
+    add(p, n, MULTICAST, NO_OWNER);
+    regions->object = m;
+    return 0;
+  }
   REQUIRE(mmap(p, n, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, m->fd, 0) == p, OUT_OF_MEMORY);
   add(p, n, MAPPING, m->device);
   return 0;
@@ -198,7 +218,7 @@ int cuMemMap(char* p, size_t n, size_t offset, physical* m, uint64_t flags) {
 
 int cuMemUnmap(char* p, size_t n) {
   LOCKED;
-  region* r = find(p, MAPPING);
+  region* r = find(p, MAPPING | MULTICAST);
   REQUIRE(r && r->base == p && r->size == n && blank(p, n) == p, INVALID_VALUE);
   forget(r);
   return 0;
@@ -210,12 +230,20 @@ typedef struct {
 
 int cuMemSetAccess(char* p, size_t n, const permission* to, size_t count) {
   LOCKED;
-  region* r = find(p, MAPPING);
+  region* r = find(p, MAPPING | MULTICAST);
   REQUIRE(r && r->base == p && r->size == n && count == 1 && to->location_type == 1 && to->flags == 3,
           INVALID_VALUE);
-  REQUIRE(standin_exists(to->device) && standin_can_access(to->device, r->device), INVALID_DEVICE);
+  REQUIRE(standin_exists(to->device) && (r->object || standin_can_access(to->device, r->device)),
+          INVALID_DEVICE);
+  REQUIRE(!r->object || !standin_fails(__func__), OUT_OF_MEMORY);
   r->access |= (uint64_t)1 << to->device;
   return 0;
+}
+
+const physical* standin_team_at(const char* p) {
+  LOCKED;
+  const region* r = find(p, MULTICAST);
+  return r && r->base == p && r->access >> standin_current() & 1 ? r->object : NULL;
 }
 
 static int attribute(void* value, int which, const region* r) {

@@ -1,10 +1,13 @@
-// A stand-in for the CUDA driver, over host memory. It runs no kernels, and all else happens at once.
+// A stand-in for the CUDA driver, over host memory. It runs no kernels but the self-test of multicast, and
+// all happens at once.
 // It states the ABI for itself, so that it checks package gpu instead of agreeing with it.
 //
 //   IBCHAN_STANDIN_DEVICES  the number of devices
 //   IBCHAN_STANDIN_PEERS    a matrix of 0 and 1, row by row: whether the row's device can access the column's
 //   IBCHAN_STANDIN_LACKS    any of gpudirect, dma-buf, order and flush: what the devices do not offer a NIC;
 //                           and io[N] if device N registers no I/O memory
+//                           and sm_90 if they are of compute capability 8.0
+//   IBCHAN_STANDIN_MULTICAST  [N] for each device N that has multicast
 #ifndef IBCHAN_STANDIN_H_
 #define IBCHAN_STANDIN_H_
 
@@ -53,6 +56,31 @@ bool standin_allocated(const char* p, size_t n);
 
 // The host's address for n bytes of registered memory that devices see at p, or NULL.
 char* standin_registered(const char* p, size_t n);
+
+// A handle of physical memory or, if it has a team, of a multicast object.
+typedef struct {
+  int fd, device;
+  size_t size, charged;
+  struct team* team;
+  int uses;  // by bindings
+} physical;
+
+// The device of a multicast object.
+enum { NO_OWNER = MAX_DEVICES };
+
+int standin_create(physical** m, int device, size_t n);
+
+// The multicast object that is mapped at p for the current device, or NULL.
+const physical* standin_team_at(const char* p);
+
+// The parts that multicast has in the calls for memory and kernels. Those that return an int return a
+// CUresult.
+bool standin_has_multicast(int device);
+bool standin_fails(const char* call);
+void standin_open_team(physical* m);
+int standin_map_team(physical* m, const char* p);
+int standin_release(physical* m);
+int standin_multicast_trial(void** extra);
 
 typedef struct {
   int device;

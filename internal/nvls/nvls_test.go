@@ -1,0 +1,75 @@
+package nvls
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan/internal/fatbin"
+	"github.com/ibchan/ibchan/internal/gputest"
+)
+
+func TestImageIsCurrent(t *testing.T) { require.NoError(t, fatbin.Check("kernels/trial.cu")) }
+
+// toolkit returns what one of CUDA's programs prints.
+func toolkit(t *testing.T, program string, args ...string) string {
+	t.Helper()
+	bin := filepath.Join(os.Getenv("CUDA_HOME"), "bin")
+	needed := []string{program}
+	if program == "cuobjdump" {
+		needed = append(needed, "nvdisasm")
+	}
+	for _, name := range needed {
+		if _, err := os.Stat(filepath.Join(bin, name)); err != nil || os.Getenv("CUDA_HOME") == "" {
+			t.Skipf("needs %s in $CUDA_HOME/bin", name)
+		}
+	}
+	cmd := exec.CommandContext(t.Context(), filepath.Join(bin, program), args...)
+	cmd.Env = append(os.Environ(), "PATH="+bin+":"+os.Getenv("PATH"))
+	output, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	return string(output)
+}
+
+// On sm_90 multimem.st has no opcode of its own. It becomes a store of system scope,
+// which its address sends to the switch. Signals are such stores too, so the yardstick
+// is the same kernel for sm_80, in which multicast is left out.
+func TestShippedKernelsHoldTheStores(t *testing.T) {
+	for kernel, image := range map[string]string{
+		"multicast_trial": "kernels/trial.fatbin",
+		"execute_bytes":   "../../collectives/kernels/executor.fatbin",
+	} {
+		without := toolkit(t, "cuobjdump", "-sass", "-arch", "sm_80", "-fun", kernel, image)
+		with := toolkit(t, "cuobjdump", "-sass", "-arch", "sm_90", "-fun", kernel, image)
+		require.Contains(t, without, "Function : "+kernel)
+		for _, store := range []string{"STG.E.128.STRONG.SYS", "STG.E.64.STRONG.SYS", "STG.E.STRONG.SYS"} {
+			assert.Greater(t, strings.Count(with, store), strings.Count(without, store), "%s in %s", store, kernel)
+		}
+	}
+}
+
+func TestStoresAreMultimem(t *testing.T) {
+	ptx := toolkit(t, "nvcc", "-ptx", "-arch=compute_90", "-std=c++17", "-I../../device/include", "-o", "-", "kernels/trial.cu")
+	for _, width := range []string{"v4.f32", "b64", "b32"} {
+		assert.Contains(t, ptx, "multimem.st.relaxed.sys.global."+width)
+	}
+	assert.Contains(t, ptx, "fence.proxy.alias")
+	assert.NotContains(t, ptx, "st.global")
+}
+
+// With no multicast address the kernel stores nothing, which the trial must notice.
+func TestTrialWithoutMulticastFailsOnGPU(t *testing.T) {
+	memory, err := gputest.Require(t).AllocShared(Bytes(2))
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, memory.Close()) }()
+	trial, err := NewTrial(memory.Span, 0, 2)
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, trial.Close()) }()
+	require.NoError(t, trial.Store(t.Context(), 0))
+	require.ErrorContains(t, trial.Check(), "word 0 from rank 0 is 0x0")
+}
