@@ -30,10 +30,13 @@ type Comm struct {
 	wiring wiring.Rank
 	job    roster
 	seat   *seat
+	gpus   []gpu.UUID // by rank
 	// paths is by peer, and valid once that peer's link is in wiring.
 	paths    []Path
 	topology Topology
-	late     lateLinks
+	// granule is the unit of size of multicast objects.
+	granule int
+	late    lateLinks
 
 	phases     []Phase
 	phaseStart time.Time
@@ -157,7 +160,7 @@ func (c *Comm) withControl(ctx context.Context, op string, step func(context.Con
 	}
 	// Queueing would leave the order of the two calls to chance on each rank.
 	if !c.control.TryLock() {
-		return cmp.Or(c.Err(), c.invalid(op, "another Exchange or NewWindow is running on this communicator"))
+		return cmp.Or(c.Err(), c.invalid(op, "another Exchange, NewWindow or Split is running on this communicator"))
 	}
 	defer c.control.Unlock()
 	if err := c.Err(); err != nil {

@@ -31,7 +31,7 @@ func TestTwoExchangesAtOnceAreRefused(t *testing.T) {
 	ranks := start(t, ranktest.HostNVL, 2)
 	exchange := func() error { return errOf(ranks[0].Exchange(t.Context(), nil)) }
 	calls := ranktest.Go(exchange, exchange)
-	ranktest.RequireError(t, calls.Next(t), ibchan.ErrInvalid, "another Exchange or NewWindow is running")
+	ranktest.RequireError(t, calls.Next(t), ibchan.ErrInvalid, "another Exchange, NewWindow or Split is running")
 	ranks[1].Barrier(t)
 	require.NoError(t, calls.Next(t))
 	requireWorking(t, ranks)
@@ -69,7 +69,7 @@ func TestEachKindOfMemoryRefusesTheOthersCalls(t *testing.T) {
 	ranks := mustConnect(t, byAllGather(t, 2, ranktest.GPUNVL.Config(small)))
 	r := ranks[0]
 	require.NotZero(t, r.Handle())
-	for _, err := range []error{errOf(r.Sender(1, 0)), errOf(r.Receiver(1, 0)), errOf(r.Begin(t.Context(), &channel.Call{}, channel.Everyone))} {
+	for _, err := range []error{errOf(r.Sender(1, 0)), errOf(r.Receiver(1, 0)), errOf(r.Begin(t.Context(), &channel.Call{}))} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "only kernels can drive")
 	}
 
@@ -105,10 +105,13 @@ func TestZeroCommRefusesEveryCall(t *testing.T) {
 	c.Abort(nil)
 	require.Empty(t, c.Paths())
 	require.Zero(t, c.Handle())
+	require.Zero(t, c.Topology())
+	require.False(t, c.Owns(new(channel.Window)))
+	require.ErrorIs(t, errOf(c.Alloc(1)), ibchan.ErrInvalid)
 	ctx := t.Context()
 	for _, err := range []error{
-		c.Err(), c.Wait(ctx), errOf(c.Sender(0, 0)), errOf(c.Receiver(0, 0)), errOf(c.Begin(ctx, &channel.Call{}, channel.Everyone)),
-		errOf(c.Exchange(ctx, nil)), errOf(c.NewWindow(ctx, 1)), errOf(c.Counters()),
+		c.Err(), c.Wait(ctx), errOf(c.Sender(0, 0)), errOf(c.Receiver(0, 0)), errOf(c.Begin(ctx, &channel.Call{})),
+		errOf(c.Exchange(ctx, nil)), errOf(c.NewWindow(ctx, 1)), errOf(c.Counters()), errOf(c.Split(ctx, 0, 0)),
 	} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "did not come from Connect or Local")
 	}
@@ -122,7 +125,7 @@ func TestNilContextIsRefused(t *testing.T) {
 	var ctx context.Context
 	for _, err := range []error{
 		errOf(ibchan.Connect(ctx, ibchan.Config{Size: 1})), errOf(ibchan.Local(ctx, 1, small)), r.Wait(ctx),
-		errOf(r.Exchange(ctx, nil)), errOf(r.NewWindow(ctx, 1)), errOf(r.Begin(ctx, &channel.Call{}, channel.Everyone)),
+		errOf(r.Exchange(ctx, nil)), errOf(r.NewWindow(ctx, 1)), errOf(r.Begin(ctx, &channel.Call{})), errOf(r.Split(ctx, 0, 0)),
 	} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "the context is nil")
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/ibchan/ibchan/ib/tcp"
 	"github.com/ibchan/ibchan/internal/fabric"
 	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/nvls"
 )
 
 // Geometry is the shape of a communicator's channels.
@@ -117,6 +118,8 @@ type Config struct {
 	localRank *int
 	// hostID is empty unless the user gave one.
 	hostID string
+	// nvlsOff names the variable that turns multicast off, if one does.
+	nvlsOff string
 	// local says that all ranks are in this process.
 	local bool
 	// For tests: where counters start, which peers fail to be mapped, the NICs to
@@ -142,6 +145,7 @@ func (cfg *Config) resolve() error {
 	if err := cfg.resolveHost(); err != nil {
 		return err
 	}
+	cfg.nvlsOff, _ = nvls.Disabled()
 	cfg.Memory = cmp.Or(cfg.Memory, HostMemory)
 	cfg.Timeout = cmp.Or(cfg.Timeout, 10*time.Minute)
 	if !cfg.local {

@@ -23,6 +23,12 @@ func Connect(ctx context.Context, cfg Config) (*Comm, error) {
 	if err := cfg.resolve(); err != nil {
 		return nil, fault.At(opConnect, fault.None, err)
 	}
+	return newComm(cfg).open(ctx, opConnect, bootstrap.Config{
+		Addr: cfg.Addr, Secret: cfg.Secret, AllGather: cfg.AllGather, Interfaces: cfg.Interfaces,
+	})
+}
+
+func newComm(cfg Config) *Comm {
 	c := &Comm{
 		cfg: cfg, log: cfg.Logger.With("rank", cfg.Rank),
 		paths: make([]Path, cfg.Size), addresses: make([]string, cfg.Size), phaseStart: time.Now(),
@@ -32,8 +38,12 @@ func Connect(ctx context.Context, cfg Config) (*Comm, error) {
 	c.late.ready, c.late.done = make(chan struct{}), make(map[int]chan struct{})
 	c.late.ctx, c.late.cancel = context.WithCancel(context.Background())
 	c.close = sync.OnceValue(c.shutDown)
+	return c
+}
 
-	err := c.withControl(ctx, opConnect, c.connect)
+// open connects c to the ranks that it finds by meeting, and closes it if it cannot.
+func (c *Comm) open(ctx context.Context, op string, meeting bootstrap.Config) (*Comm, error) {
+	err := c.withControl(ctx, op, func(ctx context.Context) error { return c.connect(ctx, meeting) })
 	close(c.late.ready)
 	if err != nil {
 		_ = c.Close() // Its errors would only follow from this one.
@@ -43,16 +53,12 @@ func Connect(ctx context.Context, cfg Config) (*Comm, error) {
 	return c, nil
 }
 
-func (c *Comm) connect(ctx context.Context) (err error) {
-	c.mesh, err = bootstrap.Join(ctx, bootstrap.Config{
-		Rank: c.Rank(), Size: c.Size(), Addr: c.cfg.Addr, Secret: c.cfg.Secret, AllGather: c.cfg.AllGather,
-		Interfaces: c.cfg.Interfaces,
-		OnFail:     func(f bootstrap.Failure) { _ = c.heard(f) },
-		OnKnock:    func(peer int) { c.startLink(peer, false) },
-		OnLeave:    c.word.Leave,
-		Logger:     c.log,
-	})
-	if err != nil {
+func (c *Comm) connect(ctx context.Context, meeting bootstrap.Config) (err error) {
+	meeting.Rank, meeting.Size, meeting.Logger = c.Rank(), c.Size(), c.log
+	meeting.OnFail = func(f bootstrap.Failure) { _ = c.heard(f) }
+	meeting.OnKnock = func(peer int) { c.startLink(peer, false) }
+	meeting.OnLeave = c.word.Leave
+	if c.mesh, err = bootstrap.Join(ctx, meeting); err != nil {
 		return err
 	}
 	c.endPhase("meet")
@@ -71,7 +77,6 @@ func (c *Comm) connect(ctx context.Context) (err error) {
 	if err := c.linkFirst(ctx); err != nil {
 		return err
 	}
-	defer c.endPhase("barrier")
 	// No rank may launch a kernel that waits while another of its process is still
 	// making calls that wait for kernels, so this ends with a barrier.
 	return c.survey(ctx)
@@ -86,18 +91,18 @@ func (c *Comm) openGPU(ctx context.Context) (err error) {
 	if major, minor := c.device.Capability(); major < 8 {
 		return fmt.Errorf("%v has compute capability %d.%d; the kernels need 8.0 or later", c.device, major, minor)
 	}
-	uuids, err := gather(ctx, c, c.device.UUID())
-	if err != nil {
+	if c.gpus, err = gather(ctx, c, c.device.UUID()); err != nil {
 		return err
 	}
-	var share sharing
-	for rank, uuid := range uuids {
-		if uuid == c.device.UUID() {
-			share.ranks++
-			share.inProcess = share.inProcess || rank != c.Rank() && c.job[rank].Process == c.job[c.Rank()].Process
+	if share := &c.seat.gpu; share.ranks == 0 {
+		for rank, uuid := range c.gpus {
+			if uuid == c.device.UUID() {
+				share.ranks++
+				share.inProcess = share.inProcess || rank != c.Rank() && c.job[rank].Process == c.job[c.Rank()].Process
+			}
 		}
 	}
-	k, err := newKernels(c, share)
+	k, err := newKernels(c, c.seat.gpu)
 	c.kernels.Store(k)
 	return err
 }

@@ -117,7 +117,7 @@ func putToEveryPeer(t *testing.T, r ranktest.Rank) {
 }
 
 func TestPathsIsACopy(t *testing.T) {
-	r := mustConnect(t, byAllGather(t, 3, small.WithRemote(apart)))[0]
+	r := mustConnect(t, byAllGather(t, 3, onHosts(small, 2)))[0]
 	paths := r.Paths()
 	paths[1].Peer, paths[1].Refused[0].Reason = 7, ""
 	require.Equal(t, 2, r.Paths()[1].Peer)

@@ -42,20 +42,48 @@ func isRefused(err error) bool {
 	return ok
 }
 
+// An outcome is how a step went on one rank.
+type outcome[T any] struct {
+	Value T
+	Error string
+}
+
+func outcomeOf[T any](value T, cause error) outcome[T] {
+	if cause != nil {
+		return outcome[T]{value, cause.Error()}
+	}
+	return outcome[T]{Value: value}
+}
+
+// poll ends a step that all ranks take, and returns their values. If the step
+// failed on any, all get the same refusedError.
+func poll[T any](ctx context.Context, c *Comm, mine T, cause error) ([]T, error) {
+	all, err := gather(ctx, c, outcomeOf(mine, cause))
+	values := make([]T, len(all))
+	for rank, o := range all {
+		if values[rank] = o.Value; o.Error != "" {
+			return nil, refusedError{reported(rank, o.Error)}
+		}
+	}
+	return values, err
+}
+
+// together runs steps on all ranks, until one fails on any.
+func together(ctx context.Context, c *Comm, steps ...func() error) error {
+	for _, step := range steps {
+		if _, err := poll(ctx, c, true, step()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // swap ends a step that this rank and peer both take. It tells the peer of mine,
 // or of cause if the step failed here, and returns the peer's value. If the step
 // failed at either end, both get a refusedError.
 func swap[T any](ctx context.Context, c *Comm, peer int, mine T, cause error) (T, error) {
-	type outcome struct {
-		Value T
-		Error string
-	}
-	var theirs outcome
-	ours := outcome{Value: mine}
-	if cause != nil {
-		ours.Error = cause.Error()
-	}
-	msg, err := json.Marshal(ours)
+	var theirs outcome[T]
+	msg, err := json.Marshal(outcomeOf(mine, cause))
 	if err == nil {
 		err = c.mesh.Send(ctx, peer, linkTag, msg)
 	}

@@ -15,11 +15,24 @@ func (cfg Config) WithOrigin(origin uint64) Config {
 	return cfg
 }
 
-// WithRemote returns cfg with the peers that remote names out of nvl's reach.
+// WithRemote returns cfg with an obstacle to nvl that only the exchange finds, and
+// perhaps at only one end of a pair.
 func (cfg Config) WithRemote(remote func(rank, peer int) bool) Config {
 	cfg.remote = remote
 	return cfg
 }
+
+// HostsOf numbers the hosts of ranks that have these host names and map these peers.
+func HostsOf(names []string, mapped [][]int) []int {
+	var job roster
+	for _, name := range names {
+		job = append(job, member{Host: name})
+	}
+	return job.hosts(mapped)
+}
+
+// Secret returns that of the communicator's links.
+func (c *Comm) Secret() string { return string(c.mesh.Secret()) }
 
 // WithFabrics returns cfg with other NICs to try by default.
 func (cfg Config) WithFabrics(fabrics ...ib.Fabric) Config {

@@ -25,6 +25,12 @@ const slotBytes = 64
 
 var small = ibchan.Config{Geometry: ibchan.Geometry{Channels: 2, ChannelBytes: 4 * slotBytes}}
 
+// onHosts returns cfg with so many ranks in a row posing as each host.
+func onHosts(cfg ibchan.Config, each int) ibchan.Config {
+	cfg.HostOf = func(rank int) string { return fmt.Sprint("host", rank/each) }
+	return cfg
+}
+
 func start(t *testing.T, path ranktest.Path, ranks int) []ranktest.Rank {
 	t.Helper()
 	return ranktest.Start(t, ranktest.Job{Path: path, Ranks: ranks, Config: small})

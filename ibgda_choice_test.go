@@ -33,7 +33,7 @@ func eachMemory(t *testing.T, test func(*testing.T, ranktest.Path)) {
 
 // onHardware returns the config of ranks that map no peer, and take the model for a ConnectX.
 func onHardware(fabric *sim.Fabric) ibchan.Config {
-	cfg := small.WithModelAsHardware().WithRemote(func(int, int) bool { return true })
+	cfg := onHosts(small, 1).WithModelAsHardware()
 	cfg.NIC = mlx5.NewModel(fabric)
 	return cfg
 }
@@ -166,7 +166,7 @@ func TestIBGDAIsTheDefaultOnHardwareAlone(t *testing.T) {
 			requireTaken(t, got, ibchan.IBGDA, ibchan.DirectDoorbell, "", "")
 		})
 
-		model, cfg := mlx5.NewModel(sim.New(sim.Config{})), small.WithRemote(func(int, int) bool { return true })
+		model, cfg := mlx5.NewModel(sim.New(sim.Config{})), onHosts(small, 1)
 		cfg.NIC = model
 		runSum(t, path, cfg, func(t *testing.T, _ int, got ibchan.Path) {
 			requireTaken(t, got, ibchan.IBRC, "", "ibgda", "the NIC is a model")
@@ -180,6 +180,7 @@ func TestIBGDALinksLate(t *testing.T) {
 	eachMemory(t, func(t *testing.T, path ranktest.Path) {
 		remote := func(rank, peer int) bool { return rank == 0 && peer == 17 }
 		cfg := onHardware(sim.New(sim.Config{})).WithDoorbellRefused(17, errNoMapping).WithRemote(remote)
+		cfg.HostOf = nil
 		ranks := ranktest.Start(t, ranktest.Job{Path: path, Ranks: 33, Config: cfg})
 		m := newMedley(100)
 		var d duet

@@ -12,7 +12,8 @@ import (
 // A rank offers each peer's rings under that peer's rank, and these above.
 const (
 	beaconKey      = 1 << 32
-	firstWindowKey = beaconKey + 1
+	multicastKey   = beaconKey + 1
+	firstWindowKey = beaconKey + 2
 )
 
 // listen starts the server with a page on offer, by which peers learn that they

@@ -91,7 +91,7 @@ func TestFirstUseLinksAPassivePeer(t *testing.T) {
 func TestDirectAlgorithmLinksEveryone(t *testing.T) {
 	path := ranktest.HostSim
 	path.Transport = ""
-	cfg := single.WithRemote(func(rank, peer int) bool { return rank/4 != peer/4 })
+	cfg := onHosts(single, 4)
 	ranktest.Run(t, ranktest.Job{Path: path, Ranks: 33, Config: cfg}, func(t *testing.T, r ranktest.Rank) {
 		r.NewBench(t, 4*20).Run(ranktest.Trial{Op: oracle.Sum, Type: oracle.Float32, Count: 20, Algorithm: collectives.Direct})
 		require.Len(t, r.Paths(), 32)

@@ -151,28 +151,14 @@ func (n *network) settleTransport(ctx context.Context) error {
 // agree tells all ranks how a step went here. It returns the fewest NICs of any
 // rank that has some.
 func (n *network) agree(ctx context.Context, cause error) (fewest int, err error) {
-	type outcome struct {
-		NICs  int
-		Error string
-	}
-	mine := outcome{NICs: len(n.nics)}
-	if cause != nil {
-		mine.Error = cause.Error()
-	}
-	all, err := gather(ctx, n.c, mine)
-	if err != nil {
-		return 0, err
-	}
-	if cause != nil {
+	counts, err := poll(ctx, n.c, len(n.nics), cause)
+	if cause != nil && isRefused(err) {
 		return 0, refusedError{cause}
 	}
-	for rank, o := range all {
-		if o.Error != "" {
-			return 0, refusedError{reported(rank, o.Error)}
-		}
-		if o.NICs > 0 && (fewest == 0 || o.NICs < fewest) {
-			fewest = o.NICs
+	for _, nics := range counts {
+		if nics > 0 && (fewest == 0 || nics < fewest) {
+			fewest = nics
 		}
 	}
-	return fewest, nil
+	return fewest, err
 }

@@ -151,7 +151,7 @@ func TestCappedNICGivesTheNeedAndTheLimit(t *testing.T) {
 
 func TestConnectReportsItsPhases(t *testing.T) {
 	var names []string
-	for _, phase := range mustConnect(t, byAllGather(t, 3, small.WithRemote(apart)))[0].Phases() {
+	for _, phase := range mustConnect(t, byAllGather(t, 3, onHosts(small, 2)))[0].Phases() {
 		require.Positive(t, phase.Duration)
 		names = append(names, phase.Name)
 	}

@@ -46,7 +46,7 @@ func (c *Comm) Paths() []Path {
 
 // A Phase is a part of the time that Connect took.
 type Phase struct {
-	// Name is "meet", "agree", "gpu", "nvl", "nic" or "barrier".
+	// Name is "meet", "agree", "gpu", "nvl", "nic", "barrier" or "nvls".
 	Name     string
 	Duration time.Duration
 }

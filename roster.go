@@ -119,6 +119,15 @@ func (r roster) seat(rank int) *seat {
 	return s
 }
 
+// sharesProcesses reports whether any process holds several ranks.
+func (r roster) sharesProcesses() bool {
+	processes := make(map[string]bool)
+	for _, m := range r {
+		processes[m.Process] = true
+	}
+	return len(processes) < len(r)
+}
+
 // apart says why two ranks must not map each other, if the user has said so.
 func (r roster) apart(rank, peer int) error {
 	if a, b := r[rank], r[peer]; (a.Given || b.Given) && a.Host != b.Host {

@@ -17,11 +17,18 @@ type Topology struct {
 	Hosts []int
 	// Mapped says that every rank reaches every other by NVL, in a job of up to 32.
 	Mapped bool
+	// Multicast says that NVLS has passed its self-test, so that windows are given
+	// multicast objects. Otherwise NoMulticast says why not. NVLS has run only against
+	// a stand-in driver, never on an NVSwitch.
+	Multicast   bool
+	NoMulticast string
 }
 
 // Topology returns the communicator's.
 func (c *Comm) Topology() Topology {
-	return Topology{Hosts: slices.Clone(c.topology.Hosts), Mapped: c.topology.Mapped}
+	t := c.topology
+	t.Hosts = slices.Clone(t.Hosts)
+	return t
 }
 
 // survey settles the topology, once the first peers are linked.
@@ -36,11 +43,18 @@ func (c *Comm) survey(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	c.endPhase("barrier")
 	c.topology = Topology{
 		Hosts:  c.job.hosts(mapped),
 		Mapped: !slices.ContainsFunc(mapped, func(peers []int) bool { return len(peers) < c.Size()-1 }),
 	}
-	return nil
+	if err = c.settleMulticast(ctx); isRefused(err) {
+		c.topology.NoMulticast = err.Error()
+		c.log.Debug("not using multicast", "reason", err)
+		return nil
+	}
+	c.topology.Multicast = err == nil
+	return err
 }
 
 // Owns reports whether w is an open window of this communicator.

@@ -18,6 +18,7 @@ import (
 
 // NewWindow allocates n bytes of the communicator's kind of memory on every rank,
 // and registers them for puts. It is a collective call, with the same n on all.
+// If [Topology] has Multicast, so has the window, unless the driver refuses it one.
 func (c *Comm) NewWindow(ctx context.Context, n int) (*channel.Window, error) {
 	const op = "new window"
 	if n < 1 {
@@ -35,6 +36,8 @@ type window struct {
 	wiring.Window
 	c   *Comm
 	key uint64
+	// own is this rank's part, with any padding for multicast.
+	own *nvl.Segment
 	// offers is by rank, and is set once all ranks have made theirs.
 	offers          []windowOffer
 	table           block // Addrs and Keys, where kernels read them
@@ -77,6 +80,11 @@ func (w *window) open(ctx context.Context) error {
 	if err := w.attachLinked(ctx, offers); err != nil {
 		return err
 	}
+	if c.topology.Multicast {
+		if err := w.addMulticast(ctx); err != nil {
+			return err
+		}
+	}
 	return c.mesh.Barrier(ctx)
 }
 
@@ -86,12 +94,15 @@ func (w *window) allocate() (mine windowOffer, err error) {
 	if c.network != nil && c.network.unordered != nil {
 		return mine, c.network.unordered
 	}
-	segment, err := nvl.Alloc(w.Len, c.device)
-	if err != nil {
+	n := w.Len
+	if c.topology.Multicast {
+		n = c.multicastBytes(n)
+	}
+	if w.own, err = nvl.Alloc(n, c.device); err != nil {
 		return mine, err
 	}
-	w.memory.add(segment)
-	own, nics := blockOf(segment), c.nics()
+	w.memory.add(w.own)
+	own, nics := blockOf(w.own).slice(0, w.Len), c.nics()
 	w.Host, w.GPU = own.host, own.span
 	w.Addrs, w.Keys = make([]uint64, c.Size()), make([]uint32, c.Size()*len(nics))
 	w.Addrs[c.Rank()] = own.addr()
@@ -106,7 +117,7 @@ func (w *window) allocate() (mine windowOffer, err error) {
 		mine.Keys = append(mine.Keys, uint32(region.RemoteKey()))
 	}
 	if c.server != nil {
-		err = c.server.Offer(w.key, segment)
+		err = c.server.Offer(w.key, w.own)
 	}
 	return mine, err
 }
@@ -132,7 +143,7 @@ func (w *window) attach(ctx context.Context, path Path) error {
 	}
 	addr := w.offers[path.Peer].Addr
 	if path.Transport == NVL {
-		mapped, err := w.c.mapPeer(ctx, path.Peer, w.key, w.Len)
+		mapped, err := w.c.mapPeer(ctx, path.Peer, w.key, w.own.Len())
 		if err != nil {
 			return err
 		}

@@ -44,6 +44,10 @@ type Config struct {
 	// secret. It returns every rank's bytes in rank order. All ranks pass the
 	// same number of bytes in a given call.
 	AllGather func(ctx context.Context, mine []byte) ([][]byte, error)
+	// Booking, if set, is used in place of all those, with the Tickets of all
+	// ranks in rank order.
+	Booking *Booking
+	Tickets [][]byte
 	// Interfaces, if set, picks the network interface on which this rank listens
 	// for its peers, as NCCL_SOCKET_IFNAME does: a comma list of prefixes, after
 	// "^" to exclude them, "=" to make them whole names, or "^=" for both. The
@@ -69,7 +73,7 @@ func (c *Config) check() error {
 		return fmt.Errorf("size %d is not between 1 and %d", c.Size, MaxRanks)
 	case c.Rank < 0 || c.Rank >= c.Size:
 		return fmt.Errorf("rank %d is not between 0 and %d", c.Rank, c.Size-1)
-	case c.Size == 1 || c.AllGather != nil:
+	case c.Size == 1 || c.AllGather != nil || c.Booking != nil:
 		return nil
 	case c.Addr == "":
 		return errors.New("no meeting point: give rank 0's host:port, or an allgather")
@@ -113,9 +117,12 @@ func Join(ctx context.Context, cfg Config) (*Mesh, error) {
 		return newMesh(cfg, roster{nonce: newNonce(), addrs: []netip.AddrPort{netip.AddrPortFrom(loopback, 0)}}), nil
 	}
 	meet := visit
-	if cfg.AllGather != nil {
+	switch {
+	case cfg.Booking != nil:
+		meet, cfg.Secret = redeem, cfg.Booking.secret
+	case cfg.AllGather != nil:
 		meet = exchange
-	} else if cfg.Rank == 0 {
+	case cfg.Rank == 0:
 		meet = host
 	}
 	start := time.Now()

@@ -37,6 +37,7 @@ func (m *Mesh) dials(rank int) bool {
 func (m *Mesh) linkUp(ctx context.Context, l net.Listener) error {
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
+	m.bound = addrOf(l.Addr()).Addr()
 	m.server = auth.Serve(l, m.secret, linkPurpose, m.admit)
 
 	m.mu.Lock()

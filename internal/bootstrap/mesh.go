@@ -28,6 +28,7 @@ type Mesh struct {
 	cfg    Config
 	secret []byte
 	addrs  []netip.AddrPort
+	bound  netip.Addr   // where this rank listens, which may be everywhere
 	server *auth.Server // nil in a job of one
 
 	life      context.Context // its end cuts every link

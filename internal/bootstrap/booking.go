@@ -1,0 +1,63 @@
+package bootstrap
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+)
+
+// A Booking is a rank's place in a mesh that is to be formed from some ranks of
+// another. Those who hold each other's tickets need no meeting, and nothing more of
+// the first mesh or of its other ranks.
+type Booking struct {
+	secret, ticket []byte
+	listener       net.Listener // nil once Join has taken it, and in a job of one
+}
+
+const ticketBytes = addrBytes + len(nonce{})
+
+// Book starts to listen where m does. It asks nothing of other ranks, and works
+// even if m has failed.
+func (m *Mesh) Book(ctx context.Context) (_ *Booking, err error) {
+	b, port := &Booking{secret: m.secret}, uint16(0)
+	if m.cfg.Size > 1 {
+		if b.listener, err = listen(ctx, netip.AddrPortFrom(m.bound, 0)); err != nil {
+			return nil, err
+		}
+		port = addrOf(b.listener.Addr()).Port()
+	}
+	n := newNonce()
+	b.ticket = append(appendAddr(nil, netip.AddrPortFrom(m.LocalAddr(), port)), n[:]...)
+	return b, nil
+}
+
+// Ticket returns what the new mesh's other ranks need to know of this one.
+func (b *Booking) Ticket() []byte { return b.ticket }
+
+// Cancel gives the booking up, unless Join has used it.
+func (b *Booking) Cancel() {
+	if b.listener != nil {
+		_ = b.listener.Close() // Nothing was written.
+		b.listener = nil
+	}
+}
+
+// redeem stands for the meeting of ranks that have booked.
+func redeem(_ context.Context, cfg Config) (r roster, err error) {
+	if len(cfg.Tickets) != cfg.Size {
+		return r, fmt.Errorf("there are %d tickets for %d ranks", len(cfg.Tickets), cfg.Size)
+	}
+	for rank, ticket := range cfg.Tickets {
+		if len(ticket) != ticketBytes {
+			return r, fmt.Errorf("the ticket of rank %d has %d bytes, not %d", rank, len(ticket), ticketBytes)
+		}
+		r.addrs = append(r.addrs, parseAddr(ticket))
+	}
+	r.nonce = nonce(cfg.Tickets[0][addrBytes:])
+	r.listener, cfg.Booking.listener = cfg.Booking.listener, nil
+	if r.listener == nil {
+		return r, fmt.Errorf("the booking of rank %d has been used or cancelled", cfg.Rank)
+	}
+	return r, nil
+}

@@ -1,0 +1,25 @@
+package bootstrap
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestBadBookingsAreRefused(t *testing.T) {
+	alone, err := Join(t.Context(), Config{Size: 1})
+	require.NoError(t, err)
+	require.NoError(t, alone.Close())
+	booking, err := alone.Book(t.Context())
+	require.NoError(t, err)
+	booking.Cancel()
+	ticket := booking.Ticket()
+	for text, tickets := range map[string][][]byte{
+		"1 tickets for 2 ranks":             {ticket},
+		"the ticket of rank 1 has 49 bytes": {ticket, ticket[1:]},
+		"has been used or cancelled":        {ticket, ticket},
+	} {
+		_, err := Join(t.Context(), Config{Size: 2, Booking: booking, Tickets: tickets})
+		require.ErrorContains(t, err, text)
+	}
+}

@@ -1,0 +1,105 @@
+package ibchan
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/ibchan/ibchan/internal/bootstrap"
+	"github.com/ibchan/ibchan/internal/fault"
+)
+
+const opSplit = "split"
+
+// A ballot is a rank's part of a Split.
+type ballot struct {
+	Color, Key int
+	// Ticket is empty if Error says why, or if Color is negative.
+	Ticket []byte
+	Error  string
+}
+
+// Split makes a communicator of the ranks that pass the same color, numbered by
+// key and then by their rank here. It is a collective call. A rank that passes a
+// negative color takes part, and gets nil.
+//
+// The new communicator has this one's configuration, GPU and share of that GPU, and
+// channels and a secret of its own. Either may close or fail without the other. If
+// the ranks of one color cannot connect, only they get an error.
+//
+// On GPU memory Split begins with [Comm.Wait], since setting up can wait for kernels.
+func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
+	if ctx == nil {
+		return nil, fault.NilContext(opSplit, c.Rank())
+	}
+	if err := c.Wait(ctx); err != nil {
+		return nil, err
+	}
+	mine := ballot{Color: color, Key: key}
+	var booking *bootstrap.Booking
+	if color >= 0 {
+		var err error
+		if booking, err = c.mesh.Book(ctx); err != nil {
+			mine.Error = err.Error()
+		} else {
+			defer booking.Cancel()
+			mine.Ticket = booking.Ticket()
+		}
+	}
+	var all []ballot
+	err := c.withControl(ctx, opSplit, func(ctx context.Context) (err error) {
+		all, err = gather(ctx, c, mine)
+		return cmp.Or(err, checkBallots(all))
+	})
+	if err != nil {
+		return nil, err
+	}
+	if c.device != nil && c.job.sharesProcesses() {
+		// As at the end of Connect, but for the ranks of all colors. If it fails,
+		// that is this communicator's error and not the new one's.
+		defer func() { _ = c.withControl(ctx, opSplit, c.mesh.Barrier) }()
+	}
+	if color < 0 {
+		return nil, nil //nolint:nilnil // As MPI and NCCL do.
+	}
+
+	var members []int
+	for rank, b := range all {
+		if b.Color == color {
+			members = append(members, rank)
+		}
+	}
+	slices.SortStableFunc(members, func(a, b int) int { return cmp.Compare(all[a].Key, all[b].Key) })
+	tickets := make([][]byte, len(members))
+	for i, rank := range members {
+		if tickets[i] = all[rank].Ticket; all[rank].Error != "" {
+			return nil, fault.At(opSplit, c.Rank(), fmt.Errorf("no place to listen: %w", reported(rank, all[rank].Error)))
+		}
+	}
+	return c.connectSubset(ctx, opSplit, slices.Index(members, c.Rank()), booking, tickets)
+}
+
+func checkBallots(all []ballot) error {
+	for rank, b := range all {
+		if b.Color >= 0 && b.Ticket == nil && b.Error == "" {
+			return errOutOfStep(rank, errors.New("it is not splitting"))
+		}
+	}
+	return nil
+}
+
+// connectSubset connects some of c's ranks, given their tickets in their new order.
+// It makes no use of c's links, which may have failed.
+func (c *Comm) connectSubset(ctx context.Context, op string, rank int, booking *bootstrap.Booking, tickets [][]byte) (*Comm, error) {
+	cfg := c.cfg
+	cfg.Rank, cfg.Size = rank, len(tickets)
+	cfg.Addr, cfg.Secret, cfg.AllGather = "", nil, nil
+	if c.device != nil {
+		cfg.GPU = c.device.UUID().String()
+	}
+	subset := newComm(cfg)
+	subset.seat = new(*c.seat)
+	return subset.open(ctx, op, bootstrap.Config{Booking: booking, Tickets: tickets})
+}
