@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -13,8 +14,8 @@ import (
 	"github.com/ibchan/ibchan/internal/ranktest"
 )
 
-func makeCall(ctx context.Context, r ranktest.Rank, call channel.Call, audience channel.Audience) error {
-	agreement, err := r.Begin(ctx, &call, audience)
+func makeCall(ctx context.Context, r ranktest.Rank, call channel.Call, peers ...int) error {
+	agreement, err := r.Begin(ctx, &call, peers...)
 	if err != nil {
 		return err
 	}
@@ -22,13 +23,13 @@ func makeCall(ctx context.Context, r ranktest.Rank, call channel.Call, audience 
 }
 
 // agree makes one call on all ranks, which change, if set, alters on rank 1.
-func agree(ctx context.Context, ranks []ranktest.Rank, audience channel.Audience, change func(*channel.Call)) []error {
+func agree(ctx context.Context, ranks []ranktest.Rank, change func(*channel.Call)) []error {
 	return ranktest.All(ranks, func(r ranktest.Rank) error {
-		call := channel.Call{Collective: "sixteen letters.", Plan: "tree", Type: "int8", Op: "sum", Count: 5, Channels: 2}
+		call := channel.Call{Collective: "fourteen bytes", Plan: "tree", Type: "int8", Op: "sum", Count: 5, Channels: 2}
 		if r.Rank() == 1 && change != nil {
 			change(&call)
 		}
-		return makeCall(ctx, r, call, audience)
+		return makeCall(ctx, r, call)
 	})
 }
 
@@ -38,17 +39,18 @@ func TestEveryFieldOfACallIsCompared(t *testing.T) {
 			field, odd string
 			change     func(*channel.Call)
 		}{
-			{"collective", `"sixteen letters!"`, func(c *channel.Call) { c.Collective = "sixteen letters!" }},
+			{"collective", `"fourteen byteZ"`, func(c *channel.Call) { c.Collective = "fourteen byteZ" }},
 			{"plan", `"treetop"`, func(c *channel.Call) { c.Plan = "treetop" }},
 			{"type", `"uint8"`, func(c *channel.Call) { c.Type = "uint8" }},
 			{"operator", `""`, func(c *channel.Call) { c.Op = "" }},
 			{"count", "4294967301", func(c *channel.Call) { c.Count += 1 << 32 }},
 			{"root", "-1", func(c *channel.Call) { c.Root = -1 }},
 			{"channels", "4096", func(c *channel.Call) { c.Channels = 4096 }},
+			{"the digest of the plan, windows and uneven counts", "0x80000001", func(c *channel.Call) { c.Layout = 1<<31 + 1 }},
 		} {
 			ranks := ranktest.Start(t, ranktest.Job{Path: path, Ranks: 4, Config: small})
-			require.NoError(t, errors.Join(agree(t.Context(), ranks, channel.Everyone, nil)...))
-			for _, err := range agree(t.Context(), ranks, channel.Everyone, c.change) {
+			require.NoError(t, errors.Join(agree(t.Context(), ranks, nil)...))
+			for _, err := range agree(t.Context(), ranks, c.change) {
 				ranktest.RequireError(t, err, ibchan.ErrMismatch, fmt.Sprintf("call 2 differs between ranks: %s is ", c.field))
 				require.ErrorContains(t, err, c.odd+" on rank 1")
 				require.NotContains(t, err.Error(), ";", "one field differs")
@@ -57,9 +59,23 @@ func TestEveryFieldOfACallIsCompared(t *testing.T) {
 	})
 }
 
-func TestRankBeyondTheAudienceLearnsOfAMismatch(t *testing.T) {
+// Calls in a large job are compared only with a rank's neighbours and its list.
+func startLarge(t *testing.T, path ranktest.Path) []ranktest.Rank {
+	return ranktest.Start(t, ranktest.Job{Path: path, Ranks: 33, Config: small})
+}
+
+func TestSmallJobComparesAllRanksWhateverTheList(t *testing.T) {
 	ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 5, Config: small})
-	errs := agree(t.Context(), ranks, channel.Neighbours, func(c *channel.Call) { c.Count++ })
+	for _, err := range ranktest.All(ranks, func(r ranktest.Rank) error {
+		return makeCall(t.Context(), r, channel.Call{Count: r.Rank() / 4}, (r.Rank()+1)%5)
+	}) {
+		ranktest.RequireError(t, err, ibchan.ErrMismatch, "1 on rank 4")
+	}
+}
+
+func TestRankBeyondTheListLearnsOfAMismatch(t *testing.T) {
+	ranks := startLarge(t, ranktest.HostNVL)
+	errs := agree(t.Context(), ranks, func(c *channel.Call) { c.Count++ })
 	for rank, r := range ranks {
 		if rank <= 2 {
 			require.ErrorIs(t, errs[rank], ibchan.ErrMismatch)
@@ -68,16 +84,58 @@ func TestRankBeyondTheAudienceLearnsOfAMismatch(t *testing.T) {
 	}
 }
 
-// Ranks run ahead of those outside their audience, and each call differs from the
-// last, so a mailbox that was refilled or read too soon would show.
-func TestCallsOfMixedAudiencesStayInStep(t *testing.T) {
-	eachPath(t, 5, func(t *testing.T, r ranktest.Rank) {
-		for i := range ranktest.Rounds(2000) {
-			audience := channel.Neighbours
-			if i%7 < 2 {
-				audience = channel.Everyone
+// Each of the two agrees with its neighbours, so only the list can show the difference.
+func TestListedPeersAreLinkedAndCompared(t *testing.T) {
+	ranks, ctx := startLarge(t, ranktest.HostNVL), t.Context()
+	var agreements []*channel.Agreement
+	for _, peer := range []int{5, 20} {
+		for rank := peer - 1; rank <= peer+1; rank++ {
+			var list []int
+			if rank == peer {
+				list = []int{5, 20}
 			}
-			check(t, makeCall(t.Context(), r, channel.Call{Count: i, Channels: i % 5}, audience))
+			agreement, err := ranks[rank].Begin(ctx, &channel.Call{Count: peer}, list...)
+			require.NoError(t, err)
+			agreements = append(agreements, agreement)
+		}
+	}
+	require.Len(t, ranks[5].Paths(), 3)
+	ranktest.RequireError(t, agreements[1].Verify(ctx), ibchan.ErrMismatch, "count is 5 on rank 5 and 20 on rank 20")
+	for _, agreement := range agreements {
+		_ = agreement.End(ctx) // The job has failed.
+	}
+}
+
+func TestBadListsAreRefused(t *testing.T) {
+	ranks := startLarge(t, ranktest.HostNVL)
+	for text, list := range map[string][]int{"and 7 follows 9": {9, 7}, "and 7 follows 7": {7, 7}, "no rank 33": {7, 33}, "no rank -1": {-1, 7}} {
+		ranktest.RequireError(t, makeCall(t.Context(), ranks[0], channel.Call{}, list...), ibchan.ErrInvalid, text)
+	}
+	require.Len(t, ranks[0].Paths(), 2)
+	require.NoError(t, errors.Join(agree(t.Context(), ranks, nil)...))
+}
+
+// Ranks run ahead of those that they do not list, and each call differs from the
+// last, so a mailbox that was refilled or read too soon would show.
+func TestCallsWithChangingListsStayInStep(t *testing.T) {
+	ranktest.Each(t, []ranktest.Path{ranktest.HostNVL, ranktest.HostSim}, func(t *testing.T, path ranktest.Path) {
+		require.NoError(t, errors.Join(ranktest.All(startLarge(t, path), func(r ranktest.Rank) error {
+			for i := range 70 {
+				distance := []int{0, 5, 5, 1, 0, 0, 9}[i%7]
+				list := slices.Compact(slices.Sorted(slices.Values([]int{(r.Rank() + distance) % 33, (r.Rank() + 33 - distance) % 33})))
+				if err := makeCall(t.Context(), r, channel.Call{Count: i, Channels: i % 5}, list...); err != nil {
+					return err
+				}
+			}
+			return nil
+		})...))
+	})
+}
+
+func TestCallsStayInStep(t *testing.T) {
+	eachPath(t, 5, func(t *testing.T, r ranktest.Rank) {
+		for i := range ranktest.Rounds(500) {
+			check(t, makeCall(t.Context(), r, channel.Call{Count: i, Channels: i % 5}))
 		}
 	})
 }
@@ -85,19 +143,19 @@ func TestCallsOfMixedAudiencesStayInStep(t *testing.T) {
 func TestSecondCallAtOnceIsRefused(t *testing.T) {
 	eachPath(t, 2, func(t *testing.T, r ranktest.Rank) {
 		ctx := t.Context()
-		agreement, err := r.Begin(ctx, &channel.Call{}, channel.Everyone)
+		agreement, err := r.Begin(ctx, &channel.Call{})
 		require.NoError(t, err)
 		require.NoError(t, errors.Join(agreement.Verify(ctx), agreement.Verify(ctx)))
 		if r.Rank() == 0 {
-			ranktest.RequireError(t, makeCall(ctx, r, channel.Call{Count: 1}, channel.Everyone), ibchan.ErrInvalid, "another collective is running")
+			ranktest.RequireError(t, makeCall(ctx, r, channel.Call{Count: 1}), ibchan.ErrInvalid, "another collective is running")
 		}
-		require.NoError(t, errors.Join(agreement.End(ctx), makeCall(ctx, r, channel.Call{}, channel.Everyone)))
+		require.NoError(t, errors.Join(agreement.End(ctx), makeCall(ctx, r, channel.Call{})))
 	})
 }
 
 func TestCallThatCannotEndFailsEveryRank(t *testing.T) {
 	ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 2, Config: small})
-	agreement, err := ranks[0].Begin(t.Context(), &channel.Call{}, channel.Everyone)
+	agreement, err := ranks[0].Begin(t.Context(), &channel.Call{})
 	require.NoError(t, err)
 	var noContext context.Context
 	require.ErrorContains(t, agreement.End(noContext), "the context is nil")

@@ -39,17 +39,22 @@ func TestBadArgumentsSendNothing(t *testing.T) {
 		"no channel -1 among 2": {errOf(r.Sender(1, -1)), errOf(r.Receiver(1, -1))},
 		"no channel 2 among 2":  {errOf(r.Sender(1, 2)), errOf(r.Receiver(1, 2))},
 
-		"dst is not in a window":                                     {to.Put(ctx, channel.Region{}, ten), to.PutSignal(ctx, windows[1].Slice(0, 10), ten)},
-		"src is not in a window":                                     {to.Put(ctx, ten, new(channel.Window).Slice(0, 10)), to.PutSignal(ctx, ten, windows[1].Slice(0, 10))},
+		"dst is not in a window": {to.Put(ctx, channel.Region{}, ten), to.PutSignal(ctx, windows[1].Slice(0, 10), ten)},
+		"src is not in a window": {
+			to.Put(ctx, ten, new(channel.Window).Slice(0, 10)), to.PutSignal(ctx, ten, windows[1].Slice(0, 10)),
+			to.SendSlotFrom(ctx, channel.Region{}), to.SendSlotFrom(ctx, windows[1].Slice(0, 10)),
+		},
 		"dst, 10 bytes at offset 91, does not fit its window of 100": {to.Put(ctx, w.Slice(91, 10), ten)},
-		"src, 10 bytes at offset -1, does not fit":                   {to.PutSignal(ctx, ten, w.Slice(-1, 10))},
+		"src, 10 bytes at offset -1, does not fit":                   {to.PutSignal(ctx, ten, w.Slice(-1, 10)), to.SendSlotFrom(ctx, w.Slice(-1, 10))},
 		"does not fit": {
 			to.Put(ctx, w.Slice(5, -1), w.Slice(5, -1)), to.Put(ctx, w.Slice(101, 0), w.Slice(0, 0)),
 			to.Put(ctx, w.Slice(math.MaxInt, 10), ten), to.Put(ctx, w.Slice(1, math.MaxInt), w.Slice(1, math.MaxInt)),
 		},
-		"dst has 9 bytes and src has 10": {to.PutSignal(ctx, w.Slice(0, 9), ten)},
-		"the window is closed":           {to.Put(ctx, closed.Slice(0, 10), ten), to.PutSignal(ctx, ten, closed.Slice(0, 10))},
-		"the number of signals is -1":    {from.Wait(ctx, -1)},
+		"dst has 9 bytes and src has 10":        {to.PutSignal(ctx, w.Slice(0, 9), ten)},
+		"the window is closed":                  {to.Put(ctx, closed.Slice(0, 10), ten), to.PutSignal(ctx, ten, closed.Slice(0, 10)), to.SendSlotFrom(ctx, closed.Slice(0, 10))},
+		"src has 49 bytes, and a slot holds 48": {to.SendSlotFrom(ctx, w.Slice(0, slotBytes+1))},
+		"nothing to wait for":                   {channel.AwaitAny(ctx, nil)},
+		"the number of signals is -1":           {from.Wait(ctx, -1)},
 
 		"the length is -1":         {from.Forward(ctx, to, -1, nil)},
 		"not of this communicator": {from.Forward(ctx, nil, 1, nil), from.Forward(ctx, peerTo, 1, nil), from.Forward(ctx, new(channel.Sender), 1, nil)},
@@ -60,10 +65,12 @@ func TestBadArgumentsSendNothing(t *testing.T) {
 		"a channel is nil":            {step(ctx, []*channel.Sender{to, nil}, receivers, 1), step(ctx, senders, []*channel.Receiver{from, nil}, 1)},
 		"in use":                      {step(ctx, []*channel.Sender{to, to}, nil, 1)},
 
-		"no call, or no such audience": {errOf(r.Begin(ctx, nil, channel.Everyone)), errOf(r.Begin(ctx, &channel.Call{}, channel.Everyone+1))},
+		"there is no call": {errOf(r.Begin(ctx, nil))},
 		"the context is nil": {
 			to.Send(noContext, []byte{1}), to.Put(noContext, ten, ten), to.Signal(noContext), to.Flush(noContext), step(noContext, senders, nil, 1),
 			from.Recv(noContext, []byte{1}), from.Wait(noContext, 1), from.Forward(noContext, to, 1, nil),
+			to.SendSlotFrom(noContext, ten), to.Announce(noContext, channel.Label{}), from.Expect(noContext, channel.Label{}),
+			channel.AwaitAny(noContext, []channel.Condition{to.Room()}),
 		},
 	} {
 		for _, err := range errs {
@@ -78,7 +85,7 @@ func TestBadArgumentsSendNothing(t *testing.T) {
 	require.Equal(t, "0123456789", string(windows[1].Bytes()[:10]))
 	require.NoError(t, errors.Join(peerTo.Send(ctx, []byte("echo")), from.Forward(ctx, to, 4, nil)))
 	requireMessage(t, peerFrom, []byte("echo"))
-	require.NoError(t, errors.Join(agree(ctx, ranks, channel.Everyone, nil)...))
+	require.NoError(t, errors.Join(agree(ctx, ranks, nil)...))
 	require.NoError(t, ranktest.Go(w.Close).Next(t), "no refused put may keep hold of the window")
 }
 
@@ -116,7 +123,7 @@ func TestCallThatNeedNotWaitStillHeedsItsContext(t *testing.T) {
 		"flush":  func(_ ranktest.Rank, to *channel.Sender, _ *channel.Receiver) error { return to.Flush(ctx) },
 		"wait":   func(_ ranktest.Rank, _ *channel.Sender, from *channel.Receiver) error { return from.Wait(ctx, 0) },
 		"collective": func(r ranktest.Rank, _ *channel.Sender, _ *channel.Receiver) error {
-			return errOf(r.Begin(ctx, &channel.Call{}, channel.Everyone))
+			return errOf(r.Begin(ctx, &channel.Call{}))
 		},
 	} {
 		ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 2, Config: small})
@@ -137,10 +144,16 @@ func TestZeroValuesAreHarmless(t *testing.T) {
 	for _, err := range []error{
 		to.Send(ctx, nil), to.Put(ctx, region, region), to.PutSignal(ctx, region, region), to.Signal(ctx), to.Flush(ctx),
 		from.Recv(ctx, nil), from.Wait(ctx, 0), from.Forward(ctx, &to, 0, nil), step(ctx, []*channel.Sender{&to}, nil, 1),
-		errOf(set.Sender(0, 0)), errOf(set.Begin(ctx, &channel.Call{}, channel.Everyone)),
+		to.SendSlotFrom(ctx, region), to.Announce(ctx, channel.Label{}), from.Expect(ctx, channel.Label{}),
+		errOf(set.Sender(0, 0)), errOf(set.Begin(ctx, &channel.Call{}, nil)),
 		errOf(channel.NewSet(channel.Geometry{}, nil).Receiver(0, 0)),
 	} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "did not come from a communicator")
+	}
+	// The call that these stand for would not wait.
+	for _, c := range []channel.Condition{{}, to.Room(), from.Data(), from.Signal()} {
+		require.True(t, c.Holds())
+		require.NoError(t, channel.AwaitAny(ctx, []channel.Condition{c}))
 	}
 	require.True(t, set.Retire(time.Second))
 	require.NoError(t, new(channel.Agreement).End(ctx))
@@ -148,6 +161,9 @@ func TestZeroValuesAreHarmless(t *testing.T) {
 		require.Zero(t, w.Len())
 		require.Nil(t, w.Bytes())
 		require.Zero(t, w.Span())
+		require.Zero(t, w.ID())
+		require.Nil(t, w.Mapped(0))
+		require.False(t, w.HasMulticast())
 		require.Zero(t, w.Device())
 		require.NoError(t, w.Close())
 	}

@@ -121,3 +121,52 @@ func TestNewWindowAtAnOldAddressSendsNewBytes(t *testing.T) {
 		t.Fatal("no address was used twice")
 	})
 }
+
+// Slots from a window and staged ones take turns, on every lane.
+func TestSlotsFromAWindow(t *testing.T) {
+	eachPath(t, 2, func(t *testing.T, r ranktest.Rank) {
+		const slots = 4*depth + 1
+		ctx, want := t.Context(), ranktest.PatternOf(1).Bytes(slots*slotBytes+1)
+		window, err := r.NewWindow(ctx, len(want))
+		require.NoError(t, err)
+		to, from := r.Ends(t, 1-r.Rank(), 1)
+		if r.Rank() == 0 {
+			copy(window.Bytes(), want)
+		}
+		for i := range slots {
+			offset, n := 1+i*slotBytes, slotBytes-i
+			switch {
+			case r.Rank() == 1:
+				requireMessage(t, from, want[offset:][:n])
+			case i%3 == 2:
+				require.NoError(t, to.Send(ctx, want[offset:][:n]))
+			default:
+				require.NoError(t, to.SendSlotFrom(ctx, window.Slice(offset, n)))
+			}
+		}
+		require.NoError(t, to.Flush(ctx))
+		r.Barrier(t)
+	})
+}
+
+func TestWindowsAreNumberedAndMapped(t *testing.T) {
+	cfg := small
+	cfg.HostOf = func(rank int) string { return []string{"a", "a", "b"}[rank] }
+	ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.Path{Memory: ibchan.HostMemory, NIC: "sim"}, Ranks: 3, Config: cfg})
+	for id := range 3 {
+		windows := ranktest.Windows(t, ranks, 100)
+		for rank, w := range windows {
+			require.Equal(t, id, w.ID())
+			require.False(t, w.HasMulticast())
+			ranktest.PatternOf(rank).Fill(w.Bytes(), 0)
+		}
+		require.Equal(t, ranktest.PatternOf(1).Bytes(100), windows[0].Mapped(1))
+		clear(windows[1].Mapped(0))
+		require.Equal(t, make([]byte, 100), windows[0].Bytes())
+		for _, peer := range []int{-1, 0, 2, 3} {
+			require.Nil(t, windows[0].Mapped(peer), "rank %d", peer)
+		}
+		require.NoError(t, windows[0].Close())
+		require.Nil(t, windows[0].Mapped(1))
+	}
+}
