@@ -39,7 +39,7 @@ func (c *call) reduces() bool {
 }
 
 // check says what is wrong with the arguments.
-func (c *call) check(comm *ibchan.Comm) error {
+func (c *call) check(comm *ibchan.Comm) (err error) {
 	if c.reduces() && !known(opNames, c.op) {
 		return fmt.Errorf("unknown operator %v", c.op)
 	}
@@ -60,21 +60,22 @@ func (c *call) check(comm *ibchan.Comm) error {
 	}
 	c.typ = c.src.Type()
 
-	s := sides{&c.src, &c.dst, "src", "dst", c.shape.Inputs, c.shape.Outputs}
+	s := sides{c.src, c.dst, "src", "dst", c.shape.Inputs, c.shape.Outputs}
 	if s.wholeShards < s.partShards {
-		s = sides{&c.dst, &c.src, "dst", "src", s.partShards, s.wholeShards}
+		s = sides{c.dst, c.src, "dst", "src", s.partShards, s.wholeShards}
 	} else if c.collective == plan.AllGather {
 		s.whole, s.part, s.wholeName, s.partName = s.part, s.whole, s.partName, s.wholeName
 	}
-	measure := c.measureEven
+	var start int
 	if c.uneven {
-		measure = c.measureUneven
+		start, err = c.measureUneven(&s, comm)
+	} else {
+		start, err = c.measureEven(&s)
 	}
-	start, err := measure(&s, comm)
-	if err != nil || !overlap(s.whole, s.part) {
+	if err != nil || !overlap(&s.whole, &s.part) {
 		return err
 	}
-	if offset := int64(address(s.part) - address(s.whole)); offset != int64(start) {
+	if offset := int64(address(&s.part) - address(&s.whole)); offset != int64(start) {
 		return fmt.Errorf("%s overlaps %s at byte %d; in place, rank %d's part starts at byte %d",
 			s.partName, s.wholeName, offset, comm.Rank(), start)
 	}
@@ -82,16 +83,17 @@ func (c *call) check(comm *ibchan.Comm) error {
 	return nil
 }
 
-// sides are a call's buffers, the one with more shards first.
+// sides are a call's buffers, the one with more shards first. Pointers to them would
+// move the call to the heap.
 type sides struct {
-	whole, part             *ibchan.Buffer
+	whole, part             ibchan.Buffer
 	wholeName, partName     string
 	wholeShards, partShards int
 }
 
 // measureEven finds the size of a shard, and returns where the smaller buffer
 // starts within the larger in place.
-func (c *call) measureEven(s *sides, _ *ibchan.Comm) (start int, err error) {
+func (c *call) measureEven(s *sides) (start int, err error) {
 	if s.wholeShards == 0 {
 		return 0, nil
 	}
@@ -109,7 +111,7 @@ func (c *call) measureEven(s *sides, _ *ibchan.Comm) (start int, err error) {
 }
 
 func (c *call) measureUneven(s *sides, comm *ibchan.Comm) (start int, err error) {
-	if err := checkCounts("counts", c.counts, comm.Size(), s.wholeName, s.whole); err != nil {
+	if err := checkCounts("counts", c.counts, comm.Size(), s.wholeName, &s.whole); err != nil {
 		return 0, err
 	}
 	width := c.typ.Size()
