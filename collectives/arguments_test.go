@@ -12,6 +12,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib/sim"
 	"github.com/ibchan/ibchan/internal/gputest"
@@ -37,7 +38,7 @@ func requireRefusals(t *testing.T, r ranktest.Rank, g *collectives.Group, a rank
 		return []error{g.ReduceScatter(ctx, part, whole, collectives.Sum), g.AllGather(ctx, whole, part)}
 	}
 
-	refuse("reduce_scatter: invalid argument: src has 73 elements, but must have the 18 of dst for each of 4 ranks; pad uneven parts",
+	refuse("reduce_scatter: invalid argument: src has 73 elements, but must have the 18 of dst for each of 4 ranks",
 		g.ReduceScatter(ctx, part, ints(40, 73), collectives.Sum))
 	refuse("all_gather: invalid argument: dst has 73 elements, but must have the 19 of src", g.AllGather(ctx, ints(40, 73), ints(200, 19)))
 	for _, pair := range [][2]ibchan.Buffer{{ints(40, 68), part}, {ints(40, 76), part}, {part, whole}, {whole, ints(200, 0)}, {ints(40, 0), part}} {
@@ -63,7 +64,7 @@ func requireRefusals(t *testing.T, r ranktest.Rank, g *collectives.Group, a rank
 	for _, op := range []collectives.Op{0, collectives.Avg + 1} {
 		refuse(fmt.Sprintf("unknown operator Op(%d)", op), g.ReduceScatter(ctx, part, whole, op))
 	}
-	refuse("unknown algorithm Algorithm(3)", bothCalls(g.Using(collectives.Ring+1), whole, part)...)
+	refuse("unknown algorithm Algorithm(10)", bothCalls(g.Using(collectives.NVLS+1), whole, part)...)
 	refuse("the group is deterministic", g.Using(collectives.Ring).Deterministic().ReduceScatter(ctx, part, whole, collectives.Sum))
 	// The last count's bytes wrap round to the right length.
 	for _, count := range []int{-1, math.MaxInt, 1<<62 + 18} {
@@ -82,9 +83,12 @@ func requireRefusals(t *testing.T, r ranktest.Rank, g *collectives.Group, a rank
 		refuse("it is host memory, but the communicator uses GPU memory", bothCalls(g, whole, ibchan.Host(host))...)
 		refuse("not aligned for int32", bothCalls(g, whole, a.Buffer(802, 72, ibchan.Int32))...)
 		refuse("past its allocation", bothCalls(g, ibchan.Device[int32](whole.Ptr(), 4<<36), ibchan.Device[int32](part.Ptr(), 1<<36))...)
-		refuse("host memory only", bothCalls(g.Using(collectives.Ring), whole, part)...)
+		refuse("the stream is not on this rank's GPU", g.On(gpu.Stream{}).Barrier(ctx), g.On(gpu.Stream{}).SendRecv(ctx, collectives.Send(0, part)))
 		refuse("the stream is not on this rank's GPU", bothCalls(g.On(gpu.Stream{}), whole, part)...)
 	}
+	refuseOtherCollectives(t, g, ints, refuse)
+	refuseUnevenCalls(t, r, g, ints, refuse)
+	refuseTransfers(t, r, g, ints, refuse)
 	require.NoError(t, r.Wait(ctx))
 	a.RequireSentinels(0, 1024)
 }
@@ -115,19 +119,11 @@ func TestBadArgumentsOnTheStandIn(t *testing.T) {
 		return
 	}
 	fabric := sim.New(sim.Config{})
-	comms, err := ibchan.Local(t.Context(), 4, ranktest.GPUSim.Config(ibchan.Config{Geometry: tiny.Geometry, NIC: fabric}))
-	require.NoError(t, err)
-	for _, comm := range comms {
-		ranktest.GPUSim.Check(t, comm)
-		t.Cleanup(func() { require.NoError(t, comm.Close()) })
-	}
-	before := fabric.Stats()
-	r := ranktest.Rank{Comm: comms[3]}
-	group, err := collectives.New(r.Comm)
-	require.NoError(t, err)
-	a, elsewhere := r.NewArena(t, 1024), ranktest.Rank{Comm: comms[2]}.NewArena(t, 1024)
+	ranks, groups := standInGroups(t, 4, ibchan.Config{Geometry: tiny.Geometry, NIC: fabric})
+	before, r, group := fabric.Stats(), ranks[3], groups[3]
+	a, elsewhere := r.NewArena(t, 1024), ranks[2].NewArena(t, 1024)
 	requireRefusals(t, r, group, a)
-	err = group.AllGather(t.Context(), a.Buffer(0, 16, ibchan.Uint8), elsewhere.Buffer(0, 4, ibchan.Uint8))
+	err := group.AllGather(t.Context(), a.Buffer(0, 16, ibchan.Uint8), elsewhere.Buffer(0, 4, ibchan.Uint8))
 	ranktest.RequireError(t, err, ibchan.ErrInvalid, "is memory of GPU 2, not 3")
 	require.Equal(t, before, fabric.Stats())
 	require.NoError(t, r.Err())
@@ -161,7 +157,13 @@ func TestZeroValuesAreRefused(t *testing.T) {
 	}
 	var g collectives.Group
 	var none ibchan.Buffer
-	for _, err := range []error{g.AllGather(t.Context(), none, none), g.On(gpu.Stream{}).Deterministic().ReduceScatter(t.Context(), none, none, collectives.Sum)} {
+	ctx := t.Context()
+	_, loadErr := g.Load(ctx, nil)
+	_, choiceErr := g.AlgorithmFor(plan.AllGather, none, none)
+	for _, err := range []error{
+		g.AllGather(ctx, none, none), g.On(gpu.Stream{}).Deterministic().ReduceScatter(ctx, none, none, collectives.Sum), loadErr, choiceErr,
+		g.Barrier(ctx), g.SendRecv(ctx), g.AllToAllV(ctx, none, none, nil, nil), g.Run(ctx, nil, none, none, 0), g.Run(ctx, new(collectives.Program), none, none, 0),
+	} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "did not come from New")
 	}
 }
@@ -175,13 +177,17 @@ func TestNamesParse(t *testing.T) {
 		require.Equal(t, want, got)
 		require.Equal(t, name, got.String())
 	}
-	for name, want := range map[string]collectives.Algorithm{"auto": collectives.Auto, "direct": collectives.Direct, "ring": collectives.Ring} {
+	for name, want := range map[string]collectives.Algorithm{
+		"auto": collectives.Auto, "direct": collectives.Direct, "ring": collectives.Ring, "pat": collectives.PAT,
+		"hierarchical": collectives.Hierarchical, "one_shot": collectives.OneShot, "two_shot": collectives.TwoShot,
+		"tree": collectives.Tree, "zero_copy": collectives.ZeroCopy, "nvls": collectives.NVLS,
+	} {
 		got, err := collectives.ParseAlgorithm(name)
 		require.NoError(t, err)
 		require.Equal(t, want, got)
 		require.Equal(t, name, got.String())
 	}
-	for _, name := range []string{"", "tree", "Sum"} {
+	for _, name := range []string{"", "butterfly", "Sum"} {
 		_, err := collectives.ParseOp(name)
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, fmt.Sprintf("unknown operator %q; there are sum, prod, min, max, avg", name))
 		_, err = collectives.ParseAlgorithm(name)

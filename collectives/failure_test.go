@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -26,7 +28,7 @@ type request struct {
 // startCallers connects a job, and returns a function that makes a call on a rank
 // and waits for it. All set-up is over before any call can fail the job.
 func startCallers(t *testing.T, job ranktest.Job, shardBytes int) ([]ranktest.Rank, func(context.Context, ranktest.Rank, request) error) {
-	ranks := ranktest.Start(t, job)
+	ranks := ranktest.Start(t, patient(t, job))
 	var groups []*collectives.Group
 	var arenas []ranktest.Arena
 	for _, r := range ranks {
@@ -68,10 +70,7 @@ func TestCallsThatDifferFailEveryRank(t *testing.T) {
 		{"direct among ring", request{count: 999, op: sum, algorithm: ring}, request{count: 999, op: sum}, "plan", `"ring"`, `"direct"`},
 		{"count in a ring", request{count: 999, algorithm: ring}, request{algorithm: ring}, "count", "999", "0"},
 	} {
-		paths := ranktest.HostPaths
-		if c.others.algorithm != ring && c.odd.algorithm != ring {
-			paths = append([]ranktest.Path{ranktest.GPUNVL, ranktest.GPUTCP}, paths...)
-		}
+		paths := append([]ranktest.Path{ranktest.GPUNVL, ranktest.GPUTCP}, ranktest.HostPaths...)
 		t.Run(c.name, func(t *testing.T) {
 			ranktest.Each(t, paths, func(t *testing.T, path ranktest.Path) {
 				// Of four ranks, one is no neighbour of rank 0.
@@ -93,6 +92,40 @@ func TestCallsThatDifferFailEveryRank(t *testing.T) {
 	}
 }
 
+func TestCountsAndRootsThatDifferFailEveryRank(t *testing.T) {
+	ints := func(b *ranktest.Bench, at, count int) ibchan.Buffer {
+		return b.Arena.Buffer(4*at, 4*count, ibchan.Int32)
+	}
+	// Rank 0's counts have the same sum and the same largest.
+	counts := [][]int{{200, 300, 100}, {200, 100, 300}, {200, 100, 300}}
+	for _, c := range []struct {
+		name, text string
+		call       func(b *ranktest.Bench, rank int) error
+	}{
+		{"reduce_scatter_v", "uneven counts is 0x", func(b *ranktest.Bench, rank int) error {
+			return b.Group.ReduceScatterV(t.Context(), ints(b, 600, counts[rank][rank]), ints(b, 0, 600), counts[rank], collectives.Sum)
+		}},
+		{"all_gather_v", "uneven counts is 0x", func(b *ranktest.Bench, rank int) error {
+			return b.Group.Using(collectives.Ring).AllGatherV(t.Context(), ints(b, 0, 600), ints(b, 600, counts[rank][rank]), counts[rank])
+		}},
+		// Rank 1 expects fewer than rank 0 sends. Rank 2 may learn of that only in its next call.
+		{"alltoallv", "count is 299 on rank 1 and 300 on rank 0", func(b *ranktest.Bench, rank int) error {
+			all, expected := []int{300, 300, 300}, []int{300 - rank%2, 300, 300}
+			return errors.Join(b.Group.AllToAllV(t.Context(), ints(b, 900, 900-rank%2), ints(b, 0, 900), expected, all), b.Group.Barrier(t.Context()))
+		}},
+		{"root", "root is ", func(b *ranktest.Bench, rank int) error {
+			return b.Group.Broadcast(t.Context(), ints(b, 0, 300), ints(b, 0, 300), min(rank, 1))
+		}},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			ranktest.Each(t, slices.Concat(nvl, mixed(ranktest.HostSim)), func(t *testing.T, path ranktest.Path) {
+				j := start(t, ranktest.Job{Path: path, Ranks: 3, Config: tiny}, 4*300)
+				requireErrors(t, j.calls(t, func(b *ranktest.Bench) error { return c.call(b, b.Comm.Rank()) }), ibchan.ErrMismatch, c.text)
+			})
+		})
+	}
+}
+
 // Ranks 0 and 1 are in a collective that rank 2 never joins.
 func TestWaitingCollectivesEnd(t *testing.T) {
 	for _, c := range []struct {
@@ -106,19 +139,22 @@ func TestWaitingCollectivesEnd(t *testing.T) {
 		{"cancel", func(_ []ranktest.Rank, cancel func()) error { cancel(); return nil }, ibchan.ErrAborted, "context canceled"},
 		{"peer closes", func(r []ranktest.Rank, _ func()) error { return r[2].Close() }, ibchan.ErrPeerLost, "rank 2 has closed"},
 	} {
-		t.Run(c.name, func(t *testing.T) {
-			ranktest.Each(t, []ranktest.Path{ranktest.HostNVL, ranktest.HostTCP, ranktest.GPUNVL}, func(t *testing.T, path ranktest.Path) {
-				ranks, call := startCallers(t, ranktest.Job{Path: path, Ranks: 3, Config: tiny}, 4000)
-				ctx, cancel := context.WithCancel(t.Context())
-				defer cancel()
-				q := request{count: 1000, op: collectives.Sum}
-				first, second := ranktest.Go(func() error { return call(ctx, ranks[0], q) }), ranktest.Go(func() error { return call(t.Context(), ranks[1], q) })
-				first.RequireBlocked(t)
-				require.NoError(t, c.end(ranks, cancel))
-				require.ErrorContains(t, first.Next(t), c.text)
-				ranktest.RequireError(t, second.Next(t), c.kind, c.text)
+		// On a GPU, one has a kernel of its own and the other has the executor's two groups.
+		for _, algorithm := range []collectives.Algorithm{collectives.Direct, collectives.Hierarchical} {
+			t.Run(fmt.Sprint(c.name, " in ", algorithm), func(t *testing.T) {
+				ranktest.Each(t, []ranktest.Path{ranktest.HostNVL, ranktest.HostTCP, ranktest.GPUNVL}, func(t *testing.T, path ranktest.Path) {
+					ranks, call := startCallers(t, ranktest.Job{Path: path, Ranks: 3, Config: tiny}, 4000)
+					ctx, cancel := context.WithCancel(t.Context())
+					defer cancel()
+					q := request{count: 1000, op: collectives.Sum, algorithm: algorithm}
+					first, second := ranktest.Go(func() error { return call(ctx, ranks[0], q) }), ranktest.Go(func() error { return call(t.Context(), ranks[1], q) })
+					first.RequireBlocked(t)
+					require.NoError(t, c.end(ranks, cancel))
+					require.ErrorContains(t, first.Next(t), c.text)
+					ranktest.RequireError(t, second.Next(t), c.kind, c.text)
+				})
 			})
-		})
+		}
 	}
 }
 

@@ -2,6 +2,7 @@ package collectives_test
 
 import (
 	"errors"
+	"path"
 	"slices"
 	"testing"
 	"time"
@@ -55,18 +56,28 @@ func patient(t *testing.T, spec ranktest.Job) ranktest.Job {
 	return spec
 }
 
+// refuseIfHung fails a GPU's subtest at once if one of the same name has hung.
+func refuseIfHung(t *testing.T, p ranktest.Path) {
+	t.Helper()
+	if p.Memory == ibchan.GPUMemory && slices.Contains(hangs, path.Base(t.Name())) {
+		t.Fatal("not run: it has hung before")
+	}
+}
+
 // A job is one whose ranks the test drives.
 type job struct {
 	ranks   []ranktest.Rank
 	benches []*ranktest.Bench
 }
 
-// start connects a job for shards of up to shardBytes, registered or not.
+// start connects a job for shards of up to shardBytes. A small job has a window too.
 func start(t *testing.T, spec ranktest.Job, shardBytes int) *job {
 	t.Helper()
 	j := &job{ranks: ranktest.Start(t, patient(t, spec))}
 	j.benches = ranktest.Benches(t, j.ranks, shardBytes)
-	require.NoError(t, errors.Join(j.all((*ranktest.Bench).Register)...))
+	if spec.Ranks <= 32 {
+		require.NoError(t, errors.Join(j.all((*ranktest.Bench).Register)...))
+	}
 	t.Cleanup(func() {
 		for _, r := range j.ranks {
 			spec.Path.CheckCounters(t, r.Comm)
@@ -122,10 +133,20 @@ func (j *job) judge(t *testing.T, errs []error) bool {
 		return true
 	}
 	if j.ranks[0].Device() != nil && errors.Is(errors.Join(errs...), ibchan.ErrTimeout) {
-		hangs = append(hangs, t.Name())
+		hangs = append(hangs, path.Base(t.Name()))
 	}
 	t.Errorf("%d of %d ranks failed:\n%v", len(errs), len(j.ranks), errors.Join(errs[:min(len(errs), 3)]...))
 	return false
+}
+
+// requireErrors checks that every rank has an error of the kind that says all of texts.
+func requireErrors(t *testing.T, errs []error, kind error, texts ...string) {
+	t.Helper()
+	for _, err := range errs {
+		for _, text := range texts {
+			ranktest.RequireError(t, err, kind, text)
+		}
+	}
 }
 
 func (j *job) failed() bool {

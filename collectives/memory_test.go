@@ -3,6 +3,7 @@
 package collectives_test
 
 import (
+	"context"
 	"errors"
 	"runtime"
 	"runtime/debug"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/internal/ranktest"
 )
 
@@ -24,39 +26,87 @@ func allocated(f func()) (objects, bytes uint64) {
 	return after.Mallocs - before.Mallocs, after.TotalAlloc - before.TotalAlloc
 }
 
+// steadyCall returns a function that makes a rank's call on shards of so many elements.
+func steadyCall(ctx context.Context, b *ranktest.Bench, m method) func(count int) error {
+	g, rank, counts := b.Group.Using(m.algorithm), b.Comm.Rank(), make([]int, 3)
+	return func(count int) error {
+		at := func(first, count int) ibchan.Buffer {
+			if m.registered() {
+				return ibchan.Registered(b.Window, 2*first, 2*count, ibchan.BFloat16)
+			}
+			return b.Arena.Buffer(2*first, 2*count, ibchan.BFloat16)
+		}
+		whole, other, part := at(0, 3*count), at(3*count, 3*count), at(3*count, count)
+		counts[0], counts[1], counts[2] = count, count, count
+		switch {
+		case m.collective == sendRecv:
+			return g.SendRecv(ctx, collectives.Send((rank+1)%3, whole), collectives.Recv((rank+2)%3, other))
+		case m.collective == plan.AllToAll && m.uneven:
+			return g.AllToAllV(ctx, other, whole, counts, counts)
+		case m.collective == plan.ReduceScatter && m.uneven:
+			return g.ReduceScatterV(ctx, part, whole, counts, collectives.Avg)
+		case m.uneven:
+			return g.AllGatherV(ctx, whole, part, counts)
+		}
+		switch root := count % 3; m.collective {
+		case plan.ReduceScatter:
+			return g.ReduceScatter(ctx, part, whole, collectives.Avg)
+		case plan.AllGather:
+			return g.AllGather(ctx, whole, part)
+		case plan.AllReduce:
+			return g.AllReduce(ctx, other, whole, collectives.Avg)
+		case plan.Broadcast:
+			return g.Broadcast(ctx, other, whole, root)
+		case plan.ReduceToRoot:
+			return g.Reduce(ctx, other, whole, collectives.Avg, root)
+		case plan.Gather:
+			return g.Gather(ctx, whole, part, root)
+		case plan.Scatter:
+			return g.Scatter(ctx, part, whole, root)
+		case plan.AllToAll:
+			return g.AllToAll(ctx, other, whole)
+		}
+		return g.Barrier(ctx)
+	}
+}
+
+const sendRecv plan.Collective = "sendrecv"
+
 func TestSteadyStateAllocatesNothing(t *testing.T) {
+	const calls = 12
 	ranktest.Each(t, ranktest.HostPaths, func(t *testing.T, path ranktest.Path) {
-		ranks, call := startCallers(t, ranktest.Job{Path: path, Ranks: 3, Config: tiny}, 4*300)
+		j := start(t, ranktest.Job{Path: path, Ranks: 3, Config: tiny}, 2*300)
 		// The goroutines outlast the measurements, since starting one allocates.
-		requests, results := make([]chan request, len(ranks)), make(chan error)
-		for i, r := range ranks {
-			requests[i] = make(chan request)
+		requests, results := make([]chan func(int) error, 3), make(chan error)
+		for i := range requests {
+			requests[i] = make(chan func(int) error)
 			defer close(requests[i])
 			go func() {
-				for q := range requests[i] {
+				for call := range requests[i] {
 					var err error
-					for round := 0; round < 100 && err == nil; round++ {
-						q.count = round % 4 * 100
-						err = call(t.Context(), r, q)
+					for round := 0; round < calls && err == nil; round++ {
+						err = call(round % 4 * 100)
 					}
 					results <- err
 				}
 			}()
 		}
-		for _, algorithm := range ranks[0].Algorithms() {
-			for _, op := range []collectives.Op{collectives.Avg, 0} {
-				// The runtime allocates now and then for itself, as when it starts a thread.
-				var counts []uint64
-				for len(counts) == 0 || counts[len(counts)-1] > 0 {
-					require.Less(t, len(counts), 20, "%v, operator %v: allocations in each run of 100 calls: %v", algorithm, op, counts)
-					objects, _ := allocated(func() {
-						for _, to := range requests {
-							to <- request{typ: ibchan.BFloat16, op: op, algorithm: algorithm}
-						}
-						require.NoError(t, errors.Join(<-results, <-results, <-results))
-					})
-					counts = append(counts, objects)
-				}
+		for _, m := range append(methods(), method{collective: sendRecv}, method{collective: plan.AllToAll, uneven: true}) {
+			var byRank []func(int) error
+			for _, b := range j.benches {
+				byRank = append(byRank, steadyCall(t.Context(), b, m))
+			}
+			// The runtime allocates now and then for itself, as when it starts a thread.
+			var counts []uint64
+			for len(counts) == 0 || counts[len(counts)-1] > 0 {
+				require.Less(t, len(counts), 20, "%v: allocations in each run of %d calls: %v", m, calls, counts)
+				objects, _ := allocated(func() {
+					for rank, to := range requests {
+						to <- byRank[rank]
+					}
+					require.NoError(t, errors.Join(<-results, <-results, <-results))
+				})
+				counts = append(counts, objects)
 			}
 		}
 	})

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"hash/crc32"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/ibchan/ibchan"
@@ -65,7 +64,7 @@ func (d *dealer) deal(m method, count func(width int) int) ranktest.Trial {
 	}
 	trial := ranktest.Trial{
 		Collective: m.collective, Algorithm: m.algorithm, Type: types[(n+n/10)%len(types)],
-		InPlace: n&1 != 0, Unaligned: n&2 != 0, Registered: m.registered() || n%3 == 0,
+		InPlace: n&1 != 0, Unaligned: n&2 != 0, Registered: m.registered() || n%3 == 0 && d.ranks <= 32,
 	}
 	trial.Count = count(trial.Type.Size())
 	switch m.collective {
@@ -105,9 +104,7 @@ func sweep(t *testing.T, spec ranktest.Job, shardBytes int, all []method, trials
 			continue
 		}
 		t.Run(m.String(), func(t *testing.T) {
-			if spec.Path.Memory == ibchan.GPUMemory && slices.ContainsFunc(hangs, func(name string) bool { return strings.HasSuffix(name, "/"+m.String()) }) {
-				t.Fatal("not run: it has hung before")
-			}
+			refuseIfHung(t, spec.Path)
 			// A subtest is dealt the same trials whichever others run.
 			d := dealer{ranks: spec.Ranks, dealt: int(crc32.ChecksumIEEE([]byte(t.Name())) >> 8)}
 			for _, trial := range trials(m, &d) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -64,7 +65,8 @@ func BenchmarkTuning(b *testing.B) {
 const tuningBytes = 256 << 20
 
 func connectForTuning(b *testing.B, size, slotBytes int) (ranks []tuningRank) {
-	comms, err := ibchan.Local(b.Context(), size, ranktest.GPUNVL.Config(ibchan.Config{Geometry: ibchan.Geometry{ChannelBytes: 4 * slotBytes}}))
+	cfg := ibchan.Config{Geometry: ibchan.Geometry{ChannelBytes: 4 * slotBytes}, Timeout: 5 * time.Second}
+	comms, err := ibchan.Local(b.Context(), size, ranktest.GPUNVL.Config(cfg))
 	require.NoError(b, err)
 	input := oracle.Random(oracle.Float32, 1<<20, 1)
 	for _, comm := range comms {
@@ -98,18 +100,26 @@ func measure(b *testing.B, ranks []tuningRank, kernel string, tuning collectives
 		groups = append(groups, group)
 	}
 	b.ResetTimer()
+	repeat(b, ranks, func(rank int, whole, part ibchan.Buffer) error {
+		if tuning.Staging == "" {
+			return groups[rank].AllGather(b.Context(), whole, part)
+		}
+		return groups[rank].ReduceScatter(b.Context(), part, whole, collectives.Sum)
+	}, bytes, b.N)
+}
+
+// A tuningCall enqueues one rank's call.
+type tuningCall func(rank int, whole, part ibchan.Buffer) error
+
+// repeat makes n calls on all ranks, and waits for them.
+func repeat(b *testing.B, ranks []tuningRank, call tuningCall, bytes, n int) {
 	var all errgroup.Group
-	for i, r := range ranks {
+	for rank, r := range ranks {
 		all.Go(func() (err error) {
-			for call := 0; call < b.N && err == nil; call++ {
+			for i := 0; i < n && err == nil; i++ {
 				// Moving through the buffers keeps them out of the cache.
-				offset := call % (tuningBytes / bytes) * bytes
-				whole, part := r.arena.Buffer(offset, bytes, ibchan.Float32), r.arena.Buffer(tuningBytes+offset, bytes/len(ranks), ibchan.Float32)
-				if tuning.Staging == "" {
-					err = groups[i].AllGather(b.Context(), whole, part)
-				} else {
-					err = groups[i].ReduceScatter(b.Context(), part, whole, collectives.Sum)
-				}
+				offset := i % (tuningBytes / bytes) * bytes
+				err = call(rank, r.arena.Buffer(offset, bytes, ibchan.Float32), r.arena.Buffer(tuningBytes+offset, bytes/len(ranks), ibchan.Float32))
 			}
 			if err != nil {
 				r.Abort(err)

@@ -9,12 +9,14 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/gpu"
@@ -30,6 +32,9 @@ type Job struct {
 	// Processes makes each rank a process rather than a goroutine. A test can run
 	// one such job, and must have done nothing before it that cannot be repeated.
 	Processes bool
+	// Crowd, if set, is how many ranks each of those processes holds. A GPU has
+	// queues for only 32 ranks of one.
+	Crowd int
 }
 
 // A Rank is one rank of a running job.
@@ -66,18 +71,41 @@ func Run(t *testing.T, job Job, body func(t *testing.T, r Rank)) {
 	case !job.Processes:
 		comms, err := ibchan.Local(t.Context(), job.Ranks, cfg)
 		require.NoError(t, err)
-		var ranks sync.WaitGroup
-		for _, comm := range comms {
-			ranks.Go(func() { runRank(t, job, comm, body) })
-		}
-		ranks.Wait()
+		runRanks(t, job, comms, body)
 	case os.Getenv(childVariable) == t.Name():
-		comm, err := ibchan.Connect(t.Context(), cfg)
-		require.NoError(t, err)
-		runRank(t, job, comm, body)
+		runRanks(t, job, job.connect(t, cfg), body)
 	default:
-		runProcesses(t, job.Ranks)
+		runProcesses(t, job)
 	}
+}
+
+// connect returns the ranks that this process holds.
+func (job Job) connect(t *testing.T, cfg ibchan.Config) []*ibchan.Comm {
+	t.Helper()
+	process, err := strconv.Atoi(os.Getenv("IBCHAN_RANK"))
+	require.NoError(t, err)
+	comms := make([]*ibchan.Comm, max(job.Crowd, 1))
+	var connects errgroup.Group
+	for i := range comms {
+		cfg := cfg
+		if job.Crowd != 0 {
+			cfg.Rank, cfg.Size = process*job.Crowd+i, job.Ranks
+		}
+		connects.Go(func() (err error) {
+			comms[i], err = ibchan.Connect(t.Context(), cfg)
+			return err
+		})
+	}
+	require.NoError(t, connects.Wait())
+	return comms
+}
+
+func runRanks(t *testing.T, job Job, comms []*ibchan.Comm, body func(*testing.T, Rank)) {
+	var ranks sync.WaitGroup
+	for _, comm := range comms {
+		ranks.Go(func() { runRank(t, job, comm, body) })
+	}
+	ranks.Wait()
 }
 
 func (job Job) config(t testing.TB) ibchan.Config {
@@ -123,20 +151,24 @@ func (r Rank) Barrier(t testing.TB) {
 	require.NoError(t, err)
 }
 
-func runProcesses(t *testing.T, ranks int) {
+func runProcesses(t *testing.T, job Job) {
 	t.Helper()
 	self, err := os.Executable()
 	require.NoError(t, err)
 	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
+	env := []string{childVariable + "=" + t.Name(), quickExit}
+	if job.Crowd == 0 {
+		env = append(env, fewConnections)
+	}
 	var output lockedBuffer
 	err = launch.Run(t.Context(), launch.Job{
-		Ranks: ranks, Path: self, Args: []string{"-test.v", "-test.run=" + pattern},
-		Env:    func(int) []string { return []string{childVariable + "=" + t.Name(), quickExit, fewConnections} },
+		Ranks: job.Ranks / max(job.Crowd, 1), Path: self, Args: []string{"-test.v", "-test.run=" + pattern},
+		Env:    func(int) []string { return env },
 		Stdout: &output, Stderr: &output,
 	})
 	text := output.text.String()
 	require.NoError(t, err, "%s", text)
-	for rank := range ranks {
+	for rank := range job.Ranks {
 		require.Contains(t, text, fmt.Sprintf("--- PASS: %s/rank%d ", t.Name(), rank))
 	}
 }

@@ -9,6 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/ib/verbs"
 	"github.com/ibchan/ibchan/internal/oracle"
@@ -85,6 +87,34 @@ func checkCollectives(t *testing.T, r ranktest.Rank) {
 			bench.Run(trial)
 		}
 	}
+}
+
+// Ranks 0 and 1 pose as one host, so a rank has mapped peers and others in one call.
+func TestRDMAAllReduceAndZeroCopy(t *testing.T) {
+	requireGuest(t)
+	const shardBytes = 160 << 10
+	job := verbsJob(3, 1, 1, brisk())
+	job.Path, job.Processes = job.Path.Mixed(), true
+	ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) {
+		bench := r.NewBench(t, shardBytes)
+		require.NoError(t, bench.Register())
+		since := meter(t)
+		for _, trial := range []ranktest.Trial{
+			{Collective: plan.AllReduce, Op: oracle.Avg, Algorithm: collectives.TwoShot},
+			{Collective: plan.AllReduce, Op: oracle.Sum, Algorithm: collectives.Ring},
+			{Op: oracle.Sum, Algorithm: collectives.ZeroCopy, Registered: true},
+			{Algorithm: collectives.ZeroCopy, Registered: true},
+		} {
+			trial.Type, trial.Count = oracle.Float64, shardBytes/8
+			bench.Run(trial)
+			trial.Type, trial.Count, trial.InPlace, trial.Unaligned = oracle.BFloat16, 1001, true, true
+			bench.Run(trial)
+		}
+		// Ranks 1 and 2 are on different ports, and have sent each other shards.
+		if r.Barrier(t); r.Rank() > 0 {
+			requireCrossed(t, since(), r.Rank()%2, shardBytes)
+		}
+	})
 }
 
 // checkMessages sends between ranks 0 and 1, one way at a time, so that the

@@ -1,0 +1,194 @@
+package collectives_test
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/ranktest"
+)
+
+// A message is sent in one of its sender's calls, and received in one of its receiver's.
+type message struct{ from, to, bytes, sendCall, recvCall int }
+
+// deliver makes a rank's calls, and checks all memory around their buffers.
+func deliver(t *testing.T, b *ranktest.Bench, messages []message) error {
+	var before, after []byte
+	var calls [4][]collectives.Transfer
+	// The gaps leave buffers at all alignments.
+	place := func(was, is []byte) ibchan.Buffer {
+		gap := ranktest.Sentinels(16 + len(before)%7)
+		before, after = append(append(before, gap...), was...), append(append(after, gap...), is...)
+		return b.Arena.Buffer(len(before)-len(was), len(was), ibchan.Uint8)
+	}
+	for i, m := range messages {
+		data := ranktest.PatternOf(i).Bytes(m.bytes)
+		if m.from == b.Comm.Rank() {
+			calls[m.sendCall] = append(calls[m.sendCall], collectives.Send(m.to, place(data, data)))
+		}
+		if m.to == b.Comm.Rank() {
+			calls[m.recvCall] = append(calls[m.recvCall], collectives.Recv(m.from, place(ranktest.Sentinels(m.bytes), data)))
+		}
+	}
+	place(nil, nil)
+	b.Arena.Write(0, before)
+	for _, transfers := range calls {
+		if err := b.Group.SendRecv(t.Context(), transfers...); err != nil {
+			return err
+		}
+	}
+	return verify(t, b, after)
+}
+
+// verify waits for a rank's calls, and compares the start of its arena.
+func verify(t *testing.T, b *ranktest.Bench, want []byte) error {
+	if err := b.Wait(t.Context()); err != nil {
+		return err
+	}
+	if err := ranktest.CompareBytes(want, b.Arena.Read(0, len(want))); err != nil {
+		return fmt.Errorf("rank %d: %w", b.Comm.Rank(), err)
+	}
+	return nil
+}
+
+// allPairs has so many messages from each rank to each, itself included.
+func allPairs(ranks, each int, bytes func(i int) int) (messages []message) {
+	for i := range ranks * ranks * each {
+		messages = append(messages, message{from: i % ranks, to: i / ranks % ranks, bytes: bytes(i)})
+	}
+	return messages
+}
+
+func TestSendRecv(t *testing.T) {
+	// Six ranks have more peers than a GPU's block has groups for.
+	const ranks, long = 6, 20_000
+	var ring []message
+	for rank := range ranks {
+		ring = append(ring, message{from: rank, to: (rank + 1) % ranks, bytes: long + rank})
+	}
+	cases := []struct {
+		name     string
+		messages []message
+	}{
+		{"ring", ring},
+		{"all-pairs", allPairs(ranks, 1, func(i int) int { return 3000 + 7*i })},
+		{"one-pair", []message{{from: 4, to: 1, bytes: long}}},
+		{"several-to-one-peer", []message{{0, 1, 5000, 0, 0}, {0, 1, 0, 0, 0}, {1, 0, 64, 0, 0}, {0, 1, 1, 0, 0}, {0, 1, 577, 0, 0}, {1, 0, 4097, 0, 0}}},
+		{"grouped-differently", []message{{0, 3, 5000, 0, 0}, {0, 3, 10, 0, 1}, {0, 3, 3000, 1, 1}, {0, 3, 700, 2, 1}, {3, 0, 2000, 2, 2}, {3, 0, 1, 2, 3}}},
+		{"to-itself", []message{{2, 2, long, 0, 0}, {2, 2, 0, 0, 0}, {2, 2, 3, 0, 0}, {2, 3, 100, 0, 0}}},
+		{"144-transfers", allPairs(ranks, 12, func(i int) int { return i * 37 % 700 })},
+	}
+	paths := slices.Concat(ranktest.HostPaths, []ranktest.Path{ranktest.GPUNVL, ranktest.GPUTCP}, mixed(ranktest.HostSim, ranktest.GPUGDATCP))
+	ranktest.Each(t, paths, func(t *testing.T, path ranktest.Path) {
+		working := restarts(t, ranktest.Job{Path: path, Ranks: ranks, Config: tiny}, long)
+		for _, c := range cases {
+			j := working()
+			t.Run(c.name, func(t *testing.T) {
+				refuseIfHung(t, path)
+				j.must(t, func(b *ranktest.Bench) error { return deliver(t, b, c.messages) })
+				j.run(t, ranktest.Trial{Collective: plan.AllToAll, Count: 200}) // The channels are still in step.
+			})
+		}
+	})
+}
+
+func TestSendRecvWithLargeTiles(t *testing.T) {
+	const ranks, most = 3, 5 << 20
+	ranktest.Each(t, slices.Concat(nvl, mixed(ranktest.GPUTCP)), func(t *testing.T, path ranktest.Path) {
+		j := start(t, ranktest.Job{Path: path, Ranks: ranks}, most)
+		messages := allPairs(ranks, 1, func(i int) int { return []int{most - 99, 4097, 100_000, 40_001}[i%4] })
+		j.must(t, func(b *ranktest.Bench) error { return deliver(t, b, messages) })
+	})
+}
+
+func TestAllToAllV(t *testing.T) {
+	counts := []func(from, to int) int{
+		func(int, int) int { return 0 },
+		func(from, to int) int { return (3*from + 5*to) % 4 },
+		func(from, to int) int { return 301 + 17*from + to },
+		func(from, to int) int { return []int{1500, 0, 0, 1}[(from*from+2*to)%4] },
+	}
+	for _, s := range shapes {
+		paths := []ranktest.Path{ranktest.HostNVL, ranktest.HostSim}
+		if s.cfg.HostOf = s.hostOf; s.hostOf != nil {
+			paths = mixed(ranktest.HostTCP, ranktest.HostGDASim)
+		} else if s.ranks == 3 {
+			paths = ranktest.HostPaths
+		}
+		for _, path := range slices.Concat(paths, s.gpu) {
+			t.Run(fmt.Sprint(path.Name, "-", s.ranks), func(t *testing.T) {
+				j := start(t, ranktest.Job{Path: path, Ranks: s.ranks, Config: s.cfg}, 4*1500)
+				for _, count := range counts {
+					j.must(t, func(b *ranktest.Bench) error { return tryAllToAllV(t, b, count) })
+				}
+			})
+		}
+	}
+}
+
+func tryAllToAllV(t *testing.T, b *ranktest.Bench, count func(from, to int) int) error {
+	part := func(from, to int) []byte { return ranktest.PatternOf(from*b.Size() + to).Bytes(4 * count(from, to)) }
+	var src, dst []byte
+	var sendCounts, recvCounts []int
+	for peer, rank := 0, b.Comm.Rank(); peer < b.Size(); peer++ {
+		src, sendCounts = append(src, part(rank, peer)...), append(sendCounts, count(rank, peer))
+		dst, recvCounts = append(dst, part(peer, rank)...), append(recvCounts, count(peer, rank))
+	}
+	guard := ranktest.Sentinels(64)
+	b.Arena.Write(0, slices.Concat(src, guard, ranktest.Sentinels(len(dst)), guard))
+	err := b.Group.AllToAllV(t.Context(), b.Arena.Buffer(len(src)+len(guard), len(dst), ibchan.Float32), b.Arena.Buffer(0, len(src), ibchan.Float32), recvCounts, sendCounts)
+	if err == nil {
+		err = verify(t, b, slices.Concat(src, guard, dst, guard))
+	}
+	if err != nil {
+		return fmt.Errorf("sending %d and receiving %d: %w", sendCounts, recvCounts, err)
+	}
+	return nil
+}
+
+func TestMessagesThatDifferFailEveryRank(t *testing.T) {
+	for _, c := range []struct {
+		name  string
+		bytes int
+		typ   ibchan.DataType
+		text  string
+	}{
+		{"shorter", 1996, ibchan.Int32, "count is 499 on rank 1 and 500 on rank 0"},
+		{"longer", 4000, ibchan.Int32, "count is 1000 on rank 1 and 500 on rank 0"},
+		{"empty", 0, ibchan.Int32, "count is 0 on rank 1 and 500 on rank 0"},
+		{"type", 2000, ibchan.Float32, `type is "float32" on rank 1 and "int32" on rank 0`},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			ranktest.Each(t, slices.Concat(nvl, []ranktest.Path{ranktest.HostSim}), func(t *testing.T, path ranktest.Path) {
+				j := start(t, ranktest.Job{Path: path, Ranks: 2, Config: tiny}, 2000)
+				j.benches[0].Arena.WritePattern(0, 2000, ranktest.PatternOf(0), 0)
+				j.benches[1].Arena.WriteSentinels(0, 5000)
+				requireErrors(t, j.calls(t, func(b *ranktest.Bench) error {
+					if b.Comm.Rank() == 0 {
+						return b.Group.SendRecv(t.Context(), collectives.Send(1, b.Arena.Buffer(0, 2000, ibchan.Int32)))
+					}
+					return b.Group.SendRecv(t.Context(), collectives.Recv(0, b.Arena.Buffer(0, c.bytes, c.typ)))
+				}), ibchan.ErrMismatch, c.text)
+				j.benches[1].Arena.RequireSentinels(c.bytes, 5000-c.bytes)
+			})
+		})
+	}
+}
+
+// The collective would otherwise take the message for its own data.
+func TestCollectiveBeforeAReceiveFails(t *testing.T) {
+	ranktest.Each(t, slices.Concat(nvl, []ranktest.Path{ranktest.HostSim}), func(t *testing.T, path ranktest.Path) {
+		j := start(t, ranktest.Job{Path: path, Ranks: 2, Config: tiny}, 100)
+		sender := j.benches[0]
+		err := errors.Join(sender.Group.SendRecv(t.Context(), collectives.Send(1, sender.Arena.Buffer(0, 8, ibchan.Uint8))), sender.Wait(t.Context()))
+		j.judge(t, []error{err})
+		errs := j.calls(t, func(b *ranktest.Bench) error {
+			return b.Group.AllGather(t.Context(), b.Arena.Buffer(0, 16, ibchan.Uint8), b.Arena.Buffer(16, 8, ibchan.Uint8))
+		})
+		requireErrors(t, []error{errs[1], j.ranks[0].Failure(t)}, ibchan.ErrMismatch, "rank 1 has not received 1 messages that rank 0 sent")
+	})
+}
