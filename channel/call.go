@@ -3,19 +3,24 @@ package channel
 import (
 	"context"
 	"errors"
+	"slices"
+	"sync/atomic"
 
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
+	"github.com/ibchan/ibchan/internal/wiring"
 	"github.com/ibchan/ibchan/proxy"
 )
 
 // A Call describes a collective call by all that ranks must agree on. Fields
 // that mean nothing to a collective stay zero.
 type Call struct {
-	// Only the first 16 bytes of Collective are compared, 8 of Plan and of Type,
+	// Only the first 14 bytes of Collective are compared, 8 of Plan and of Type,
 	// and 4 of Op.
 	Collective, Plan, Type, Op string
 	Count, Root, Channels      int
+	// Layout is a digest of anything else, such as uneven counts.
+	Layout uint32
 }
 
 // A Fingerprint is a [Call] with the layout of ibchan::Fingerprint.
@@ -23,7 +28,7 @@ type Fingerprint struct{ f layout.Fingerprint }
 
 // Fingerprint returns the call as a kernel's argument, for ibchan::agree.
 func (c *Call) Fingerprint() Fingerprint {
-	f := layout.Fingerprint{Count: uint64(c.Count), Root: int32(c.Root), Channels: uint16(c.Channels)}
+	f := layout.Fingerprint{Count: uint64(c.Count) % (1 << layout.CountBits), Root: int32(c.Root), Channels: uint16(c.Channels), Layout: c.Layout}
 	copy(f.Collective[:], c.Collective)
 	copy(f.Plan[:], c.Plan)
 	copy(f.Type[:], c.Type)
@@ -31,66 +36,72 @@ func (c *Call) Fingerprint() Fingerprint {
 	return Fingerprint{f}
 }
 
-// An Audience is whom a rank compares a call with. It must include every rank
-// that the call receives from.
-type Audience uint8
-
-const (
-	// Neighbours are the next rank and the previous.
-	Neighbours Audience = iota
-	// Everyone is all other ranks.
-	Everyone
-)
-
 // An Agreement is the check, for one collective call, that peers are making the
 // same call. Its messages travel beside the call's first data.
 type Agreement struct {
-	set     *Set
-	owner   owner
-	peers   [Everyone + 1][]*mail
+	set   *Set
+	owner owner
+	// first are the ranks of every call, and mails has theirs and then this call's others.
+	first   []int
+	mails   []*mail
 	mine    layout.Fingerprint
 	pending []*mail
 }
 
-// mailTo links an audience on first use.
-func (a *Agreement) mailTo(ctx context.Context, audience Audience) ([]*mail, error) {
+// mailTo returns the mail of all that a call is compared with, and links them on
+// first use.
+func (a *Agreement) mailTo(ctx context.Context, peers []int) ([]*mail, error) {
 	w := a.set.wiring
-	size := len(w.Links)
-	if a.peers[audience] != nil || size == 1 {
-		return a.peers[audience], nil
+	if a.first == nil {
+		a.first = wiring.FirstPeers(w.Rank, len(w.Links))
 	}
-	var ranks []int
-	for distance := 1; distance < size; distance++ {
-		if audience == Everyone || distance == 1 || distance == size-1 {
-			ranks = append(ranks, (w.Rank+distance)%size)
-		}
-	}
-	if err := w.Prepare(ctx, ranks...); err != nil {
-		return nil, err
-	}
-	var mails []*mail
-	for _, rank := range ranks {
-		e, err := a.set.endsTo(rank)
-		if err != nil {
+	a.mails = a.mails[:min(len(a.mails), len(a.first))]
+	for _, peer := range a.first[len(a.mails):] {
+		if err := a.add(peer); err != nil {
 			return nil, err
 		}
-		mails = append(mails, &e.mail)
 	}
-	a.peers[audience] = mails
-	return mails, nil
+	if len(w.Links) <= layout.SmallJob {
+		return a.mails, nil
+	}
+	for i, peer := range peers {
+		if i > 0 && peer <= peers[i-1] {
+			return nil, fault.Invalid(opCall, w.Rank, "the peers must be in rising order, and %d follows %d", peer, peers[i-1])
+		}
+	}
+	if err := w.Prepare(ctx, peers...); err != nil {
+		return nil, err
+	}
+	for _, peer := range peers {
+		if peer == w.Rank || slices.Contains(a.first, peer) {
+			continue
+		}
+		if err := a.add(peer); err != nil {
+			return nil, err
+		}
+	}
+	return a.mails, nil
 }
 
-// Begin numbers a collective call and tells the audience of it. Unless it fails,
+func (a *Agreement) add(peer int) error {
+	e, err := a.set.endsTo(peer)
+	if err == nil {
+		a.mails = append(a.mails, &e.mail)
+	}
+	return err
+}
+
+// Begin numbers a collective call and tells other ranks of it. Unless it fails,
 // the caller must call End; until then, other calls of Begin are refused.
-func (s *Set) Begin(ctx context.Context, call *Call, audience Audience) (*Agreement, error) {
+func (s *Set) Begin(ctx context.Context, call *Call, peers []int) (*Agreement, error) {
 	a, w := &s.agreement, s.wiring
 	switch {
 	case w == nil:
 		return nil, fault.Invalid(opCall, fault.None, "the channels did not come from a communicator")
 	case ctx == nil:
 		return nil, fault.NilContext(opCall, w.Rank)
-	case call == nil || audience > Everyone:
-		return nil, fault.Invalid(opCall, w.Rank, "there is no call, or no such audience")
+	case call == nil:
+		return nil, fault.Invalid(opCall, w.Rank, "there is no call")
 	case ctx.Err() != nil:
 		return nil, w.Word.Fail(fault.At(opCall, w.Rank, context.Cause(ctx)))
 	}
@@ -103,7 +114,7 @@ func (s *Set) Begin(ctx context.Context, call *Call, audience Audience) (*Agreem
 		}
 		return nil, fault.Invalid(opCall, w.Rank, "another collective is running on this communicator")
 	}
-	mails, err := a.mailTo(ctx, audience)
+	mails, err := a.mailTo(ctx, peers)
 	if err != nil {
 		a.owner.leave()
 		return nil, err
@@ -121,10 +132,10 @@ func (s *Set) Begin(ctx context.Context, call *Call, audience Audience) (*Agreem
 	return a, nil
 }
 
-// Verify waits for the audience to begin, and fails the communicator if any
-// rank's call differs. A collective may first send one slot on each channel. It
-// must verify before it receives or sends more, either of which could wait for
-// ever on a rank that disagrees. Calls after the first cost nothing.
+// Verify waits for the other ranks to begin, and fails the communicator if any
+// rank's call differs. A collective may first fill slots that are free. It must
+// verify before it receives, puts or waits, which could go wrong with a rank that
+// disagrees. Calls after the first cost nothing.
 func (a *Agreement) Verify(ctx context.Context) error {
 	for ; len(a.pending) > 0; a.pending = a.pending[1:] {
 		if err := a.pending[0].verify(ctx, &a.mine); err != nil {
@@ -146,7 +157,12 @@ const opCall = "collective"
 // mail carries fingerprints to and from one peer. Its two boxes need no credits:
 // a rank refills one only after the peer's next fingerprint, which the peer sends
 // only after reading that box.
-type mail struct{ endpoint }
+type mail struct {
+	endpoint
+	// These count the labels on channel 0, and expected is received as the call began.
+	sent, received atomic.Uint64
+	expected       uint64
+}
 
 func (m *mail) boxOffset() uint64 { return m.state.Slot % layout.Mailboxes * layout.MailboxBytes }
 
@@ -154,8 +170,11 @@ func (m *mail) announce(ctx context.Context, mine *layout.Fingerprint) error {
 	if err := m.awaitQueue(ctx, opCall, layout.Mailboxes); err != nil {
 		return err
 	}
+	m.expected = m.received.Load()
 	box, remote := m.state.Ring+m.boxOffset(), m.state.PeerRing+m.boxOffset()
-	layout.At[layout.Mailbox](box).Fingerprint = *mine
+	posted := &layout.At[layout.Mailbox](box).Fingerprint
+	*posted = *mine
+	posted.Count = mine.Count | m.sent.Load()<<layout.CountBits
 	if m.mapped() {
 		layout.Counter(box + layout.FingerprintBytes).Store(m.state.Slot + layout.Mailboxes) // The fingerprint before its stamp.
 		return nil
@@ -179,8 +198,10 @@ func (m *mail) verify(ctx context.Context, mine *layout.Fingerprint) error {
 		return err
 	}
 	m.state.Slot++
-	if theirs := &layout.At[layout.Mailbox](box).Fingerprint; *theirs != *mine {
-		return m.fail(opCall, fault.Mismatch(m.set.wiring.Rank, m.peer, mine, theirs))
+	want := *mine
+	want.Count |= m.expected << layout.CountBits
+	if theirs := &layout.At[layout.Mailbox](box).Fingerprint; *theirs != want {
+		return m.fail(opCall, fault.Mismatch(m.set.wiring.Rank, m.peer, new(want), theirs))
 	}
 	return nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/ibgda"
@@ -95,6 +96,13 @@ func (e *endpoint) slotOffset() uint64 {
 func (e *endpoint) slot(n int) []byte { return layout.Bytes(e.state.Ring+e.slotOffset(), n) }
 func (e *endpoint) slotLane() uint32  { return uint32(e.state.Slot % uint64(e.state.Lanes)) }
 
+// dataReady is the counter of the next slot. Each lane has its own, or a fast one
+// would vouch for a slow one.
+func (e *endpoint) dataReady() uint64 { return e.state.Counter + uint64(e.slotLane())*layout.Line }
+
+// helps reports whether a proxy works for this end, so that a waiter can help it.
+func (e *endpoint) helps() bool { return e.queue != nil || e.assisted }
+
 // nic is the NIC that carries a lane.
 func (e *endpoint) nic(lane uint32) int { return int(lane % e.state.NICs) }
 
@@ -145,7 +153,7 @@ func (e *endpoint) await(ctx context.Context, op string, addr, want uint64, awai
 			if layout.Reached(counter.Load(), want) {
 				return nil
 			}
-			if e.queue != nil || e.assisted {
+			if e.helps() {
 				w.Pool.Help()
 			}
 			if e.direct != nil && awaited == layout.AwaitedCompletion {
@@ -161,13 +169,19 @@ func (e *endpoint) await(ctx context.Context, op string, addr, want uint64, awai
 		if err := w.Word.Err(); err != nil {
 			return err
 		}
-		switch waited := backoff.Pause(); {
-		case ctx.Err() != nil:
-			cause = fmt.Errorf("%v: %w", awaited, context.Cause(ctx))
-		case w.Word.Gone(e.peer):
-			cause = fault.PeerLeft(awaited, e.peer)
-		case waited > w.Timeout:
-			cause = fault.TimedOut(awaited, e.peer, w.Timeout)
-		}
+		cause = e.impatience(ctx, awaited, backoff.Pause())
 	}
+}
+
+// impatience returns why a wait that has lasted so long must end, or nil.
+func (e *endpoint) impatience(ctx context.Context, awaited layout.Awaited, waited time.Duration) error {
+	switch w := e.set.wiring; {
+	case ctx.Err() != nil:
+		return fmt.Errorf("%v: %w", awaited, context.Cause(ctx))
+	case w.Word.Gone(e.peer):
+		return fault.PeerLeft(awaited, e.peer)
+	case waited > w.Timeout:
+		return fault.TimedOut(awaited, e.peer, w.Timeout)
+	}
+	return nil
 }

@@ -95,9 +95,7 @@ func (r *Receiver) acquire(ctx context.Context, n int) ([]byte, error) {
 	if err := r.awaitQueue(ctx, op, r.set.geometry.QueueDepth); err != nil {
 		return nil, err
 	}
-	// Each lane has its own counter, or a fast one would vouch for a slow one.
-	dataReady := r.state.Counter + uint64(r.slotLane())*layout.Line
-	return r.slot(n), r.await(ctx, op, dataReady, r.state.Slot+1, layout.AwaitedData)
+	return r.slot(n), r.await(ctx, op, r.dataReady(), r.state.Slot+1, layout.AwaitedData)
 }
 
 // release hands the slot back to the peer.

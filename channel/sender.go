@@ -46,20 +46,56 @@ func (s *Sender) acquire(ctx context.Context, n int) ([]byte, error) {
 
 // release hands the filled slot to the peer.
 func (s *Sender) release(n int) {
-	e := &s.state
 	if s.mapped() {
-		layout.Counter(e.PeerCounter).Store(e.Slot + 1) // The payload before DATA_READY.
-	} else {
-		lane := s.slotLane()
-		keys := &s.keys[s.nic(lane)]
-		s.post(&proxy.Descriptor{
-			Local: e.Ring + s.slotOffset(), LocalKey: keys.LocalRing,
-			Remote: e.PeerRing + s.slotOffset(), RemoteKey: keys.RemoteRing, Bytes: uint64(n),
-			Signal: e.PeerCounter + uint64(lane)*layout.Line, SignalKey: keys.RemoteControl, Add: uint64(e.Lanes),
-			Lane: lane,
-		})
+		s.state.Slot++
+		layout.Counter(s.state.PeerCounter).Store(s.state.Slot) // The payload before DATA_READY.
+		return
 	}
+	s.postSlot(s.state.Ring+s.slotOffset(), s.keys[s.nic(s.slotLane())].LocalRing, n)
+}
+
+// postSlot has the NIC fill the peer's slot from local.
+func (s *Sender) postSlot(local uint64, key uint32, n int) {
+	e, lane := &s.state, s.slotLane()
+	keys := &s.keys[s.nic(lane)]
+	s.post(&proxy.Descriptor{
+		Local: local, LocalKey: key,
+		Remote: e.PeerRing + s.slotOffset(), RemoteKey: keys.RemoteRing, Bytes: uint64(n),
+		Signal: e.PeerCounter + uint64(lane)*layout.Line, SignalKey: keys.RemoteControl, Add: uint64(e.Lanes),
+		Lane: lane,
+	})
 	e.Slot++
+}
+
+// SendSlotFrom fills the peer's next slot from src, in this rank's part of its window.
+// A NIC reads src where it is, so it must stay unchanged until a Flush.
+func (s *Sender) SendSlotFrom(ctx context.Context, src Region) error {
+	const op = "send"
+	if err := s.take(ctx, op); err != nil {
+		return err
+	}
+	defer s.owner.leave()
+	if err := src.check("src", s.set.wiring); err != nil {
+		return s.errorIn(op, err)
+	}
+	if src.n > s.set.slotBytes {
+		return s.errorIn(op, fault.New(fault.ErrInvalid, "src has %d bytes, and a slot holds %d", src.n, s.set.slotBytes))
+	}
+	slot, err := s.acquire(ctx, src.n)
+	if err != nil {
+		return err
+	}
+	if !hold(src.window) {
+		return s.errorIn(op, fault.New(fault.ErrInvalid, "the window is closed"))
+	}
+	defer src.window.Mapping.RUnlock()
+	rank := s.set.wiring.Rank
+	if s.mapped() {
+		s.release(copy(slot, layout.Bytes(src.addr(rank), src.n)))
+	} else {
+		s.postSlot(src.addr(rank), src.window.Keys[rank*int(s.state.NICs)+s.nic(s.slotLane())], src.n)
+	}
+	return nil
 }
 
 // Put starts to copy src, in this rank's part of its window, to dst, in the

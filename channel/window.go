@@ -36,6 +36,29 @@ func (w *Window) Bytes() []byte { return w.open().Host }
 // Span returns this rank's part if it is in GPU memory.
 func (w *Window) Span() gpu.Span { return w.open().GPU }
 
+// ID returns the window's number, which is the same on all ranks.
+func (w *Window) ID() int { return w.open().ID }
+
+// Mapped returns a peer's part if that is host memory mapped here, and otherwise
+// nil. It is valid as long as Bytes is, and signals order accesses to it as they do puts.
+func (w *Window) Mapped(peer int) []byte {
+	open := w.open()
+	if open.Host == nil || peer < 0 || peer >= len(open.Addrs) {
+		return nil
+	}
+	if link := open.Owner.Links[peer].Load(); link == nil || link.Queues != nil || open.Addrs[peer] == 0 {
+		return nil
+	}
+	return layout.Bytes(open.Addrs[peer], open.Len)
+}
+
+// HasMulticast reports whether one store can reach every rank's part, through an
+// NVSwitch. It is the same on all ranks.
+func (w *Window) HasMulticast() bool { return w.open().View.Multicast != 0 }
+
+// OwnerOf returns the rank of an open window, or nil. It is for package ibchan.
+func OwnerOf(w *Window) *wiring.Rank { return w.open().Owner }
+
 // Slice names n bytes at an offset in any rank's part. A put refuses a region
 // that does not fit.
 func (w *Window) Slice(offset, n int) Region { return Region{w.w, offset, n} }

@@ -100,6 +100,9 @@ func (d *Device) Capability() (major, minor int) { return d.props.major, d.props
 // Multiprocessors returns the number of streaming multiprocessors.
 func (d *Device) Multiprocessors() int { return d.props.multiprocessors }
 
+// SharedBytes returns the most shared memory that a block can have.
+func (d *Device) SharedBytes() int { return d.props.sharedBytes }
+
 // L2Bytes returns the size of the L2 cache.
 func (d *Device) L2Bytes() int { return d.props.l2Bytes }
 

@@ -1,0 +1,96 @@
+package channel
+
+import (
+	"context"
+
+	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/layout"
+	"github.com/ibchan/ibchan/internal/wait"
+)
+
+// A Condition is something that a call on one end of a channel would wait for a
+// peer to do. It lets one goroutine drive many ends, and be held up by none.
+type Condition struct {
+	end     *endpoint
+	awaited layout.Awaited
+}
+
+// Room holds if the next slot is free.
+func (s *Sender) Room() Condition { return Condition{&s.endpoint, layout.AwaitedSlot} }
+
+// Data holds if the next slot has come.
+func (r *Receiver) Data() Condition { return Condition{&r.endpoint, layout.AwaitedData} }
+
+// Signal holds if one more signal has come.
+func (r *Receiver) Signal() Condition { return Condition{&r.endpoint, layout.AwaitedSignal} }
+
+// Holds reports whether the call would go ahead now, if only to return an error.
+func (c Condition) Holds() bool {
+	e := c.end
+	if e == nil || e.set == nil || !e.owner.take() {
+		return true
+	}
+	defer e.owner.leave()
+	s := &e.state
+	switch c.awaited {
+	case layout.AwaitedSlot:
+		want := s.Slot + 1 - uint64(e.set.geometry.Depth)
+		if !layout.Reached(s.Freed, want) {
+			s.Freed = layout.Counter(s.Counter).Load()
+		}
+		return layout.Reached(s.Freed, want)
+	case layout.AwaitedData:
+		return layout.Reached(layout.Counter(e.dataReady()).Load(), s.Slot+1)
+	}
+	return layout.Reached(layout.Counter(s.Signal).Load(), s.Signals+1)
+}
+
+// AwaitAny waits until one of the conditions holds. They are of one communicator.
+// At the deadline it blames the first.
+func AwaitAny(ctx context.Context, conditions []Condition) error {
+	const op = "wait"
+	switch {
+	case ctx == nil:
+		return fault.NilContext(op, fault.None)
+	case len(conditions) == 0:
+		return fault.Invalid(op, fault.None, "there is nothing to wait for")
+	}
+	// About a microsecond of looks, or as much of the NIC's work.
+	spins, helps := 64/len(conditions)+1, false
+	for _, c := range conditions {
+		if c.Holds() {
+			return nil
+		}
+		if !c.end.mapped() {
+			spins, helps = 4, helps || c.end.helps()
+		}
+	}
+	w := conditions[0].end.set.wiring
+	var backoff wait.Backoff
+	var blamed *endpoint
+	var cause error
+	for {
+		for range spins {
+			if helps {
+				w.Pool.Help()
+			}
+			for _, c := range conditions {
+				if c.Holds() {
+					return nil
+				}
+			}
+		}
+		// Only after another look: a peer may deliver and then leave.
+		if cause != nil {
+			return blamed.fail(op, cause)
+		}
+		if err := w.Word.Err(); err != nil {
+			return err
+		}
+		waited := backoff.Pause()
+		for i := 0; i < len(conditions) && cause == nil; i++ {
+			blamed = conditions[i].end
+			cause = blamed.impatience(ctx, conditions[i].awaited, waited)
+		}
+	}
+}

@@ -1,0 +1,51 @@
+package channel
+
+import (
+	"context"
+
+	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/layout"
+)
+
+// A Label says what the next message holds, so that its receiver can check. It
+// takes a slot. Only the first 8 bytes of Type are compared. A collective call
+// fails if a label on channel 0 is still unread when it begins.
+type Label struct {
+	Count int
+	Type  string
+}
+
+func (l Label) encode() (encoded [1]layout.Label) {
+	encoded[0].Count = uint64(l.Count)
+	copy(encoded[0].Type[:], l.Type)
+	return encoded
+}
+
+// Announce sends a label.
+func (s *Sender) Announce(ctx context.Context, l Label) error {
+	mine := l.encode()
+	if err := s.Send(ctx, layout.AsBytes(mine[:])); err != nil {
+		return err
+	}
+	if s.channel == 0 {
+		s.set.peers[s.peer].Load().mail.sent.Add(1)
+	}
+	return nil
+}
+
+// Expect receives a label, and fails the communicator if it is not l.
+func (r *Receiver) Expect(ctx context.Context, l Label) error {
+	var theirs [1]layout.Label
+	mine := l.encode()
+	if err := r.Recv(ctx, layout.AsBytes(theirs[:])); err != nil {
+		return err
+	}
+	if r.channel == 0 {
+		r.set.peers[r.peer].Load().mail.received.Add(1)
+	}
+	if theirs == mine {
+		return nil
+	}
+	a, b := layout.Fingerprint{Count: mine[0].Count, Type: mine[0].Type}, layout.Fingerprint{Count: theirs[0].Count, Type: theirs[0].Type}
+	return r.fail("recv", fault.Mismatch(r.set.wiring.Rank, r.peer, &a, &b))
+}
