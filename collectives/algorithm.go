@@ -131,7 +131,7 @@ func (g Group) choose(c *call) error {
 	case !known(algorithmNames, a):
 		return fmt.Errorf("unknown algorithm %v", a)
 	case !slices.Contains(offered, a):
-		return fmt.Errorf("this call has no %v algorithm; it has %s", a, strings.Trim(fmt.Sprint(offered), "[]"))
+		return fmt.Errorf("this call has no %v algorithm; it has %s", a, strings.Trim(fmt.Sprintf("%v", offered), "[]"))
 	case g.deterministic && c.reduces() && !a.keepsRankOrder():
 		return fmt.Errorf("the %v algorithm does not reduce in rank order, and the group is deterministic", a)
 	case a == Hierarchical && g.perHost == 0:

@@ -2,6 +2,7 @@ package collectives_test
 
 import (
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -54,11 +55,11 @@ func TestAutoChooses(t *testing.T) {
 				require.NoError(t, err)
 				return a.String()
 			}
-			var got string
+			var got []string
 			for _, collective := range builtins[:5] {
-				got += name(collective, short) + "/" + name(collective, long) + " "
+				got = append(got, name(collective, short)+"/"+name(collective, long))
 			}
-			require.Equal(t, c.want, got+name(plan.Barrier, 0))
+			require.Equal(t, strings.Fields(c.want), append(got, name(plan.Barrier, 0)))
 			for _, collective := range []plan.Collective{plan.Gather, plan.Scatter, plan.AllToAll} {
 				require.Equal(t, "direct", name(collective, long))
 			}

@@ -72,7 +72,7 @@ func TestCallsThatDifferFailEveryRank(t *testing.T) {
 	} {
 		paths := append([]ranktest.Path{ranktest.GPUNVL, ranktest.GPUTCP}, ranktest.HostPaths...)
 		t.Run(c.name, func(t *testing.T) {
-			ranktest.Each(t, paths, func(t *testing.T, path ranktest.Path) {
+			ranktest.Each(t, briefly(paths), func(t *testing.T, path ranktest.Path) {
 				// Of four ranks, one is no neighbour of rank 0.
 				ranks, call := startCallers(t, ranktest.Job{Path: path, Ranks: 4, Config: tiny}, 4*max(c.others.count, c.odd.count, 9))
 				require.NoError(t, errors.Join(ranktest.All(ranks, func(r ranktest.Rank) error { return call(t.Context(), r, request{count: 9}) })...))

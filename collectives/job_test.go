@@ -35,6 +35,13 @@ func mixed(paths ...ranktest.Path) (all []ranktest.Path) {
 	return all
 }
 
+// briefly leaves out the host's paths that have only NICs, if tests are brief.
+func briefly(paths []ranktest.Path) []ranktest.Path {
+	return slices.DeleteFunc(slices.Clone(paths), func(p ranktest.Path) bool {
+		return ranktest.Brief() && slices.Contains(ranktest.HostPaths[1:], p)
+	})
+}
+
 // hangs names the tests whose kernels have waited until their deadline. After
 // maxHangs, the rest are not worth the GPU's time.
 var hangs []string

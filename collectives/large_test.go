@@ -64,6 +64,10 @@ func TestRingOf256RanksLinksOnlyNeighbours(t *testing.T) {
 
 func TestLargeJobsLinkOnlyThePeersOfTheirAlgorithm(t *testing.T) {
 	const ranks, perHost, root = 36, 4, 5
+	sizes := []int{8, 1500}
+	if ranktest.Brief() {
+		sizes = []int{24}
+	}
 	for _, c := range []struct {
 		algorithm collectives.Algorithm
 		wants     func(rank, peer int) bool
@@ -81,7 +85,7 @@ func TestLargeJobsLinkOnlyThePeersOfTheirAlgorithm(t *testing.T) {
 			cfg.HostOf = ranktest.HostsOf(perHost)
 			j, d := start(t, ranktest.Job{Path: ranktest.HostSim.Mixed(), Ranks: ranks, Config: cfg}, 1500), dealer{ranks: ranks}
 			for _, m := range methods(c.algorithm) {
-				for _, n := range []int{8, 1500} {
+				for _, n := range sizes {
 					trial := d.deal(m, bytesOf(n))
 					if m.collective == plan.Broadcast || m.collective == plan.ReduceToRoot {
 						trial.Root = root
@@ -140,6 +144,9 @@ func TestBarrierHoldsEveryoneBack(t *testing.T) {
 			{Path: ranktest.HostNVL, Ranks: 5}, {Path: ranktest.HostSim, Ranks: 35},
 			{Path: ranktest.GPUNVL, Ranks: 5}, {Path: ranktest.GPUTCP.Mixed(), Ranks: 3},
 		} {
+			if ranktest.Brief() && spec.Ranks > 32 && algorithm == collectives.Direct {
+				continue // Linking all pairs takes long.
+			}
 			t.Run(fmt.Sprint(spec.Path.Name, "-", spec.Ranks, "-", algorithm), func(t *testing.T) {
 				spec.Config = narrow
 				j := start(t, spec, 0)

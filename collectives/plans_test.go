@@ -96,6 +96,14 @@ var userPlans = []userPlan{
 	}},
 	{plan.Plan{Name: "scratch-after-3-groups", Collective: plan.AllReduce, InPlace: true}, false, false, throughScratch(0)},
 	{plan.Plan{Name: "scratch-lag-3-groups", Collective: plan.AllReduce, InPlace: true}, false, false, throughScratch(2)},
+	// Nothing but the lack of free scratch holds the first group back.
+	{plan.Plan{Name: "scratch-ahead", Collective: plan.AllGather, InPlace: true}, false, false, func(b *plan.Builder, rank int, peers []int) {
+		held := b.Scratch(rank)
+		copied := b.Group(rank).Step().Copy(held, plan.In(0))
+		g := b.Group(rank)
+		g.Step().Copy(plan.Out(rank), held).Also(plan.Peer(peers[0]), plan.Peer(peers[1])).After(copied)
+		g.Step().Recv(plan.Out(peers[0]), peers[0]).Recv(plan.Out(peers[1]), peers[1])
+	}},
 	{plan.Plan{Name: "2-channels-4-groups", Collective: plan.AllGather, Chunks: 2, Channels: 2, InPlace: true}, false, false, func(b *plan.Builder, rank int, peers []int) {
 		for c := range 2 {
 			b.Group(rank).Step().Channel(c).Copy(plan.Out(2*rank+c), plan.In(c)).Also(plan.Peer(peers[0]), plan.Peer(peers[1]))
@@ -141,7 +149,7 @@ func (j *job) load(t *testing.T, p *plan.Plan) []*collectives.Program {
 func TestUsersPlans(t *testing.T) {
 	const shardBytes = 30_000 // more than three times the rings
 	paths := slices.Concat(ranktest.HostPaths, []ranktest.Path{ranktest.GPUNVL, ranktest.GPUTCP, ranktest.GPUGDASim}, mixed(ranktest.HostSim, ranktest.GPUSim))
-	ranktest.Each(t, paths, func(t *testing.T, path ranktest.Path) {
+	ranktest.Each(t, briefly(paths), func(t *testing.T, path ranktest.Path) {
 		working := restarts(t, ranktest.Job{Path: path, Ranks: planRanks, Config: roomy}, shardBytes)
 		try := func(p *plan.Plan, registered bool) {
 			j, d := working(), dealer{ranks: planRanks, dealt: len(p.Name)}

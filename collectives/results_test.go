@@ -44,7 +44,7 @@ func TestResults(t *testing.T) {
 		}
 		for _, path := range slices.Concat(paths, s.gpu) {
 			// To a queue, the number of ranks is nothing.
-			if ranktest.Brief() && path.Transport != ibchan.NVL && s.ranks != 3 && s.ranks != 4 {
+			if ranktest.Brief() && s.ranks != 3 && path != ranktest.HostNVL && (s.ranks != 4 || path != ranktest.HostSim.Mixed()) {
 				continue
 			}
 			t.Run(fmt.Sprint(path.Name, "-", s.ranks), func(t *testing.T) {
@@ -100,15 +100,15 @@ func TestResultsWithLargeTiles(t *testing.T) {
 
 // With the default geometry, tiles are large enough to keep every warp busy.
 func TestResultsAtFullSize(t *testing.T) {
-	ranktest.Each(t, ranktest.AllPaths, func(t *testing.T, path ranktest.Path) {
+	ranktest.Each(t, briefly(ranktest.AllPaths), func(t *testing.T, path ranktest.Path) {
 		job := ranktest.Job{Path: path, Ranks: 3, Processes: path.CrossesProcesses() && (path.Memory == ibchan.HostMemory || path == ranktest.GPUNVL)}
 		ranktest.Run(t, patient(t, job), func(t *testing.T, r ranktest.Rank) {
 			rings := r.Geometry().Channels * r.Geometry().ChannelBytes
 			b := r.NewBench(t, 2*rings)
 			for _, algorithm := range r.Algorithms() {
 				for _, op := range both {
-					b.Run(ranktest.Trial{Op: op, Type: oracle.Float64, Count: rings/8 + 1234, Algorithm: algorithm})
-					b.Run(ranktest.Trial{Op: op, Type: oracle.BFloat16, Count: 70001, Algorithm: algorithm, InPlace: true, Unaligned: true})
+					b.Run(ranktest.Trial{Op: op, Type: oracle.Float64, Count: ranktest.Rounds(rings/8) + 1234, Algorithm: algorithm})
+					b.Run(ranktest.Trial{Op: op, Type: oracle.BFloat16, Count: ranktest.Rounds(70000) + 1, Algorithm: algorithm, InPlace: true, Unaligned: true})
 				}
 			}
 		})
@@ -128,7 +128,7 @@ func TestDirectSumsInRankOrderAndRoundsOnce(t *testing.T) {
 		{"rounding", oracle.BFloat16, []float64{256, 1, 1, 1, 1, 1, 1, 1}, 264},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			ranktest.Each(t, ranktest.AllPaths, func(t *testing.T, path ranktest.Path) {
+			ranktest.Each(t, briefly(ranktest.AllPaths), func(t *testing.T, path ranktest.Path) {
 				cfg := ibchan.Config{Geometry: ibchan.Geometry{ChannelBytes: 16 << 10}}
 				ranktest.Run(t, patient(t, ranktest.Job{Path: path, Ranks: len(c.inputs), Config: cfg}), func(t *testing.T, r ranktest.Rank) {
 					typ, err := ibchan.ParseDataType(string(c.typ))

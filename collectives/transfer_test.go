@@ -83,7 +83,7 @@ func TestSendRecv(t *testing.T) {
 		{"144-transfers", allPairs(ranks, 12, func(i int) int { return i * 37 % 700 })},
 	}
 	paths := slices.Concat(ranktest.HostPaths, []ranktest.Path{ranktest.GPUNVL, ranktest.GPUTCP}, mixed(ranktest.HostSim, ranktest.GPUGDATCP))
-	ranktest.Each(t, paths, func(t *testing.T, path ranktest.Path) {
+	ranktest.Each(t, briefly(paths), func(t *testing.T, path ranktest.Path) {
 		working := restarts(t, ranktest.Job{Path: path, Ranks: ranks, Config: tiny}, long)
 		for _, c := range cases {
 			j := working()
@@ -119,7 +119,7 @@ func TestAllToAllV(t *testing.T) {
 		} else if s.ranks == 3 {
 			paths = ranktest.HostPaths
 		}
-		for _, path := range slices.Concat(paths, s.gpu) {
+		for _, path := range briefly(slices.Concat(paths, s.gpu)) {
 			t.Run(fmt.Sprint(path.Name, "-", s.ranks), func(t *testing.T) {
 				j := start(t, ranktest.Job{Path: path, Ranks: s.ranks, Config: s.cfg}, 4*1500)
 				for _, count := range counts {
