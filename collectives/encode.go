@@ -7,56 +7,42 @@ import (
 	"github.com/ibchan/ibchan/collectives/plan"
 )
 
-// These mirror kernels/program.cuh.
-type (
-	gpuOperand struct {
-		chunk, rank uint32
-		place       uint8
-	}
-	gpuEnd struct {
-		peer   uint32
-		extent int32
-		parts  uint16
-		use    use
-		signal bool
-	}
-	gpuMove struct {
-		extent                                     int32
-		firstSource, sources, firstTarget, targets uint8
-		action                                     uint8
-	}
-	gpuLane struct {
-		from, to       gpuEnd
-		source, target gpuOperand
-		move           gpuMove
-		nicSource      gpuOperand
-		nicTarget, _   uint32
-	}
-	gpuInstruction struct {
-		firstLane                   uint32
-		channel                     uint16
-		lanes, moves, lag           uint8
-		passesOn, receives, closing bool
-		after                       [maxGroups]uint32
-		ago                         [maxGroups]uint8
-	}
-	gpuCrew struct {
-		firstInstruction, instructions, closingInstructions uint32
-		firstWarp, workers                                  uint16
-		staging                                             uint32
-	}
-)
-
-const (
-	maxGroups       = 4
-	multicastAction = 4
-)
-
 // code is a program as the GPU executor reads it.
 type code struct {
 	instructions []gpuInstruction
 	lanes        []gpuLane
 	crews        []gpuCrew
+}
+
+// A seating gives each of a group's ends a lane, by direction. It is nil if there are
+// too many, and each step then seats its own.
+type seating map[endKey]int
+
+type endKey struct {
+	peer, channel int
+	receives      bool
+}
+
+func seat(steps []step) seating {
+	seats, taken := make(seating), make(map[bool]int)
+	add := func(key endKey) {
+		if _, ok := seats[key]; !ok {
+			seats[key] = taken[key.receives]
+			taken[key.receives]++
+		}
+	}
+	for _, s := range steps {
+		for _, from := range s.from {
+			add(endKey{from.peer, s.channel, true})
+		}
+		for _, to := range s.to {
+			add(endKey{to.peer, s.channel, false})
+		}
+	}
+	if max(taken[true], taken[false]) > warpThreads {
+		return nil
+	}
+	return seats
 }
 
 func encode(p *Program) (*code, error) {
@@ -67,10 +53,11 @@ func encode(p *Program) (*code, error) {
 	// By group and step: the first instruction, and how many have ended when the step has.
 	first, ended := make([][]int, len(p.groups)), make([][]uint32, len(p.groups))
 	for g, steps := range p.groups {
-		crew := gpuCrew{firstInstruction: uint32(len(c.instructions))}
+		seats := seat(steps)
+		crew := gpuCrew{firstInstruction: uint32(len(c.instructions)), keepsEnds: seats != nil, trade: p.tradeOf(seats), watched: p.scratchChunks > 0}
 		for i := range steps {
 			first[g] = append(first[g], len(c.instructions))
-			if err := c.addStep(&steps[i]); err != nil {
+			if err := c.addStep(&steps[i], seats, crew.firstInstruction); err != nil {
 				return nil, fmt.Errorf("group %d, step %d: %w", g, i, err)
 			}
 			ended[g] = append(ended[g], uint32(len(c.instructions))-crew.firstInstruction)
@@ -79,6 +66,7 @@ func encode(p *Program) (*code, error) {
 			}
 			crew.closingInstructions = ended[g][i] - crew.instructions
 		}
+		crew.opening = measureRuns(c.instructions[crew.firstInstruction:])
 		c.crews = append(c.crews, crew)
 	}
 	for g, steps := range p.groups {
@@ -88,6 +76,7 @@ func encode(p *Program) (*code, error) {
 				after = append(slices.Clip(after), plan.Ref{Group: g, Step: conflict})
 			}
 			for _, ref := range after {
+				in.flags, c.crews[ref.Group].watched = in.flags|follows, true
 				if n := ended[ref.Group][ref.Step]; n > in.after[ref.Group] {
 					in.after[ref.Group], in.ago[ref.Group] = n, uint8(steps[i].lag-p.groups[ref.Group][ref.Step].lag)
 				}
@@ -97,111 +86,147 @@ func encode(p *Program) (*code, error) {
 	return c, nil
 }
 
-// addStep adds as many instructions as the step's operands take. Each waits for
-// all of the step's ends.
-func (c *code) addStep(s *step) error {
-	if ends := max(len(s.from), len(s.to)); ends > warpThreads {
-		return fmt.Errorf("it exchanges with %d peers at once, and a GPU's step can with %d", ends, warpThreads)
+// measureRuns notes in each of a group's instructions how many, from it on, fit
+// shared memory. It returns the first such run.
+func measureRuns(instructions []gpuInstruction) gpuRun {
+	for i := range instructions {
+		first := &instructions[i]
+		for _, in := range instructions[i:min(i+deskInstructions, len(instructions))] {
+			if int(first.runLanes)+int(in.lanes) > deskLanes {
+				break
+			}
+			first.runInstructions, first.runLanes = first.runInstructions+1, first.runLanes+in.lanes
+		}
 	}
-	for moves := s.moves; ; {
-		var lanes [warpThreads]gpuLane
-		in := gpuInstruction{
-			firstLane: uint32(len(c.lanes)), channel: uint16(s.channel), lag: uint8(s.lag),
-			receives: len(s.from) > 0, closing: s.closing,
+	if len(instructions) == 0 {
+		return gpuRun{}
+	}
+	return gpuRun{0, instructions[0].firstLane, instructions[0].runInstructions, instructions[0].runLanes}
+}
+
+// addStep adds as many instructions as the step's operands take.
+func (c *code) addStep(s *step, seats seating, firstOfGroup uint32) error {
+	if seats == nil {
+		if seats = seat([]step{*s}); seats == nil {
+			return fmt.Errorf("it exchanges with %d peers at once, and a GPU's step can with %d", max(len(s.from), len(s.to)), warpThreads)
 		}
-		setEnds(&lanes, s)
-		sources, targets := 0, 0
-		for ; len(moves) > 0 && max(sources+len(moves[0].sources), targets+len(moves[0].targets)) <= warpThreads; moves = moves[1:] {
-			setMove(&lanes, int(in.moves), sources, targets, &moves[0])
-			in.moves, sources, targets = in.moves+1, sources+len(moves[0].sources), targets+len(moves[0].targets)
+	}
+	flags := uint8(waits)
+	if len(s.from) > 0 {
+		flags |= receives
+	}
+	if s.closing {
+		flags |= closing
+	}
+	for moves := s.moves; ; flags &^= waits | copies {
+		b := batch{step: s, seats: seats}
+		b.addEnds()
+		for len(moves) > 0 && b.add(&moves[0]) {
+			moves = moves[1:]
 		}
-		if in.moves == 0 && len(moves) > 0 {
+		if b.moves == 0 && len(moves) > 0 {
 			return fmt.Errorf("a move has %d sources and %d targets, and a GPU's can have %d of each",
 				len(moves[0].sources), len(moves[0].targets), warpThreads)
 		}
-		in.lanes, in.passesOn = uint8(max(len(s.from), len(s.to), sources, targets)), len(moves) == 0
-		c.instructions, c.lanes = append(c.instructions, in), append(c.lanes, lanes[:in.lanes]...)
-		if in.passesOn {
+		if len(moves) == 0 {
+			flags |= passesOn
+		}
+		if b.copies {
+			flags |= copies
+		}
+		lanes := b.finish()
+		c.instructions = append(c.instructions, gpuInstruction{
+			firstLane: uint32(len(c.lanes)), index: uint32(len(c.instructions)) - firstOfGroup, channel: uint16(s.channel),
+			lanes: uint8(len(lanes)), moves: uint8(b.moves), lag: uint8(s.lag), flags: flags,
+		})
+		if c.lanes = append(c.lanes, lanes...); len(moves) == 0 {
 			return nil
 		}
 	}
 }
 
-func setEnds(lanes *[warpThreads]gpuLane, s *step) {
-	for i, from := range s.from {
-		lanes[i].from = gpuEnd{peer: uint32(from.peer), extent: int32(from.extent), signal: from.signal}
+// A batch is the lanes of one instruction, while they are being filled.
+type batch struct {
+	step  *step
+	seats seating
+	lanes [warpThreads]gpuLane
+	// How many lanes have each.
+	ends, moves, sources, targets int
+	// An instruction has only copies, or only reductions.
+	copies bool
+}
+
+func (b *batch) laneOf(peer int, receives bool) int {
+	return b.seats[endKey{peer, b.step.channel, receives}]
+}
+
+func (b *batch) addEnds() {
+	for _, from := range b.step.from {
+		i := b.laneOf(from.peer, true)
+		b.lanes[i].from, b.ends = gpuEnd{peer: uint32(from.peer), extent: int32(from.extent), signal: from.signal}, max(b.ends, i+1)
 		if !from.signal {
-			lanes[i].from.use = useSlot
+			b.lanes[i].from.use = useSlot
 		}
 	}
-	for i, to := range s.to {
-		lanes[i].to = gpuEnd{uint32(to.peer), int32(to.extent), uint16(to.parts), to.use, to.signal}
-		lanes[i].nicSource, lanes[i].nicTarget = encodeOperand(to.source), uint32(to.target)
+	for _, to := range b.step.to {
+		i := b.laneOf(to.peer, false)
+		b.lanes[i].to, b.ends = gpuEnd{uint32(to.peer), int32(to.extent), uint16(to.parts), to.use, to.signal}, max(b.ends, i+1)
+		b.lanes[i].nicSource, b.lanes[i].nicTarget = b.operand(to.source, true), uint32(to.target)
 	}
 }
 
-func setMove(lanes *[warpThreads]gpuLane, index, firstSource, firstTarget int, m *move) {
-	encoded := gpuMove{
-		extent: int32(m.extent), action: uint8(m.action) + 1,
-		firstSource: uint8(firstSource), sources: uint8(len(m.sources)), firstTarget: uint8(firstTarget), targets: uint8(len(m.targets)),
+// add reports whether there was room for m.
+func (b *batch) add(m *move) bool {
+	if max(b.sources+len(m.sources), b.targets+len(m.targets)) > warpThreads || b.moves > 0 && b.copies != (m.action == plan.Copy) {
+		return false
 	}
-	if m.multicast {
-		encoded.action = multicastAction
+	b.copies = m.action == plan.Copy
+	lane := &b.lanes[b.moves]
+	lane.moveExtent, lane.move = int32(m.extent), gpuMove{
+		firstSource: uint8(b.sources), sources: uint8(len(m.sources)), firstTarget: uint8(b.targets), targets: uint8(len(m.targets)),
+		position: uint8(b.moves), action: uint8(m.action) + 1,
 	}
-	lanes[index].move = encoded
-	for i, o := range m.sources {
-		lanes[firstSource+i].source = encodeOperand(o)
+	if b.moves++; m.multicast {
+		lane.move.action = multicastAction
 	}
-	for i, o := range m.targets {
-		lanes[firstTarget+i].target = encodeOperand(o)
+	for _, o := range m.sources {
+		b.lanes[b.sources].source = b.operand(o, true)
+		b.sources++
 	}
+	for _, o := range m.targets {
+		b.lanes[b.targets].target = b.operand(o, false)
+		b.targets++
+	}
+	return true
 }
 
-func encodeOperand(o operand) gpuOperand {
+func (b *batch) operand(o operand, isSource bool) gpuOperand {
 	if o.Place == plan.Slot {
-		o.Rank = o.end
+		o.Rank = b.laneOf(o.Rank, isSource)
 	}
 	return gpuOperand{uint32(o.Chunk), uint32(o.Rank), uint8(o.Place) + 1}
 }
 
-// conflicts returns, for each of a group's steps, the last earlier one whose work
-// its own must not overtake, or -1. Workers do not otherwise wait for each other.
-func (p *Program) conflicts(steps []step) []int {
-	// Steps are counted from 1 here, so that a missing entry means none.
-	lastWrite, lastUse := make(map[plan.Operand]int), make(map[plan.Operand]int)
-	result := make([]int, len(steps))
-	for i, s := range steps {
-		latest := 0
-		p.eachAccess(&s, func(chunk plan.Operand, writes bool) {
-			if latest = max(latest, lastWrite[chunk]); writes {
-				latest = max(latest, lastUse[chunk])
-			}
-		})
-		p.eachAccess(&s, func(chunk plan.Operand, writes bool) {
-			if lastUse[chunk] = i + 1; writes {
-				lastWrite[chunk] = i + 1
-			}
-		})
-		result[i] = latest - 1
+func (b *batch) finish() []gpuLane {
+	for i := range b.moves {
+		b.lanes[i].move.of = uint8(b.moves)
 	}
-	return result
+	return b.lanes[:max(b.ends, b.sources, b.targets)]
 }
 
-// eachAccess names chunks as they would coincide in place. All of a peer's count as
-// one, since where they coincide is that peer's affair.
-func (p *Program) eachAccess(s *step, f func(chunk plan.Operand, writes bool)) {
-	for _, m := range s.moves {
-		for i, o := range slices.Concat(m.sources, m.targets) {
-			chunk := plan.Operand{Place: o.Place, Chunk: o.Chunk}
-			switch {
-			case o.Place == plan.Slot:
-				continue
-			case o.Place > plan.Slot:
-				chunk = plan.Operand{Place: plan.PeerOutput, Rank: o.Rank}
-			case o.Place == plan.Output && p.inPlace:
-				chunk = plan.Operand{Place: plan.Input, Chunk: o.Chunk + p.shape.Shift*p.chunks}
-			}
-			f(chunk, i >= len(m.sources))
+func (p *Program) tradeOf(seats seating) trade {
+	sends, receives := seats == nil, seats == nil
+	for end := range seats {
+		if _, mapped := slices.BinarySearch(p.mappedPeers, end.peer); !mapped {
+			return anyTrade
 		}
+		sends, receives = sends || !end.receives, receives || end.receives
 	}
+	switch {
+	case !receives:
+		return mappedSends
+	case !sends:
+		return mappedReceives
+	}
+	return anyTrade
 }

@@ -2,6 +2,7 @@ package collectives
 
 import (
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/ibchan/ibchan"
@@ -25,7 +26,8 @@ type (
 		shard, chunk                               uint64
 		chunks, tile                               uint32
 		instructions, lanes, peers, gates, scratch gpu.Ptr
-		tiles                                      uint64
+		fullRounds                                 uint32
+		lastTiles                                  uint32
 		peerCount, groups, channels, lag           uint32
 		scratchChunks, scratchDepth                uint32
 		misalignment, op                           uint32
@@ -40,7 +42,7 @@ type (
 
 const (
 	groupWarps = 20    // in all groups together
-	groupBytes = 12544 // of shared memory
+	groupBytes = 21504 // of shared memory
 	maxWorkers = 16
 )
 
@@ -115,11 +117,11 @@ func (g *gpuProgram) staff(p *Program, sharedLimit int) error {
 	warps := 0
 	for i := range p.groups {
 		crew := &g.job.crews[i]
-		if crew.firstWarp = uint16(warps); reduces[i] {
-			crew.workers, crew.staging = uint16(stagers), uint32(g.sharedBytes)
+		if crew.firstWarp = uint8(warps); reduces[i] {
+			crew.workers, crew.staging = uint8(stagers), uint32(g.sharedBytes)
 			g.sharedBytes += stagers * stagingBytes
 		} else if moves[i] {
-			crew.workers = uint16(workers)
+			crew.workers = uint8(workers)
 		}
 		warps += int(crew.workers) + controlWarps
 	}
@@ -129,11 +131,14 @@ func (g *gpuProgram) staff(p *Program, sharedLimit int) error {
 
 func (e *gpuExecutor) runPlan(c *call, stream gpu.Stream) error {
 	p, cut := c.program, &c.cut
+	if c.tiles()/cut.replicas > math.MaxInt32 {
+		return fmt.Errorf("%w: %d bytes make too many tiles of %d; use a larger ChannelBytes", ibchan.ErrInvalid, cut.chunk, cut.tile)
+	}
 	description := c.describe(cut.replicas * p.channels)
 	job := p.gpu.job
 	job.call, job.input, job.output = description.Fingerprint(), bufferOnGPU(&c.src), bufferOnGPU(&c.dst)
 	job.shard, job.chunk, job.chunks, job.tile = uint64(cut.shard), uint64(cut.chunk), uint32(cut.chunks), uint32(cut.tile)
-	job.tiles, job.op = uint64(c.tiles()), uint32(c.op)
+	job.fullRounds, job.lastTiles, job.op = uint32(c.tiles()/cut.replicas), uint32(c.tiles()%cut.replicas), uint32(c.op)
 	// Peers' parts of a window are aligned as this rank's is.
 	bits := int(job.input.data | job.output.data)
 	if c.uneven {

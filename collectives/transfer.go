@@ -27,6 +27,10 @@ func Recv(peer int, dst ibchan.Buffer) Transfer { return Transfer{dst, peer, tru
 // sends meet receives in order, however they are grouped, and each two must agree
 // in count and type. A rank's transfers with itself must meet within the call.
 //
+// A GPU serves up to four peers at once in each direction, and further ones by their
+// distance round the ring of ranks. Such a call must not need one of its transfers
+// to end before a peer makes the call that meets another.
+//
 // A send may wait for its receive, and must have been received before its two
 // ranks begin a collective, or that fails.
 func (g Group) SendRecv(ctx context.Context, transfers ...Transfer) error {

@@ -1,6 +1,7 @@
 package collectives_test
 
 import (
+	"cmp"
 	"flag"
 	"fmt"
 	"strings"
@@ -124,7 +125,8 @@ func repeat(b *testing.B, ranks []tuningRank, call tuningCall, bytes, n int) {
 			if err != nil {
 				r.Abort(err)
 			}
-			return r.Wait(b.Context())
+			// Wait naps, which would blur the time.
+			return cmp.Or(r.Stream.Sync(), r.Err())
 		})
 	}
 	require.NoError(b, all.Wait())

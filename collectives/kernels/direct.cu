@@ -75,12 +75,13 @@ struct RankReduction {
   u32 rank, count, bytes, divisor;
   bool aligned;
 
-  __device__ const char* source(u32 r) const { return r == rank ? own : slots[r]; }
-  __device__ Cache cache(u32 r) const { return r == rank ? Cache::kStream : Cache::kKeep; }
+  __device__ Address source(u32 r) const {
+    return r == rank ? Address{const_cast<char*>(own), Cache::stream()} : Address{slots[r], Cache::keep()};
+  }
 
   template <class Write>
   __device__ void each_target(Write write) const {
-    write(out, Cache::kStream);
+    write(out, Cache::stream());
   }
 };
 
@@ -93,7 +94,7 @@ __device__ inline void reduce_scatter(const Args& args) {
         each_peer(comm, [&](u32 peer) {
           each_piece(worker, step, [&](u32 pos, u32 bytes) {
             const char* src = args.src + peer * args.shard_bytes + step.offset + pos;
-            warp_copy(step.slots[peer] + pos, Cache::kKeep, src, Cache::kStream, bytes);
+            warp_copy(step.slots[peer] + pos, Cache::keep(), src, Cache::stream(), bytes);
           });
         });
       },
@@ -103,10 +104,9 @@ __device__ inline void reduce_scatter(const Args& args) {
         char* out = args.dst + step.offset;
         const u32 divisor = args.op == Op::kAvg ? comm.size : 1;
         const bool aligned = (reinterpret_cast<u64>(own) | reinterpret_cast<u64>(out)) % sizeof(uint4) == 0;
-        reduce_tile<Policy, Element>(
-            worker,
-            RankReduction{step.slots, own, out, staging, comm.rank, comm.size, step.bytes, divisor, aligned},
-            args.op);
+        const RankReduction r = {step.slots, own,        out,     staging, comm.rank,
+                                 comm.size,  step.bytes, divisor, aligned};
+        with_fold<Element>(args.op, [&](auto fold) { reduce_tile<Policy, decltype(fold)>(worker, r); });
       });
 }
 
@@ -118,9 +118,9 @@ __device__ inline void all_gather(const Args& args) {
         each_piece(worker, step, [&](u32 pos, u32 bytes) {
           const char* src = args.src + step.offset + pos;
           char* own = args.dst + comm.rank * args.shard_bytes + step.offset + pos;
-          warp_broadcast(src, Cache::kStream, bytes, own, [&](auto write) {
-            each_peer(comm, [&](u32 peer) { write(step.slots[peer] + pos, Cache::kKeep); });
-            if (own != src) write(own, Cache::kStream);
+          warp_broadcast(src, Cache::stream(), bytes, own, [&](auto write) {
+            each_peer(comm, [&](u32 peer) { write(step.slots[peer] + pos, Cache::keep()); });
+            if (own != src) write(own, Cache::stream());
           });
         });
       },
@@ -128,7 +128,7 @@ __device__ inline void all_gather(const Args& args) {
         each_peer(comm, [&](u32 peer) {
           each_piece(worker, step, [&](u32 pos, u32 bytes) {
             char* dst = args.dst + peer * args.shard_bytes + step.offset + pos;
-            warp_copy(dst, Cache::kStream, step.slots[peer] + pos, Cache::kKeep, bytes);
+            warp_copy(dst, Cache::stream(), step.slots[peer] + pos, Cache::keep(), bytes);
           });
         });
       });

@@ -123,10 +123,12 @@ struct Fold {
 };
 
 // Calls X(name, Element) for each type, named as in Go.
-#define IBCHAN_EACH_ELEMENT(X)                                                            \
-  X(int8, Int8)                                                                           \
-  X(uint8, Uint8)                                                                         \
-  X(int32, Int32) X(uint32, Uint32) X(int64, Int64) X(uint64, Uint64) X(float16, Float16) \
-      X(bfloat16, BFloat16) X(float32, Float32) X(float64, Float64)
+#define IBCHAN_EACH_ELEMENT(X) \
+  X(int8, Int8)                \
+  X(uint8, Uint8)              \
+  X(int32, Int32)              \
+  X(uint32, Uint32)            \
+  X(int64, Int64)              \
+  X(uint64, Uint64) X(float16, Float16) X(bfloat16, BFloat16) X(float32, Float32) X(float64, Float64)
 
 }  // namespace ibchan::kernels

@@ -7,88 +7,134 @@ namespace ibchan::kernels {
 
 constexpr int kMaxThreads = 640;
 
-__device__ inline Cache cache_of(u32 streamed, u32 lane) {
-  return streamed >> lane & 1 ? Cache::kStream : Cache::kKeep;
+// Calls write(address, cache) for each of a move's targets.
+template <class Write>
+__device__ inline void each_target(const Stage& stage, const Work& work, Write write) {
+  Address target = work.target;
+#pragma unroll 1
+  for (u32 turn = work.move.turn;;) {
+    if (++turn == work.move.targets) turn = 0;
+    const bool more = turn != work.move.turn;
+    const Address next =
+        more ? stage.targets[work.move.first_target + turn] : target;  // Ahead of the stores.
+    write(target.pointer, target.cache);
+    if (!more) return;
+    target = next;
+  }
 }
 
 // A move as reduce_tile takes it.
 struct PlannedReduction {
   const Stage& stage;
-  Work work;
+  const Work& work;
   uint4* staging;
   u32 count, bytes, divisor;
   bool aligned;
 
-  __device__ const char* source(u32 i) const { return stage.sources[work.first_source + i]; }
-  __device__ Cache cache(u32 i) const { return cache_of(stage.streamed_sources, work.first_source + i); }
+  __device__ Address source(u32 i) const { return stage.sources[work.move.first_source + i]; }
 
   template <class Write>
   __device__ void each_target(Write write) const {
-#pragma unroll 1
-    for (u32 i = work.first_target; i < work.first_target + work.targets; ++i) {
-      write(stage.targets[i], cache_of(stage.streamed_targets, i));
-    }
+    kernels::each_target(stage, work, write);
   }
 };
 
-__device__ inline void copy(const Job& job, const Stage& stage, const Work& work, Worker& worker) {
-  const char* const source = stage.sources[work.first_source];
-  const Cache cache = cache_of(stage.streamed_sources, work.first_source);
-  worker.each((work.bytes + kCopyBytes - 1) / kCopyBytes, [&](u32 piece) {
-    u32 pos = piece * kCopyBytes, bytes = min(work.bytes - pos, kCopyBytes);
-    if (work.action == Action::kMulticast) {
-      // The first target is this rank's own. What the switch cannot take goes to each rank in turn.
-      const u64 offset = stage.targets[work.first_target] + pos - job.output.data + job.output.offset;
-      const u32 done = warp_multicast(job.output.window, offset, source + pos, bytes);
-      pos += done;
-      bytes -= done;
-    }
-    const char* bits = reinterpret_cast<const char*>(u64{job.misalignment | pos % 16});
-    warp_broadcast(source + pos, cache, bytes, bits, [&](auto write) {
-      // Each block starts at another, so that the links are evenly loaded.
-      u32 turn = work.targets == 1 ? 0 : blockIdx.x % work.targets;
-#pragma unroll 1
-      for (u32 n = 0; n < work.targets; ++n) {
-        const u32 i = work.first_target + turn;
-        if (stage.targets[i] != source) write(stage.targets[i] + pos, cache_of(stage.streamed_targets, i));
-        if (++turn == work.targets) turn = 0;
-      }
+// The targets of the piece at pos, as warp_broadcast takes them. In place, one is the source and is left out.
+__device__ inline auto targets_of(const Stage& stage, const Work& work, const u32& pos) {
+  return [&](auto write) {
+    each_target(stage, work, [&](char* target, Cache cache) {
+      if (target != work.source.pointer) write(row_base(target + pos), cache);
     });
-  });
+  };
+}
+
+// A piece that is short, unaligned or multicast. Out of line, it leaves the usual loop small.
+__device__ __noinline__ void copy_odd_piece(const Stage& stage, u32 move, u32 pos, u32 misalignment,
+                                            u64 to_multicast) {
+  __builtin_assume(__isShared(&stage));
+  const Work work = stage.work[move];
+  u32 bytes = min(work.bytes - pos, kCopyBytes);
+  if (work.move.action == Action::kMulticast && to_multicast != 0) {
+    // The first target is this rank's own. What the switch cannot take goes to each rank in turn.
+    const u64 own = reinterpret_cast<u64>(stage.targets[work.move.first_target].pointer);
+    const u32 done = warp_multicast({0, 0, 0, own + to_multicast}, pos, work.source.pointer + pos, bytes);
+    pos += done;
+    bytes -= done;
+  }
+  const char* bits = reinterpret_cast<const char*>(u64{misalignment});
+  warp_broadcast(work.source.pointer + pos, work.source.cache, bytes, bits, targets_of(stage, work, pos));
+}
+
+// The distance from the output to its multicast address, or zero if it has none.
+__device__ inline u64 to_multicast(const Job& job) {
+  const Buffer& b = job.output;
+  return b.window.multicast == 0 ? 0 : b.window.multicast + b.offset - reinterpret_cast<u64>(b.data);
+}
+
+// A warp takes a run of a stage's pieces, and so has few of its moves to look up. Runs differ in length, and
+// go round the warps from stage to stage.
+__device__ inline void copy(const Job& job, const Stage& stage, const Heading& heading, u32 seat, u32 seats) {
+  const u32 all = heading.moves * heading.pieces, first = all * seat / seats;
+  u32 left = all * (seat + 1) / seats - first, move = first / heading.pieces, piece = first % heading.pieces;
+#pragma unroll 1
+  for (; left != 0; ++move, piece = 0) {
+    const Work work = whole(stage.work[move]);
+    const bool usual = job.misalignment == 0 && (work.move.action == Action::kCopy || to_multicast(job) == 0);
+#pragma unroll 1
+    for (; left != 0 && piece < heading.pieces; --left, ++piece) {
+      const u32 pos = piece * kCopyBytes;
+      if (usual && pos + kCopyBytes <= work.bytes) {
+        warp_broadcast_whole(row_base(work.source.pointer + pos), work.source.cache,
+                             targets_of(stage, work, pos));
+      } else if (pos < work.bytes) {
+        copy_odd_piece(stage, move, pos, job.misalignment, to_multicast(job));
+      }
+    }
+  }
 }
 
 // Stands for the element of a plan that reduces nothing.
 struct Bytes {};
 
+// Out of line, a reduction has all the registers to itself.
+template <class F>
+__device__ __noinline__ Worker reduce_as(const Stage& stage, u32 move, Worker worker, uint4* staging,
+                                         u32 divisor, bool aligned) {
+  __builtin_assume(__isShared(&stage));
+  __builtin_assume(__isShared(staging));
+  const Work work = whole(stage.work[move]);
+  if (work.move.action != Action::kReduce) divisor = 1;
+  reduce_tile<SharedStaged, F>(
+      worker, PlannedReduction{stage, work, staging, work.move.sources, work.bytes, divisor, aligned});
+  return worker;
+}
+
 template <class Element>
-__device__ inline void reduce(const Job& job, const Stage& stage, const Work& work, Worker& worker,
-                              uint4* staging) {
-  const u32 divisor = job.op == Op::kAvg && work.action == Action::kReduce ? job.comm.size : 1;
-  const PlannedReduction r = {stage, work, staging, work.sources, work.bytes, divisor, job.misalignment == 0};
-  reduce_tile<SharedStaged, Element>(worker, r, job.op);
+__device__ inline void reduce(const Job& job, const Stage& stage, u32 move, Worker& worker, uint4* staging) {
+  const u32 divisor = job.op == Op::kAvg ? job.comm.size : 1;
+  with_fold<Element>(job.op, [&](auto fold) {
+    worker = reduce_as<decltype(fold)>(stage, move, worker, staging, divisor, job.misalignment == 0);
+  });
 }
 
 template <>
-__device__ inline void reduce<Bytes>(const Job&, const Stage&, const Work&, Worker&, uint4*) {}
+__device__ inline void reduce<Bytes>(const Job&, const Stage&, u32, Worker&, uint4*) {}
 
 template <class Element>
 __device__ inline void work(const Job& job, Stages stages, Worker worker, uint4* staging) {
+  u32 seat = worker.index();
   for (bool last = false; !last; stages.advance()) {
     Stage& stage = stages.stage();
     stage.cleared.wait(stages.phase());
-    if (!stage.ok) return;
-    last = stage.last;
-    const u32 moves = stage.moves;
-    u32 m = moves > 1 ? blockIdx.x % moves : 0;
+    const Heading heading = whole(stage.heading);
+    if (!heading.ok) return;
+    last = heading.last;
+    if (heading.pieces != 0) {
+      copy(job, stage, heading, seat, worker.count());
+      if (++seat == worker.count()) seat = 0;
+    } else {
 #pragma unroll 1
-    for (u32 n = 0; n < moves; ++n) {
-      const Work work = stage.work[m];
-      if (work.action == Action::kAccumulate || work.action == Action::kReduce) {
-        reduce<Element>(job, stage, work, worker, staging);
-      } else {
-        copy(job, stage, work, worker);
-      }
-      if (++m == moves) m = 0;
+      for (u32 m = 0; m < heading.moves; ++m) reduce<Element>(job, stage, m, worker, staging);
     }
     stage.worked.arrive();
   }
@@ -110,38 +156,39 @@ __device__ __noinline__ void post_duties(const Job& job, u32 first_lane, int cha
   cursor.rewind(delivery.mark);
   const Buffer& source = lane.nic_source.place == Place::kInput ? job.input : job.output;
   const u64 from = source.offset + job.cut.start(lane.nic_source.chunk) + offset;
-  if (lane.to.use == Use::kSlot) {
+  if (lane.to.usage.use == Use::kSlot) {
     cursor.publish(delivery.bytes);
-  } else if (lane.to.use == Use::kPost) {
+  } else if (lane.to.usage.use == Use::kPost) {
     cursor.publish_from(source.window, from, delivery.bytes);
   } else {
     const u64 to = job.output.offset + job.cut.start(lane.nic_target) + offset;
-    cursor.put(job.output.window, to, source.window, from, lane.to.use == Use::kPut ? delivery.bytes : 0,
-               lane.to.signal);
+    cursor.put(job.output.window, to, source.window, from,
+               lane.to.usage.use == Use::kPut ? delivery.bytes : 0, lane.to.usage.signal);
   }
 }
 
 __device__ inline void post(const Job& job, Board& board, Stages stages, u32 group) {
+  const Crew crew = job.crews[group];
   bool agreed = false, ok = true;
   for (bool last = false; !last;) {
     Stage& stage = stages.stage();
     stage.cleared.wait(stages.phase());
-    if (!stage.ok) return;
-    last = stage.last;
+    if (!stage.heading.ok) return;
+    last = stage.heading.last;
     const Duty credit = stage.from[lane_id()], delivery = stage.to[lane_id()];
     const u32 first_lane = stage.first_lane, channel = stage.channel;
     const u64 offset = stage.offset;
     // Nothing that came from a rank which disagrees is passed on. The stages still turn, so that all can
     // leave.
-    if (stage.receives && !agreed) {
+    if (stage.heading.receives && !agreed) {
       ok = __all_sync(kAllLanes, board.await(board.agreed, 1));
       agreed = true;
     }
-    if (job.crews[group].workers != 0) stage.worked.wait(stages.phase());
+    if (crew.workers != 0) stage.worked.wait(stages.phase());
     stage.retired.arrive();
     const u32 done = stages.advance();
     if (!ok) continue;
-    if (lane_id() == 0) Board::set(board.progress[group], done);
+    if (crew.watched && lane_id() == 0) Board::set(board.progress[group], done);
     if (credit.kind == Duty::kStore) detail::RecvCursor::store(credit.mark);
     if (delivery.kind == Duty::kStore) detail::SendCursor::store(delivery.mark);
     if (credit.kind == Duty::kPost || delivery.kind == Duty::kPost) {
@@ -172,28 +219,39 @@ __device__ inline bool agree_on(const Job& job) {
 
 template <class Element>
 __device__ inline void execute(const Job& job) {
-  extern __shared__ uint4 shared[];
+  extern __shared__ __align__(IBCHAN_LINE) uint4 shared[];
   __shared__ Board board;
   Desk* const desks = reinterpret_cast<Desk*>(shared);
-  if (threadIdx.x < job.groups * kStages) {
-    Stage& stage = desks[threadIdx.x / kStages].stages[threadIdx.x % kStages];
+  const u32 warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
+  // All of this waits for caches, so different warps do it at once. Each line of the argument is a miss.
+  __shared__ volatile u32 touched;
+  if (warp < job.groups) {
+    fetch(job, job.crews[warp], desks[warp], job.crews[warp].opening);
+  } else if (warp + 1 < warps) {
+    touched = reinterpret_cast<const u32*>(&job)[warp * 16 % (sizeof job / sizeof(u32))];
+  } else if (lane_id() < job.groups * kStages) {
+    Stage& stage = desks[lane_id() / kStages].stages[lane_id() % kStages];
     stage.cleared.init(1);
-    stage.worked.init(max(job.crews[threadIdx.x / kStages].workers, 1));
+    stage.worked.init(max(job.crews[lane_id() / kStages].workers, 1));
     stage.retired.init(1);
+    if (lane_id() == 0) board = {};
   }
-  if (threadIdx.x == 0) board = {};
+  u32 group = 0;
+#pragma unroll
+  for (u32 g = 1; g < kMaxGroups; ++g) group += g < job.groups && warp >= job.crews[g].first_warp;
   __syncthreads();
 
-  const u32 warp = threadIdx.x / kWarp;
-  u32 group = 0;
-  while (group + 1 < job.groups && warp >= job.crews[group + 1].first_warp) ++group;
   const Crew& crew = job.crews[group];
   const Stages stages(desks[group].stages);
   const u32 index = warp - crew.first_warp;
   if (index < crew.workers) {
     work<Element>(job, stages, Worker(index, crew.workers), shared + crew.staging / sizeof(uint4));
+  } else if (index == crew.workers && crew.trade == Trade::kMappedSends) {
+    Waiter<Trade::kMappedSends>(job, board, desks[group], group).run();
+  } else if (index == crew.workers && crew.trade == Trade::kMappedReceives) {
+    Waiter<Trade::kMappedReceives>(job, board, desks[group], group).run();
   } else if (index == crew.workers) {
-    Waiter(job, board, desks[group], group).run();
+    Waiter<Trade::kAny>(job, board, desks[group], group).run();
   } else {
     // The last group's poster has the least to do at first, if that group receives.
     if (group + 1 == job.groups) Board::set(agree_on(job) ? board.agreed : board.failed, 1);

@@ -21,20 +21,25 @@ struct Operand {
   Place place;
 };
 
-struct End {
-  u32 peer;
-  int extent;
-  unsigned short parts;
+struct alignas(2) Usage {
   Use use;
   bool signal;
 
   __device__ bool idle() const { return use == Use::kNone && !signal; }
 };
 
-// Sources and targets are ranges of lanes.
-struct Move {
+struct End {
+  u32 peer;
   int extent;
+  unsigned short parts;
+  Usage usage;
+};
+
+// Sources and targets are ranges of lanes.
+struct alignas(8) Move {
   unsigned char first_source, sources, first_target, targets;
+  unsigned char turn;          // The target to write first.
+  unsigned char position, of;  // Among the instruction's moves.
   Action action;
 };
 
@@ -43,28 +48,53 @@ struct alignas(16) Lane {
   End from, to;
   Operand source, target;
   Move move;
+  int move_extent;
   Operand nic_source;  // Of a post or a put.
   u32 nic_target;
 };
 static_assert(sizeof(Lane) == 80);
 
+enum Flag : unsigned char {
+  kWaits = 1,     // It is its step's first instruction.
+  kPassesOn = 2,  // It is the last, and gives up the slots.
+  kReceives = 4,
+  kClosing = 8,
+  kFollows = 16,  // It comes after others.
+  kCopies = 32,   // Its moves are copies. Otherwise they are reductions.
+};
+
 // A step, or as much of one as the lanes of a warp hold.
 struct alignas(16) Instruction {
-  u32 first_lane;
+  u32 first_lane, index;
   unsigned short channel;
-  unsigned char lanes, moves, lag;
-  bool passes_on;  // It is its step's last, and gives up the slots.
-  bool receives, closing;
-  // By group: how many instructions of an iteration must have ended, and how many iterations ago.
-  u32 after[kMaxGroups];
-  unsigned char ago[kMaxGroups];
+  unsigned char lanes, moves, lag, flags;
+  unsigned char run_instructions, run_lanes;  // Of the run that it would start.
+  alignas(16) u32 after[kMaxGroups];  // By group: how many instructions of an iteration must have ended,
+  unsigned char ago[kMaxGroups];      // and how many iterations ago.
+
+  __device__ bool has(Flag flag) const { return (flags & flag) != 0; }
 };
-static_assert(sizeof(Instruction) == 32);
+static_assert(sizeof(Instruction) == 48);
+
+// As many consecutive instructions as shared memory holds at once.
+constexpr u32 kDeskInstructions = 16, kDeskLanes = 64;
+
+struct Run {
+  u32 first, first_lane;
+  unsigned char instructions, lanes;
+};
+
+// What a group exchanges with peers.
+enum class Trade : unsigned char { kAny, kMappedSends, kMappedReceives };
 
 struct Crew {
+  Run opening;
   u32 first_instruction, instructions, closing_instructions;
-  unsigned short first_warp, workers;
   u32 staging;  // Its offset in shared memory, if it reduces.
+  unsigned char first_warp, workers;
+  Trade trade;
+  bool watched;     // Some step waits for its progress, which takes a fence to tell.
+  bool keeps_ends;  // Each of its ends has the same lane in all instructions.
 };
 
 // See cut in Go.
@@ -78,23 +108,14 @@ struct Cut {
     return chunks == 1 ? c * shard : c / chunks * shard + c % chunks * chunk;
   }
 
-  __device__ u32 bytes(int extent, u64 offset) const {
-    long long length = chunk;
-    if (extent != kWhole && offsets != nullptr) {
-      length = offsets[extent + 1] - offsets[extent];
-    } else if (extent != kWhole && chunks != 1) {
-      length = min(length, static_cast<long long>(shard - extent % chunks * chunk));
-    }
-    return max(min(length - static_cast<long long>(offset), static_cast<long long>(tile)), 0ll);
+  __device__ u64 length(int extent) const {
+    if (extent == kWhole || (offsets == nullptr && chunks == 1)) return chunk;
+    if (offsets != nullptr) return offsets[extent + 1] - offsets[extent];
+    return min(chunk, shard - min(shard, extent % chunks * chunk));
   }
 
-  __device__ bool skips(const End& end, u64 offset) const {
-    return end.idle() || (offsets != nullptr && bytes(end.extent, offset) == 0);
-  }
-
-  __device__ u32 slot_bytes(const End& end, u64 offset) const {
-    return end.parts <= 1 ? bytes(end.extent, offset) : (end.parts - 1) * tile + bytes(kWhole, offset);
-  }
+  // The length of the tile at offset in a chunk.
+  __device__ u32 bytes(u64 length, u64 offset) const { return min(length - min(length, offset), u64{tile}); }
 };
 
 // A caller's buffer, and where it lies in its window if it is registered.
@@ -115,12 +136,13 @@ struct Job {
   // If peers' buffers are used, a word for each block, by which block 0 says that the ranks agree.
   u32* gates;
   char* scratch;
-  u64 tiles;  // In the longest chunk.
+  // Every block takes full_rounds tiles of the longest chunk, and the first last_tiles blocks one more.
+  u32 full_rounds, last_tiles;
   u32 peer_count, groups, channels, lag, scratch_chunks, scratch_depth;
   u32 misalignment;  // The low bits of all addresses of chunks.
   Op op;
   Crew crews[kMaxGroups];
 };
-static_assert(sizeof(Job) == 400);
+static_assert(sizeof(Job) == 464);
 
 }  // namespace ibchan::kernels

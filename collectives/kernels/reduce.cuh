@@ -7,8 +7,13 @@
 
 namespace ibchan::kernels {
 
+struct alignas(16) Address {
+  char* pointer;
+  Cache cache;
+};
+
 // A Reduction is one tile to reduce. It has:
-//   count, source(i), cache(i)   its operands
+//   count, source(i)             its operands
 //   each_target(write)           which calls write(address, cache) for each place of the result
 //   bytes, divisor
 //   aligned                      whether all addresses are multiples of 16
@@ -84,10 +89,11 @@ struct RegisterStaged {
 #pragma unroll
         for (u32 i = 0; i < kBatch; ++i) {
           if (first + i >= job.count) break;
-          const char* src = row_base(job.source(first + i) + pos);
-          const Cache cache = job.cache(first + i);
-          Acc::each_row(pos, end,
-                        [&](int row, u32 offset) { words[i][row] = load<uint4>(src + offset, cache); });
+          const Address source = job.source(first + i);
+          const char* src = row_base(source.pointer + pos);
+          Acc::each_row(pos, end, [&](int row, u32 offset) {
+            words[i][row] = load<uint4>(src + offset, source.cache);
+          });
         }
 #pragma unroll
         for (u32 i = 0; i < kBatch; ++i) {
@@ -112,28 +118,40 @@ struct SharedStaged {
     const u32 units = (end + Acc::kUnitBytes - 1) / Acc::kUnitBytes;
 
     u32 fetch_pos = Acc::position(worker.first()), fetch_rank = 0, head = 0, tail = 0;
-    const auto fetch = [&] {
-      const char* src = row_base(job.source(fetch_rank) + fetch_pos);
-      const u64 policy = cache_policy(job.cache(fetch_rank));
-      Acc::each_row(fetch_pos, end, [&](int row, u32 offset) {
-        copy_async(stages + head * kStageWords + row * kWarp, src + offset, policy);
-      });
-      // Past the last operand the groups are empty, which keeps the count to wait for constant.
-      asm volatile("cp.async.commit_group;" ::: "memory");
-      if (++head == kStages) head = 0;
+    const auto next = [&] {
+      const Fetch f = {job.source(fetch_rank), fetch_pos};
       if (++fetch_rank == job.count) {
         fetch_rank = 0;
         fetch_pos += worker.count() * Acc::kUnitBytes;
       }
+      return f;
+    };
+    const auto fetch = [&](Fetch f) {
+      const char* src = row_base(f.source.pointer + f.pos);
+      Acc::each_row(f.pos, end, [&](int row, u32 offset) {
+        copy_async(stages + head * kStageWords + row * kWarp, src + offset, f.source.cache.policy);
+      });
+      // Past the last operand the groups are empty, which keeps the count to wait for constant.
+      asm volatile("cp.async.commit_group;" ::: "memory");
+      if (++head == kStages) head = 0;
     };
 
-#pragma unroll 1
-    for (u32 i = 1; i < kStages && worker.first() < units; ++i) fetch();
+    // Addresses are read ahead of the copies, behind which they would queue.
+    Fetch ahead[kStages];
+#pragma unroll
+    for (Fetch& f : ahead) f = next();
+    if (worker.first() < units) {
+#pragma unroll
+      for (u32 i = 0; i + 1 < kStages; ++i) fetch(ahead[i]);
+    }
+    Fetch pending = ahead[kStages - 1];
     worker.each(units, [&](u32 unit) {
       Acc acc;
 #pragma unroll 1
       for (u32 r = 0; r < job.count; ++r) {
-        fetch();
+        const Fetch now = pending;
+        pending = next();
+        fetch(now);
         asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
         uint4 words[Acc::kRows];
 #pragma unroll
@@ -146,6 +164,11 @@ struct SharedStaged {
   }
 
  private:
+  struct Fetch {
+    Address source;
+    u32 pos;
+  };
+
   __device__ static void copy_async(uint4* dst, const char* src, u64 policy) {
     const u32 shared = __cvta_generic_to_shared(dst);
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared), "l"(src),
@@ -165,11 +188,11 @@ __device__ inline void reduce_elements(Worker& worker, const Reduction& job, u32
     typename F::Acc acc[kRows] = {F::kIdentity, F::kIdentity, F::kIdentity, F::kIdentity};
 #pragma unroll 1
     for (u32 r = 0; r < job.count; ++r) {
-      const char* src = row_base(job.source(r) + pos);
+      const char* src = row_base(job.source(r).pointer + pos);
       Stored values[kRows] = {};
 #pragma unroll
       for (u32 i = 0; i < kRows; ++i) {
-        if (pos + i * kRowBytes < end) values[i] = load<Stored>(src + i * kRowBytes, Cache::kKeep);
+        if (pos + i * kRowBytes < end) values[i] = load<Stored>(src + i * kRowBytes, Cache::keep());
       }
 #pragma unroll
       for (u32 i = 0; i < kRows; ++i) acc[i] = F::next(acc[i], values[i]);
@@ -180,7 +203,7 @@ __device__ inline void reduce_elements(Worker& worker, const Reduction& job, u32
       char* out = row_base(target + pos);
 #pragma unroll
       for (u32 i = 0; i < kRows; ++i) {
-        if (pos + i * kRowBytes < end) store(out + i * kRowBytes, results[i], Cache::kKeep);
+        if (pos + i * kRowBytes < end) store(out + i * kRowBytes, results[i], Cache::keep());
       }
     });
   });
@@ -193,17 +216,18 @@ __device__ inline void reduce_tile(Worker& worker, const Reduction& job) {
   if (whole != job.bytes) reduce_elements<F>(worker, job, whole);
 }
 
-template <class Policy, class Element, class Reduction>
-__device__ inline void reduce_tile(Worker& worker, const Reduction& job, Op op) {
+// Calls f with the Fold of an operator.
+template <class Element, class F>
+__device__ inline void with_fold(Op op, F f) {
   switch (op) {
     case Op::kProd:
-      return reduce_tile<Policy, Fold<Element, Op::kProd>>(worker, job);
+      return f(Fold<Element, Op::kProd>{});
     case Op::kMin:
-      return reduce_tile<Policy, Fold<Element, Op::kMin>>(worker, job);
+      return f(Fold<Element, Op::kMin>{});
     case Op::kMax:
-      return reduce_tile<Policy, Fold<Element, Op::kMax>>(worker, job);
+      return f(Fold<Element, Op::kMax>{});
     default:
-      return reduce_tile<Policy, Fold<Element, Op::kSum>>(worker, job);
+      return f(Fold<Element, Op::kSum>{});
   }
 }
 

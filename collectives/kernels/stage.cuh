@@ -1,22 +1,30 @@
 // What the warps of the executor pass each other in shared memory.
 #pragma once
 
-#include "program.cuh"
+#include "reduce.cuh"
+#include "resolve.cuh"
 
 namespace ibchan::kernels {
 
-// A move, with its length in this round.
-struct Work {
+// A move, with its length in this round. Reading shared memory queues behind the block's loads and stores,
+// so what a worker needs first comes in one go.
+struct alignas(16) Work {
+  Address source, target;
   u32 bytes;
-  unsigned char first_source, sources, first_target, targets;
-  Action action;
+  Move move;
 };
 
 // What the poster does for one end once the workers are done.
-struct Duty {
+struct alignas(8) Duty {
   detail::Mark mark;
   u32 bytes;
   enum Kind : u32 { kNone, kStore, kPost } kind;
+};
+
+struct alignas(16) Heading {
+  u32 moves;
+  u32 pieces;  // In the longest move if they are copies, and zero if they are reductions.
+  bool ok, receives, last;
 };
 
 // One instruction in one round.
@@ -24,27 +32,24 @@ struct Stage {
   detail::Barrier cleared;  // The waiter has all that it needs.
   detail::Barrier worked;   // The workers are done.
   detail::Barrier retired;  // The poster is done with the stage.
-  bool ok, receives, last;
-  u32 moves;
-  u32 streamed_sources, streamed_targets;  // A bit for each that is in a caller's buffer.
-  u32 first_lane, channel;
+  Heading heading;
   u64 offset;
-  char* sources[kWarp];
-  char* targets[kWarp];
+  u32 first_lane, channel;
+  Address sources[kWarp], targets[kWarp];
   Work work[kWarp];
   Duty from[kWarp], to[kWarp];
 };
 
 constexpr u32 kStages = 4;
 
-// A group's part of shared memory.
-struct Desk {
+// A group's part of shared memory. Staging follows, and is slower unless it starts on a line.
+struct alignas(IBCHAN_LINE) Desk {
   Stage stages[kStages];
-  // The waiter's instruction, which would take too many registers.
-  Instruction instruction;
-  Lane lanes[kWarp];
+  // A run of the waiter's instructions, and their lanes.
+  Instruction instructions[kDeskInstructions];
+  Resolved lanes[kDeskLanes];
 };
-static_assert(sizeof(Desk) == 12544, "groupBytes in Go");
+static_assert(sizeof(Desk) == 21504, "groupBytes in Go");
 
 // What the groups of a block know of each other.
 struct Board {

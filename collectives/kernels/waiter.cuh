@@ -1,53 +1,80 @@
 // The warp that runs ahead of a group's work: it reads instructions, waits for what they need, a lane to a
 // peer, and turns their operands into addresses.
+//
+// Its reads of any memory queue behind the workers' loads and stores, so a round makes few of them in a row:
+// ends stay open in registers, and all that is the same in every round is worked out once.
 #pragma once
 
 #include "stage.cuh"
 
 namespace ibchan::kernels {
 
+// The calling warp copies a run of instructions to the desk, and resolves their lanes.
+__device__ inline void fetch(const Job& job, const Crew& crew, Desk& desk, Run run) {
+  const u32 me = lane_id();
+  Instruction in = {};
+  if (me < run.instructions) in = whole(job.instructions[crew.first_instruction + run.first + me]);
+#pragma unroll 1
+  for (u32 n = me; n < run.lanes; n += kWarp)
+    desk.lanes[n] = resolve(job, whole(job.lanes[run.first_lane + n]));
+  if (me < run.instructions) desk.instructions[me] = in;
+  __syncwarp();
+}
+
+// The run that starts at the i'th instruction. Only long programs come here.
+__device__ inline Run fetch_next(const Job& job, u32 group, Desk& desk, u32 i) {
+  const Instruction& in = job.instructions[job.crews[group].first_instruction + i];
+  const Run run = {i, in.first_lane, in.run_instructions, in.run_lanes};
+  fetch(job, job.crews[group], desk, run);
+  return run;
+}
+
+// A group that only stores to mapped peers, or only reads from them, has ends that fit its registers.
+template <Trade kTrade>
 class Waiter {
  public:
   __device__ Waiter(const Job& job, Board& board, Desk& desk, u32 group)
-      : job_(job), board_(board), desk_(desk), stages_(desk.stages), crew_(job.crews[group]) {}
+      : job_(job),
+        board_(board),
+        desk_(desk),
+        stages_(desk.stages),
+        crew_(job.crews[group]),
+        from_(job.comm),
+        to_(job.comm),
+        group_(group),
+        run_(crew_.opening) {}
 
   __device__ void run() {
-    const u64 rounds = job_.tiles > blockIdx.x ? (job_.tiles - blockIdx.x - 1) / gridDim.x + 1 : 0;
-    const u64 iterations = rounds == 0 ? 0 : rounds + job_.lag;
-    if (crew_.instructions != 0) fetch(0);
-    bool ok = job_.gates == nullptr || board_.await(board_.agreed, 1);
-
-    u64 iteration = 0;
-    u32 i = 0;
+    const u32 instructions = crew_.instructions, all = instructions + crew_.closing_instructions;
+    const u32 rounds = job_.full_rounds + (blockIdx.x < job_.last_tiles);
+    const u32 iterations = rounds + job_.lag;
+    bool ok = true;
+    u32 iteration = 0;
 #pragma unroll 1
-    while (ok && iterations != 0 && crew_.instructions != 0) {
-      const u64 now = iteration, round = iteration - desk_.instruction.lag;
-      const u32 current = i;
+    for (u32 i = 0; ok && rounds != 0 && instructions != 0;) {
+      if (__builtin_expect(i - run_.first >= run_.instructions, 0)) {
+        close_ends();  // Which frees their registers.
+        run_ = fetch_next(job_, group_, desk_, i);
+      }
+      const Instruction in = whole(desk_.instructions[i - run_.first]);
+      const u32 now = iteration, round = iteration - in.lag;
+      if (i == 0 && !(ok = await_turn(now))) break;
       // After the last iteration come the closing instructions.
-      if (++i == crew_.instructions && ++iteration < iterations) i = 0;
-      const bool last = i == crew_.instructions + crew_.closing_instructions;
-      ok = (current != 0 || await_scratch(now)) &&
-           prepare(now, round, desk_.instruction.closing || round < rounds, last);
-      if (ok && last) return;
-      if (ok && i != current) fetch(i);
+      if (++i == instructions && ++iteration < iterations) i = 0;
+      ok = prepare(in, now, round, in.has(kClosing) || round < rounds, i == all);
+      if (ok && i == all) return close_ends();
     }
     if (!ok) Board::set(board_.failed, 1);
     Stage& stage = claim();
     __syncwarp();  // Lane 0 may have said otherwise.
-    stage.ok = false;
+    stage.heading.ok = false;
     stage.cleared.arrive();
   }
 
  private:
-  __device__ void fetch(u32 i) {
-    const Instruction& in = job_.instructions[crew_.first_instruction + i];
-    if (lane_id() == 0) desk_.instruction = in;
-    const uint4* from = reinterpret_cast<const uint4*>(job_.lanes + in.first_lane + lane_id());
-    uint4* to = reinterpret_cast<uint4*>(desk_.lanes + lane_id());
-    const bool used = lane_id() < in.lanes;
-#pragma unroll
-    for (int word = 0; word < sizeof(Lane) / sizeof(uint4); ++word) to[word] = used ? from[word] : uint4{};
-    __syncwarp();
+  __device__ void close_ends() {
+    from_.close();
+    to_.close();
   }
 
   __device__ Stage& claim() {
@@ -56,121 +83,125 @@ class Waiter {
     return stage;
   }
 
-  // A round's scratch is free once every group is through with the round that had it before.
-  __device__ bool await_scratch(u64 iteration) const {
+  // Peers' buffers are open once the ranks agree, and a round's scratch is free once every group is through
+  // with the round that had it before.
+  __device__ bool await_turn(u32 iteration) const {
+    if (job_.gates != nullptr && iteration == 0 && !board_.await(board_.agreed, 1)) return false;
     const u32 lead = job_.scratch_depth - job_.lag, g = lane_id();
-    const bool waits = job_.scratch_chunks != 0 && iteration >= lead && g < job_.groups;
-    return __all_sync(kAllLanes, !waits || board_.await(board_.progress[g],
-                                                        (iteration - lead + 1) * job_.crews[g].instructions));
+    if (job_.scratch_chunks == 0 || iteration < lead) return true;
+    return __all_sync(
+        kAllLanes, g >= job_.groups ||
+                       board_.await(board_.progress[g], (iteration - lead + 1) * job_.crews[g].instructions));
   }
 
-  __device__ bool await_steps(const Instruction& in, u64 iteration) const {
-    bool ok = true;
-#pragma unroll
-    for (int g = 0; g < kMaxGroups; ++g) {
-      if (in.after[g] == 0) continue;
-      ok = ok && board_.await(board_.progress[g],
-                              (iteration - in.ago[g]) * job_.crews[g].instructions + in.after[g]);
-    }
-    return ok;
+  // Lane g waits for group g.
+  __device__ bool await_steps(u32 index, u32 iteration) const {
+    const Instruction& in = desk_.instructions[index];
+    const u32 g = lane_id();
+    return g >= kMaxGroups || in.after[g] == 0 ||
+           board_.await(board_.progress[g],
+                        (iteration - in.ago[g]) * job_.crews[g].instructions + in.after[g]);
   }
 
   // An instruction that lags has nothing to do at first, and the others nothing at the end. It still takes a
   // stage, which counts as progress.
-  __device__ bool prepare(u64 iteration, u64 round, bool active, bool last) {
+  __device__ bool prepare(const Instruction& in, u32 iteration, u32 round, bool active, bool last) {
     const u32 me = lane_id();
-    const Instruction& in = desk_.instruction;
-    const Lane& lane = desk_.lanes[me];
-    const u64 offset = (round * gridDim.x + blockIdx.x) * job_.cut.tile;
+    Resolved lane = {};
+    if (active && me < in.lanes) lane = whole(desk_.lanes[in.first_lane - run_.first_lane + me]);
+    const u64 offset = (u64{round} * gridDim.x + blockIdx.x) * job_.cut.tile;
     const int channel = blockIdx.x * job_.channels + in.channel;
+    const bool uneven = job_.cut.offsets != nullptr;
+    const bool receives =
+        kTrade != Trade::kMappedSends && !lane.from.idle() && !(uneven && offset >= lane.from_bytes);
+    const bool sends =
+        kTrade != Trade::kMappedReceives && !lane.to.idle() && !(uneven && offset >= lane.to_bytes);
+    if (__builtin_expect(receives && !from_.is_open(), 0)) from_.open(lane.from_peer, channel);
+    if (__builtin_expect(sends && !to_.is_open(), 0)) to_.open(lane.to_peer, channel);
+    if (kTrade != Trade::kAny) {
+      from_.assume_mapped();
+      to_.assume_mapped();
+    }
+
+    // Addresses come first, so that nothing is left to do when the data arrives.
     Stage& stage = claim();
-    stage.from[me].kind = stage.to[me].kind = Duty::kNone;
+    Work& work = stage.work[lane.move.position];
+    const bool moves = lane.move.action != Action::kNone;
+    Address address = stage.sources[me] = locate(lane.source, lane.source_kind, from_.slot(), round, offset);
+    address = shuffle(address, lane.move.first_source);
+    if (moves) work.source = address;
+    address = stage.targets[me] = locate(lane.target, lane.target_kind, to_.slot(), round, offset);
+    address = shuffle(address, lane.move.first_target + lane.move.turn);
+    if (moves) {
+      work.target = address;
+      work.bytes = job_.cut.bytes(lane.move_bytes, offset);
+      work.move = lane.move;
+    }
     if (me == 0) {
-      stage.ok = true;
-      stage.receives = in.receives;
-      stage.last = last;
-      stage.moves = active ? in.moves : 0;
+      const u32 pieces =
+          in.has(kCopies) ? (job_.cut.bytes(job_.cut.chunk, offset) + kCopyBytes - 1) / kCopyBytes : 0;
+      // Copies of nothing must not pass for reductions.
+      const u32 count = active && (pieces != 0 || !in.has(kCopies)) ? in.moves : 0;
+      stage.heading = {count, pieces, true, in.has(kReceives), last};
+      stage.offset = offset;
       stage.first_lane = in.first_lane;
       stage.channel = channel;
-      stage.offset = offset;
     }
-    if (active) {
-      char *from = nullptr, *to = nullptr;
-      bool ok = job_.cut.skips(lane.from, offset) ||
-                receive(lane.from, channel, in.passes_on, from, stage.from[me]);
-      if (ok && !job_.cut.skips(lane.to, offset)) ok = send(lane.to, channel, in.passes_on, to, stage.to[me]);
-      if (!__all_sync(kAllLanes, ok && await_steps(in, iteration))) return false;
+    stage.from[me].kind = stage.to[me].kind = Duty::kNone;
+    stage.to[me].bytes = lane.whole_parts * job_.cut.tile + job_.cut.bytes(lane.to_bytes, offset);
 
-      stage.to[me].bytes = job_.cut.slot_bytes(lane.to, offset);
-      stage.sources[me] = locate(lane.source, from, round, offset, ok);
-      stage.targets[me] = locate(lane.target, to, round, offset, ok);
-      const Move& m = lane.move;
-      stage.work[me] = {
-          job_.cut.bytes(m.extent, offset), m.first_source, m.sources, m.first_target, m.targets, m.action};
-      stage.streamed_sources = __ballot_sync(kAllLanes, streams(lane.source));
-      stage.streamed_targets = __ballot_sync(kAllLanes, streams(lane.target));
-      if (!__all_sync(kAllLanes, ok)) return false;
-    }
+    bool ok = lane.source_kind != Resolved::kLost && lane.target_kind != Resolved::kLost;
+    ok = ok && (!sends || send(lane.to, in, stage.to[me]));
+    if (active && in.has(kFollows)) ok = ok && await_steps(in.index - run_.first, iteration);
+    ok = ok && (!receives || receive(lane.from, in, stage.from[me]));
+    if (!__all_sync(kAllLanes, ok)) return false;
+    if (!crew_.keeps_ends) close_ends();
     stage.cleared.arrive();
     stages_.advance();
     return true;
   }
 
-  __device__ bool receive(const End& end, int channel, bool passes_on, char*& slot, Duty& duty) const {
-    detail::RecvCursor cursor(job_.comm);
-    cursor.open(end.peer, channel);
-    if (!(end.signal ? cursor.wait_for_signals(1) : cursor.wait())) return false;
-    slot = cursor.slot();
-    if (end.signal && !passes_on) return true;  // The step's last instruction counts it.
-    if (!end.signal && passes_on) {
-      duty = {cursor.mark(), 0, cursor.mapped() ? Duty::kStore : Duty::kPost};
-      cursor.advance();
+  __device__ bool receive(Usage end, const Instruction& in, Duty& duty) {
+    if (in.has(kWaits) && !(end.signal ? from_.wait_for_signals(1) : from_.wait())) return false;
+    if (in.has(kPassesOn) && !end.signal) {
+      duty.mark = from_.mark();
+      duty.kind = from_.mapped() ? Duty::kStore : Duty::kPost;
+      from_.advance();
     }
-    cursor.save();
-    return true;
+    return from_.ok();
   }
 
-  __device__ bool send(const End& end, int channel, bool passes_on, char*& slot, Duty& duty) const {
-    detail::SendCursor cursor(job_.comm);
-    cursor.open(end.peer, channel);
+  __device__ bool send(Usage end, const Instruction& in, Duty& duty) {
     const bool fills = end.use == Use::kSlot || end.use == Use::kPost;
     // A mapped peer needs no flush: the poster's later releases cover the workers' stores.
-    if (!(fills ? cursor.wait() : cursor.wait_for_room(end.use == Use::kFlush ? 1 : job_.comm.queue_depth)))
+    const u32 outstanding = fills ? job_.comm.depth : end.use == Use::kFlush ? 1 : job_.comm.queue_depth;
+    if (in.has(kWaits) && !((!fills || to_.wait_for_credit()) && to_.wait_for_room(outstanding)))
       return false;
-    slot = cursor.slot();
-    if (passes_on && end.use != Use::kFlush) {
-      duty = {fills ? cursor.mark() : cursor.mark_put(end.signal), 0,
-              cursor.mapped() ? Duty::kStore : Duty::kPost};
-      if (fills) cursor.advance();
+    if (in.has(kPassesOn) && end.use != Use::kFlush) {
+      duty.mark = fills ? to_.mark() : to_.mark_put(end.signal);
+      duty.kind = to_.mapped() ? Duty::kStore : Duty::kPost;
+      if (fills) to_.advance();
     }
-    cursor.save();
-    return true;
+    return to_.ok();
   }
 
-  __device__ static bool streams(const Operand& o) {
-    return o.place != Place::kSlot && o.place != Place::kScratch;
+  __device__ static char* shuffle(char* p, u32 lane) {
+    return reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<u64>(p), lane));
+  }
+
+  __device__ static Address shuffle(Address a, u32 lane) {
+    return {shuffle(a.pointer, lane), {__shfl_sync(kAllLanes, a.cache.policy, lane)}};
   }
 
   // All lanes call this. slot is that of the lane's own end.
-  __device__ char* locate(const Operand& o, char* slot, u64 round, u64 offset, bool& ok) const {
-    slot = reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<u64>(slot), o.rank));
-    const u64 tile = job_.cut.tile;
-    if (o.place == Place::kNone) return nullptr;
-    if (o.place == Place::kSlot) return slot + o.chunk * tile;
-    if (o.place == Place::kScratch) {
-      const u64 copy = blockIdx.x * job_.scratch_depth + round % job_.scratch_depth;
-      return job_.scratch + (copy * job_.scratch_chunks + o.chunk) * tile;
+  __device__ Address locate(u64 base, u32 kind, char* slot, u32 round, u64 offset) const {
+    slot = shuffle(slot, kind);
+    if (kind == Resolved::kBuffer) return {reinterpret_cast<char*>(base + offset), Cache::stream()};
+    if (kind == Resolved::kScratch) {
+      slot =
+          job_.scratch + u64{detail::modulo(round, job_.scratch_depth)} * job_.scratch_chunks * job_.cut.tile;
     }
-    const Buffer& buffer =
-        o.place == Place::kInput || o.place == Place::kPeerInput ? job_.input : job_.output;
-    char* data = buffer.data;
-    if (o.place > Place::kSlot) {
-      const u64 part = detail::at<u64>(buffer.window.addrs)[o.rank];
-      if (part == 0) detail::fail(job_.comm, IBCHAN_FAULT_UNLINKED, {static_cast<int>(o.rank), -1});
-      ok = ok && part != 0;
-      data = reinterpret_cast<char*>(part + buffer.offset);
-    }
-    return data + job_.cut.start(o.chunk) + offset;
+    return {slot + base, Cache::keep()};
   }
 
   const Job& job_;
@@ -178,6 +209,10 @@ class Waiter {
   Desk& desk_;
   Stages stages_;
   const Crew& crew_;
+  detail::RecvCursor from_;
+  detail::SendCursor to_;
+  const u32 group_;
+  Run run_;  // What is on the desk.
 };
 
 }  // namespace ibchan::kernels

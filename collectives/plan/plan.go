@@ -113,11 +113,12 @@ const (
 	// Slot is the next slot from or to a peer. If a step names it several times, the
 	// slot carries as many chunks, in the order named.
 	Slot
-	// PeerInput and PeerOutput are a peer's buffers, which must be registered. Only
-	// mapped peers' can be read, and only PeerOutput can be written.
+	// PeerInput is a peer's source buffer, which must be registered and mapped.
 	PeerInput
+	// PeerOutput is a peer's destination buffer, which must be registered. It can be
+	// read only if it is mapped.
 	PeerOutput
-	// AllOutputs, as the one target of a Copy, is a multicast store: a put to every
+	// AllOutputs is the one target of a Copy that is a multicast store: a put to every
 	// peer's output, and a copy to this rank's.
 	AllOutputs
 )

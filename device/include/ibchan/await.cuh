@@ -28,8 +28,15 @@ __device__ inline void fail(const Comm& comm, u32 fault, Place place, Explain ex
   store_release(&status->fault, fault);  // The record before the code that announces it.
 }
 
+// What is seldom run is out of line, and takes what it needs of a Comm by value: a short call spends most of
+// its time fetching instructions.
+
+__device__ __noinline__ inline void fail(u64 state, u64 status, u32 fault, Place place, u32 awaited) {
+  fail(Comm{0, state, status}, fault, place, [=](ibchan_status& s) { s.awaited = awaited; });
+}
+
 __device__ inline void fail(const Comm& comm, u32 fault, Place place) {
-  fail(comm, fault, place, [](ibchan_status&) {});
+  fail(comm.state, comm.status, fault, place, 0);
 }
 
 __device__ inline u64 nanoseconds() {
@@ -38,32 +45,44 @@ __device__ inline u64 nanoseconds() {
   return t;
 }
 
+// When a wait first looked at the clock, and why it must end, if it must.
+struct Patience {
+  u64 start;
+  u32 fault;
+};
+
+// A fault that has been reported already.
+constexpr u32 kHeard = ~0u;
+
+__device__ __noinline__ inline Patience review(u64 state, u64 status, u64 timeout_nanos, int peer,
+                                               u64 start) {
+  u32* failed = &at<ibchan_state>(state)->failed;
+  const ibchan_status* host = at<ibchan_status>(status);
+  if (load_relaxed(failed) != 0 || load_relaxed(&host->failed) != 0) {
+    atomicExch(failed, 1);
+    return {start, kHeard};
+  }
+  const u64 now = nanoseconds();
+  if (start == 0 || now < start) start = now;
+  if (load_acquire(reinterpret_cast<const u32*>(host + 1) + peer) != 0)
+    return {start, IBCHAN_FAULT_PEER_LEFT};
+  return {start, now - start > timeout_nanos ? u32{IBCHAN_FAULT_TIMEOUT} : 0};
+}
+
 // Waits until done() is true.
 template <class Done>
 __device__ inline bool await(const Comm& comm, Place place, u32 awaited, Done done) {
   // The host's flags are a microsecond away, so they are read seldom.
   constexpr u32 kPollsPerCheck = 128;
-  u64 start = 0;
-  u32 fault = 0;
+  Patience patience = {};
 #pragma unroll 1
   for (u32 polls = 1;; ++polls) {
     if (done()) return true;
-    if (fault != 0) break;  // Only after one more poll: a peer may deliver and then leave.
-    if (polls % kPollsPerCheck != 0) continue;
-
-    if (failed(comm)) return false;
-    const ibchan_status* status = at<ibchan_status>(comm.status);
-    if (load_relaxed(&status->failed) != 0) {
-      atomicExch(&at<ibchan_state>(comm.state)->failed, 1);
-      return false;
-    }
-    const u64 now = nanoseconds();
-    if (start == 0 || now < start) start = now;
-    if (now - start > comm.timeout_nanos) fault = IBCHAN_FAULT_TIMEOUT;
-    if (load_acquire(reinterpret_cast<const u32*>(status + 1) + place.peer) != 0)
-      fault = IBCHAN_FAULT_PEER_LEFT;
+    if (patience.fault != 0) break;  // Only after one more poll: a peer may deliver and then leave.
+    if (polls % kPollsPerCheck == 0)
+      patience = review(comm.state, comm.status, comm.timeout_nanos, place.peer, patience.start);
   }
-  fail(comm, fault, place, [=](ibchan_status& status) { status.awaited = awaited; });
+  fail(comm.state, comm.status, patience.fault, place, awaited);  // Only the first failure counts.
   return false;
 }
 

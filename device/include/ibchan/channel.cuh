@@ -169,7 +169,7 @@ class Receiver : public detail::Held<detail::RecvCursor> {
   // Receives a label, and fails the communicator if it differs.
   __device__ bool expect(Label mine) {
     return each_slot(sizeof mine, [&](const char* slot, u64, u32) {
-      const Label theirs = {load<u64>(slot, Cache::kKeep), load<u64>(slot + sizeof(u64), Cache::kKeep)};
+      const Label theirs = {load<u64>(slot, Cache::keep()), load<u64>(slot + sizeof(u64), Cache::keep())};
       if (group_.leader() && cursor_.mail() != nullptr) ++cursor_.mail()->freed;
       if (theirs.count == mine.count && theirs.type == mine.type) return true;
       detail::fail(comm_, IBCHAN_FAULT_MISMATCH, place_, [&](ibchan_status& status) {

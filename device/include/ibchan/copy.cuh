@@ -6,15 +6,21 @@
 namespace ibchan {
 
 // Whether memory is worth keeping in L2. Rings are; a message, touched once, would only push them out.
-enum class Cache : bool { kKeep, kStream };
+struct Cache {
+  u64 policy;  // The operand of an instruction with .L2::cache_hint.
 
-// The operand of an instruction with .L2::cache_hint.
-__device__ inline u64 cache_policy(Cache cache) {
-  u64 stream, keep;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(stream));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(keep));
-  return cache == Cache::kStream ? stream : keep;
-}
+  __device__ static Cache keep() {
+    Cache c;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(c.policy));
+    return c;
+  }
+
+  __device__ static Cache stream() {
+    Cache c;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(c.policy));
+    return c;
+  }
+};
 
 // Loads and stores bypass L1. Only those of 16 bytes heed the hint: the narrow ones move little.
 
@@ -28,7 +34,7 @@ __device__ inline uint4 load(const char* p, Cache cache) {
   uint4 v;
   asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(p), "l"(cache_policy(cache))
+               : "l"(p), "l"(cache.policy)
                : "memory");
   return v;
 }
@@ -40,7 +46,7 @@ __device__ inline void store(char* p, T v, Cache) {
 
 __device__ inline void store(char* p, uint4 v, Cache cache) {
   asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(p), "r"(v.x), "r"(v.y),
-               "r"(v.z), "r"(v.w), "l"(cache_policy(cache))
+               "r"(v.z), "r"(v.w), "l"(cache.policy)
                : "memory");
 }
 
@@ -112,6 +118,20 @@ __device__ inline void warp_broadcast(const char* src, Cache cache, u32 bytes, c
   detail::copy_words<unsigned char>(src, cache, done, bytes, targets);
 }
 
+// Like warp_broadcast, for exactly kCopyBytes between addresses that are all 16-byte aligned.
+template <class Targets>
+__device__ inline void warp_broadcast_whole(const char* src, Cache cache, Targets targets) {
+  constexpr u32 kRow = kWarp * sizeof(uint4);
+  const u32 pos = lane_id() * sizeof(uint4);
+  uint4 words[kCopyWords];
+#pragma unroll
+  for (int i = 0; i < kCopyWords; ++i) words[i] = load<uint4>(src + pos + i * kRow, cache);
+  targets([&](char* dst, Cache dst_cache) {
+#pragma unroll
+    for (int i = 0; i < kCopyWords; ++i) store(dst + pos + i * kRow, words[i], dst_cache);
+  });
+}
+
 __device__ inline void warp_copy(char* dst, Cache dst_cache, const char* src, Cache src_cache, u32 bytes) {
   warp_broadcast(src, src_cache, bytes, dst, detail::OneTarget{dst, dst_cache});
 }
@@ -119,7 +139,7 @@ __device__ inline void warp_copy(char* dst, Cache dst_cache, const char* src, Ca
 // The group copies between ranges of global memory. It does not synchronise.
 __device__ inline void copy(Group group, char* dst, const char* src, u64 bytes) {
   for (u64 pos = u64{kCopyBytes} * group.warp(); pos < bytes; pos += u64{kCopyBytes} * group.warps()) {
-    warp_copy(dst + pos, Cache::kKeep, src + pos, Cache::kKeep, min(bytes - pos, u64{kCopyBytes}));
+    warp_copy(dst + pos, Cache::keep(), src + pos, Cache::keep(), min(bytes - pos, u64{kCopyBytes}));
   }
 }
 

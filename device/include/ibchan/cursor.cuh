@@ -6,8 +6,11 @@
 
 namespace ibchan::detail {
 
-// A 64-bit division is a subroutine, and the usual divisors need none.
-__device__ inline u32 modulo(u64 n, u32 m) { return (m & (m - 1)) == 0 ? n & (m - 1) : n % m; }
+// A division is slow, and the usual divisors need none.
+template <class N>
+__device__ inline u32 modulo(N n, u32 m) {
+  return (m & (m - 1)) == 0 ? n & (m - 1) : n % m;
+}
 
 // What one thread needs in order to publish what another has waited for. If the peer is mapped, that is a
 // counter and its new value, and otherwise the numbers of the slot and the descriptor.
@@ -22,6 +25,7 @@ class Cursor {
   __device__ explicit Cursor(const Comm& comm) : comm_(comm) {}
 
   __device__ bool ok() const { return ok_; }
+  __device__ bool is_open() const { return home_ != nullptr; }
 
   __device__ char* slot() const { return at<char>(e_.ring + slot_offset()); }
 
@@ -58,6 +62,16 @@ class Cursor {
     home_->flushes = e_.flushes;
   }
 
+  // Lets the compiler drop all that only a NIC needs.
+  __device__ void assume_mapped() { e_.queue = e_.posted = e_.completed = e_.flushes = e_.needs_flush = 0; }
+
+  __device__ void close() {
+    save();
+    home_ = nullptr;
+    e_ = {};
+    place_ = {};
+  }
+
  protected:
   __device__ void open(Place place, u32 column) {
     place_ = place;
@@ -80,7 +94,7 @@ class Cursor {
   }
 
   __device__ u64 slot_offset() const { return u64{modulo(e_.slot, comm_.depth)} * comm_.slot_bytes; }
-  __device__ u32 slot_lane() const { return modulo(e_.slot, e_.lanes); }
+  __device__ u32 slot_lane() const { return mapped() ? 0 : modulo(e_.slot, e_.lanes); }
   __device__ ibchan_keys keys(u32 lane) const { return at<ibchan_keys>(e_.keys)[lane % e_.nics]; }
 
   // Waits until a counter reaches want, unless its value as last seen will do. What the counter's writer did
@@ -149,9 +163,10 @@ class SendCursor : public Cursor {
   __device__ void open(int peer, int channel) { open_channel(peer, channel, 0); }
 
   // Waits until the slot may be filled: the peer has read its last contents, and so has the NIC.
-  __device__ bool wait() {
-    return await_cached(e_.counter, e_.slot + 1 - comm_.depth, e_.freed, IBCHAN_AWAITED_SLOT) &&
-           await_queue(comm_.depth);
+  __device__ bool wait() { return wait_for_credit() && await_queue(comm_.depth); }
+
+  __device__ bool wait_for_credit() {
+    return await_cached(e_.counter, e_.slot + 1 - comm_.depth, e_.freed, IBCHAN_AWAITED_SLOT);
   }
 
   // The payload, or earlier puts, before the counter.

@@ -27,9 +27,18 @@ template <class Word>
 __device__ inline u32 multicast_words(u64 address, const char* src, u32 begin, u32 end) {
   if ((address | reinterpret_cast<u64>(src)) % sizeof(Word) != 0) return begin;
   end -= (end - begin) % sizeof(Word);
-#pragma unroll 4
-  for (u32 pos = begin + lane_id() * sizeof(Word); pos < end; pos += kWarp * sizeof(Word)) {
-    store_multicast(address + pos, load<Word>(src + pos, Cache::kStream));
+  constexpr u32 kRows = 4, kRow = kWarp * sizeof(Word);
+#pragma unroll 1
+  for (u32 pos = begin + lane_id() * sizeof(Word); pos < end; pos += kRows * kRow) {
+    Word words[kRows] = {};
+#pragma unroll
+    for (u32 i = 0; i < kRows; ++i) {
+      if (pos + i * kRow < end) words[i] = load<Word>(src + pos + i * kRow, Cache::stream());
+    }
+#pragma unroll
+    for (u32 i = 0; i < kRows; ++i) {
+      if (pos + i * kRow < end) store_multicast(address + pos + i * kRow, words[i]);
+    }
   }
   return end;
 }

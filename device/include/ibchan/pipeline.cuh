@@ -44,8 +44,7 @@ class Worker {
   __device__ u32 first() const { return next_; }
 
  private:
-  const u32 index_, count_;
-  u32 next_;
+  u32 index_, count_, next_;
 };
 
 // A Pipeline lives in shared memory, and serves communicators of up to 32 ranks.

@@ -1,0 +1,74 @@
+// An instruction's lanes, with all worked out that is the same in every round of a call.
+#pragma once
+
+#include "program.cuh"
+
+namespace ibchan::kernels {
+
+// Reads a record in wide words, all at once.
+template <class T>
+__device__ inline T whole(const T& record) {
+  uint4 words[sizeof(T) / sizeof(uint4)];
+#pragma unroll
+  for (int i = 0; i < sizeof(T) / sizeof(uint4); ++i) {
+    words[i] = reinterpret_cast<const uint4*>(&record)[i];
+    asm volatile("" : "+r"(words[i].x), "+r"(words[i].y), "+r"(words[i].z), "+r"(words[i].w));
+  }
+  T copy;
+  memcpy(&copy, words, sizeof copy);
+  return copy;
+}
+
+struct alignas(16) Resolved {
+  // An operand is in the slot of the lane that its kind names, or else one of these.
+  static constexpr u32 kBuffer = kWarp, kScratch = kWarp + 1, kLost = kWarp + 2;
+
+  u64 source, target;  // An address in a buffer, or an offset.
+  u64 move_bytes, from_bytes, to_bytes;
+  Move move;
+  u32 from_peer, to_peer;
+  Usage from, to;
+  unsigned short whole_parts;  // Of the slot to fill: all but the last.
+  unsigned char source_kind, target_kind;
+};
+static_assert(sizeof(Resolved) == 64);
+
+__device__ inline u64 resolve(const Job& job, const Operand& o, unsigned char& kind) {
+  const u64 tile = job.cut.tile;
+  kind = o.place == Place::kScratch ? Resolved::kScratch
+         : o.place == Place::kSlot  ? o.rank
+                                    : Resolved::kBuffer;
+  if (o.place == Place::kSlot) return o.chunk * tile;
+  if (o.place == Place::kScratch)
+    return (u64{blockIdx.x} * job.scratch_depth * job.scratch_chunks + o.chunk) * tile;
+  const bool input = o.place == Place::kInput || o.place == Place::kPeerInput;
+  u64 data = reinterpret_cast<u64>(input ? job.input.data : job.output.data);
+  if (o.place > Place::kSlot) {
+    const u64 part = detail::at<u64>(input ? job.input.window.addrs : job.output.window.addrs)[o.rank];
+    if (part == 0) detail::fail(job.comm, IBCHAN_FAULT_UNLINKED, {static_cast<int>(o.rank), -1});
+    if (part == 0) kind = Resolved::kLost;
+    data = part + (input ? job.input.offset : job.output.offset);
+  }
+  return data + job.cut.start(o.chunk);
+}
+
+__device__ inline Resolved resolve(const Job& job, const Lane& lane) {
+  Resolved r;
+  r.source = resolve(job, lane.source, r.source_kind);
+  r.target = resolve(job, lane.target, r.target_kind);
+  r.move_bytes = job.cut.length(lane.move_extent);
+  r.from_bytes = job.cut.length(lane.from.extent);
+  r.to_bytes = job.cut.length(lane.to.parts > 1 ? kWhole : lane.to.extent);
+  r.whole_parts = max(lane.to.parts, 1) - 1;
+  r.from_peer = lane.from.peer;
+  r.to_peer = lane.to.peer;
+  r.from = lane.from.usage;
+  r.to = lane.to.usage;
+  // Each block starts at another move and target, so that the links are evenly loaded.
+  r.move = lane.move;
+  r.move.turn = detail::modulo(blockIdx.x, max(lane.move.targets, 1));
+  r.move.position = detail::modulo(lane.move.position + blockIdx.x, max(lane.move.of, 1));
+  return r;
+}
+
+}  // namespace ibchan::kernels
