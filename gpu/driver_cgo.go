@@ -60,7 +60,7 @@ func openDriver(path string) (int, error) {
 	defer C.free(unsafe.Pointer(name))
 	var why [512]C.char
 	if !C.ibgpu_open(name, &why[0], C.size_t(len(why))) {
-		return 0, fmt.Errorf("%s (install an NVIDIA driver for CUDA 12.4 or later, or name its library in %s)",
+		return 0, fmt.Errorf("%s (install an NVIDIA driver for CUDA 13.0 or later, or name its library in %s)",
 			C.GoString(&why[0]), libraryVariable)
 	}
 	return value[int](C.ibgpu_init())

@@ -1,144 +1,11 @@
 // The GPU executor of plans. A block runs one copy of a rank's plan, and each of the plan's groups has warps
 // of its own: a waiter, a poster, and workers that only move data.
-#include "reduce.cuh"
 #include "waiter.cuh"
+#include "worker.cuh"
 
 namespace ibchan::kernels {
 
 constexpr int kMaxThreads = 640;
-
-// Calls write(address, cache) for each of a move's targets.
-template <class Write>
-__device__ inline void each_target(const Stage& stage, const Work& work, Write write) {
-  Address target = work.target;
-#pragma unroll 1
-  for (u32 turn = work.move.turn;;) {
-    if (++turn == work.move.targets) turn = 0;
-    const bool more = turn != work.move.turn;
-    const Address next =
-        more ? stage.targets[work.move.first_target + turn] : target;  // Ahead of the stores.
-    write(target.pointer, target.cache);
-    if (!more) return;
-    target = next;
-  }
-}
-
-// A move as reduce_tile takes it.
-struct PlannedReduction {
-  const Stage& stage;
-  const Work& work;
-  uint4* staging;
-  u32 count, bytes, divisor;
-  bool aligned;
-
-  __device__ Address source(u32 i) const { return stage.sources[work.move.first_source + i]; }
-
-  template <class Write>
-  __device__ void each_target(Write write) const {
-    kernels::each_target(stage, work, write);
-  }
-};
-
-// The targets of the piece at pos, as warp_broadcast takes them. In place, one is the source and is left out.
-__device__ inline auto targets_of(const Stage& stage, const Work& work, const u32& pos) {
-  return [&](auto write) {
-    each_target(stage, work, [&](char* target, Cache cache) {
-      if (target != work.source.pointer) write(row_base(target + pos), cache);
-    });
-  };
-}
-
-// A piece that is short, unaligned or multicast. Out of line, it leaves the usual loop small.
-__device__ __noinline__ void copy_odd_piece(const Stage& stage, u32 move, u32 pos, u32 misalignment,
-                                            u64 to_multicast) {
-  __builtin_assume(__isShared(&stage));
-  const Work work = stage.work[move];
-  u32 bytes = min(work.bytes - pos, kCopyBytes);
-  if (work.move.action == Action::kMulticast && to_multicast != 0) {
-    // The first target is this rank's own. What the switch cannot take goes to each rank in turn.
-    const u64 own = reinterpret_cast<u64>(stage.targets[work.move.first_target].pointer);
-    const u32 done = warp_multicast({0, 0, 0, own + to_multicast}, pos, work.source.pointer + pos, bytes);
-    pos += done;
-    bytes -= done;
-  }
-  const char* bits = reinterpret_cast<const char*>(u64{misalignment});
-  warp_broadcast(work.source.pointer + pos, work.source.cache, bytes, bits, targets_of(stage, work, pos));
-}
-
-// The distance from the output to its multicast address, or zero if it has none.
-__device__ inline u64 to_multicast(const Job& job) {
-  const Buffer& b = job.output;
-  return b.window.multicast == 0 ? 0 : b.window.multicast + b.offset - reinterpret_cast<u64>(b.data);
-}
-
-// A warp takes a run of a stage's pieces, and so has few of its moves to look up. Runs differ in length, and
-// go round the warps from stage to stage.
-__device__ inline void copy(const Job& job, const Stage& stage, const Heading& heading, u32 seat, u32 seats) {
-  const u32 all = heading.moves * heading.pieces, first = all * seat / seats;
-  u32 left = all * (seat + 1) / seats - first, move = first / heading.pieces, piece = first % heading.pieces;
-#pragma unroll 1
-  for (; left != 0; ++move, piece = 0) {
-    const Work work = whole(stage.work[move]);
-    const bool usual = job.misalignment == 0 && (work.move.action == Action::kCopy || to_multicast(job) == 0);
-#pragma unroll 1
-    for (; left != 0 && piece < heading.pieces; --left, ++piece) {
-      const u32 pos = piece * kCopyBytes;
-      if (usual && pos + kCopyBytes <= work.bytes) {
-        warp_broadcast_whole(row_base(work.source.pointer + pos), work.source.cache,
-                             targets_of(stage, work, pos));
-      } else if (pos < work.bytes) {
-        copy_odd_piece(stage, move, pos, job.misalignment, to_multicast(job));
-      }
-    }
-  }
-}
-
-// Stands for the element of a plan that reduces nothing.
-struct Bytes {};
-
-// Out of line, a reduction has all the registers to itself.
-template <class F>
-__device__ __noinline__ Worker reduce_as(const Stage& stage, u32 move, Worker worker, uint4* staging,
-                                         u32 divisor, bool aligned) {
-  __builtin_assume(__isShared(&stage));
-  __builtin_assume(__isShared(staging));
-  const Work work = whole(stage.work[move]);
-  if (work.move.action != Action::kReduce) divisor = 1;
-  reduce_tile<SharedStaged, F>(
-      worker, PlannedReduction{stage, work, staging, work.move.sources, work.bytes, divisor, aligned});
-  return worker;
-}
-
-template <class Element>
-__device__ inline void reduce(const Job& job, const Stage& stage, u32 move, Worker& worker, uint4* staging) {
-  const u32 divisor = job.op == Op::kAvg ? job.comm.size : 1;
-  with_fold<Element>(job.op, [&](auto fold) {
-    worker = reduce_as<decltype(fold)>(stage, move, worker, staging, divisor, job.misalignment == 0);
-  });
-}
-
-template <>
-__device__ inline void reduce<Bytes>(const Job&, const Stage&, u32, Worker&, uint4*) {}
-
-template <class Element>
-__device__ inline void work(const Job& job, Stages stages, Worker worker, uint4* staging) {
-  u32 seat = worker.index();
-  for (bool last = false; !last; stages.advance()) {
-    Stage& stage = stages.stage();
-    stage.cleared.wait(stages.phase());
-    const Heading heading = whole(stage.heading);
-    if (!heading.ok) return;
-    last = heading.last;
-    if (heading.pieces != 0) {
-      copy(job, stage, heading, seat, worker.count());
-      if (++seat == worker.count()) seat = 0;
-    } else {
-#pragma unroll 1
-      for (u32 m = 0; m < heading.moves; ++m) reduce<Element>(job, stage, m, worker, staging);
-    }
-    stage.worked.arrive();
-  }
-}
 
 // Has the NIC carry out a lane's duties. It is out of line, so that the loops for mapped peers stay small.
 __device__ __noinline__ void post_duties(const Job& job, u32 first_lane, int channel, u64 offset, Duty credit,
@@ -217,6 +84,13 @@ __device__ inline bool agree_on(const Job& job) {
   return __any_sync(kAllLanes, open);
 }
 
+// This waiter has more state than registers. Out of line, its spills stay its own.
+__device__ __noinline__ void wait_for_any(const Job& job, Board& board, Desk& desk, u32 group) {
+  __builtin_assume(__isShared(&board));
+  __builtin_assume(__isShared(&desk));
+  Waiter<Trade::kAny>(job, board, desk, group).run();
+}
+
 template <class Element>
 __device__ inline void execute(const Job& job) {
   extern __shared__ __align__(IBCHAN_LINE) uint4 shared[];
@@ -251,7 +125,7 @@ __device__ inline void execute(const Job& job) {
   } else if (index == crew.workers && crew.trade == Trade::kMappedReceives) {
     Waiter<Trade::kMappedReceives>(job, board, desks[group], group).run();
   } else if (index == crew.workers) {
-    Waiter<Trade::kAny>(job, board, desks[group], group).run();
+    wait_for_any(job, board, desks[group], group);
   } else {
     // The last group's poster has the least to do at first, if that group receives.
     if (group + 1 == job.groups) Board::set(agree_on(job) ? board.agreed : board.failed, 1);

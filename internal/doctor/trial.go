@@ -90,7 +90,7 @@ func (r *Report) gpuObstacle() obstacle {
 	if r.GPUError == "" {
 		return obstacle{}
 	}
-	return obstacle{"no GPU can be used", "use a build with cgo, on a host with an NVIDIA GPU and a driver for CUDA 12.4 or later"}
+	return obstacle{"no GPU can be used", "use a build with cgo, on a host with an NVIDIA GPU and a driver for CUDA 13.0 or later"}
 }
 
 func (r *Report) verbsObstacle() obstacle {

@@ -1,0 +1,123 @@
+// The warps of the executor that move data.
+//
+// Their streams empty the SM's cache, so a spilled register is a microsecond away. They make no calls, across
+// which registers would be spilled.
+#pragma once
+
+#include "stage.cuh"
+
+namespace ibchan::kernels {
+
+// Calls write(address, cache) for each of a move's targets.
+template <class Write>
+__device__ inline void each_target(const Stage& stage, const Work& work, Write write) {
+  Address target = work.target;
+#pragma unroll 1
+  for (u32 turn = work.move.turn;;) {
+    if (++turn == work.move.targets) turn = 0;
+    const bool more = turn != work.move.turn;
+    const Address next =
+        more ? stage.targets[work.move.first_target + turn] : target;  // Ahead of the stores.
+    write(target.pointer, target.cache);
+    if (!more) return;
+    target = next;
+  }
+}
+
+// A move as reduce_tile takes it.
+struct PlannedReduction {
+  const Stage& stage;
+  const Work& work;
+  uint4* staging;
+  u32 count, bytes, divisor;
+  bool aligned;
+
+  __device__ Address source(u32 i) const { return stage.sources[work.move.first_source + i]; }
+
+  template <class Write>
+  __device__ void each_target(Write write) const {
+    kernels::each_target(stage, work, write);
+  }
+};
+
+// The distance from the output to its multicast address, or zero if it has none.
+__device__ inline u64 to_multicast(const Job& job) {
+  const Buffer& b = job.output;
+  return b.window.multicast == 0 ? 0 : b.window.multicast + b.offset - reinterpret_cast<u64>(b.data);
+}
+
+__device__ inline void copy_piece(const Job& job, const Stage& stage, const Work& work, u32 pos) {
+  u32 bytes = min(work.bytes - pos, kCopyBytes);
+  if (work.move.action == Action::kMulticast && to_multicast(job) != 0) {
+    // The first target is this rank's own. What the switch cannot take goes to each rank in turn.
+    const u64 own = reinterpret_cast<u64>(stage.targets[work.move.first_target].pointer);
+    const u32 done =
+        warp_multicast({0, 0, 0, own + to_multicast(job)}, pos, work.source.pointer + pos, bytes);
+    pos += done;
+    bytes -= done;
+  }
+  // In place, one of the targets is the source and is left out.
+  const auto targets = [&](auto write) {
+    each_target(stage, work, [&](char* target, Cache cache) {
+      if (target != work.source.pointer) write(row_base(target + pos), cache);
+    });
+  };
+  if (job.misalignment == 0 && bytes == kCopyBytes) {
+    warp_broadcast_whole(row_base(work.source.pointer + pos), work.source.cache, targets);
+  } else {
+    const char* bits = reinterpret_cast<const char*>(u64{job.misalignment});
+    warp_broadcast(work.source.pointer + pos, work.source.cache, bytes, bits, targets);
+  }
+}
+
+// A warp takes a run of a stage's pieces, and so has few of its moves to look up. Runs differ in length, and
+// go round the warps from stage to stage.
+__device__ inline void copy(const Job& job, const Stage& stage, const Heading& heading, u32 seat, u32 seats) {
+  const u32 all = heading.moves * heading.pieces, first = all * seat / seats;
+  u32 left = all * (seat + 1) / seats - first, move = first / heading.pieces, piece = first % heading.pieces;
+#pragma unroll 1
+  for (; left != 0; ++move, piece = 0) {
+    const Work work = whole(stage.work[move]);
+#pragma unroll 1
+    for (; left != 0 && piece < heading.pieces; --left, ++piece) {
+      if (piece * kCopyBytes < work.bytes) copy_piece(job, stage, work, piece * kCopyBytes);
+    }
+  }
+}
+
+// Stands for the element of a plan that reduces nothing.
+struct Bytes {};
+
+template <class Element>
+__device__ inline void reduce(const Job& job, const Stage& stage, u32 move, Worker& worker, uint4* staging) {
+  const Work work = whole(stage.work[move]);
+  const u32 divisor = job.op == Op::kAvg && work.move.action == Action::kReduce ? job.comm.size : 1;
+  const PlannedReduction r = {
+      stage, work, staging, work.move.sources, work.bytes, divisor, job.misalignment == 0};
+  with_fold<Element>(job.op, [&](auto fold) { reduce_tile<SharedStaged, decltype(fold)>(worker, r); });
+}
+
+template <>
+__device__ inline void reduce<Bytes>(const Job&, const Stage&, u32, Worker&, uint4*) {}
+
+template <class Element>
+__device__ inline void work(const Job& job, Stages stages, Worker worker, uint4* staging) {
+  u32 seat = worker.index();
+  for (bool last = false; !last; stages.advance()) {
+    Stage& stage = stages.stage();
+    stage.cleared.wait(stages.phase());
+    const Heading heading = whole(stage.heading);
+    if (!heading.ok) return;
+    last = heading.last;
+    if (heading.pieces != 0) {
+      copy(job, stage, heading, seat, worker.count());
+      if (++seat == worker.count()) seat = 0;
+    } else {
+#pragma unroll 1
+      for (u32 m = 0; m < heading.moves; ++m) reduce<Element>(job, stage, m, worker, staging);
+    }
+    stage.worked.arrive();
+  }
+}
+
+}  // namespace ibchan::kernels
