@@ -9,12 +9,15 @@ import (
 	"net"
 	"os"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/auth"
 )
+
+const backlogPause = 5 * time.Millisecond
 
 // ErrNotLocal reports that no server has the address here. A server that has
 // closed looks the same as one on another host.
@@ -71,20 +74,12 @@ func fetch(ctx context.Context, address string, secret []byte, key uint64) (repl
 	if name, ok := strings.CutPrefix(address, addressPrefix); !ok || len(name) > 64 || strings.ContainsFunc(name, notBase32) {
 		return reply{}, nil, fmt.Errorf("%.80q is not the address of an nvl server", address)
 	}
-	dialled, err := new(net.Dialer).DialContext(ctx, "unix", address)
-	if errors.Is(err, unix.ECONNREFUSED) {
-		return reply{}, nil, ErrNotLocal
-	} else if err != nil {
+	dialled, err := auth.Dial(ctx, secret, purpose, func() (net.Conn, error) { return dial(ctx, address) })
+	if err != nil {
 		return reply{}, nil, err
 	}
 	conn := dialled.(*net.UnixConn)
 	defer func() { _ = conn.Close() }()
-	if err := checkUser(conn, os.Geteuid()); err != nil {
-		return reply{}, nil, err
-	}
-	if err := auth.Client(ctx, conn, secret, purpose); err != nil {
-		return reply{}, nil, err
-	}
 
 	defer interrupt(ctx, conn)()
 	var r reply
@@ -99,6 +94,32 @@ func fetch(ctx context.Context, address string, secret []byte, key uint64) (repl
 		return r, nil, fmt.Errorf("asking the peer for its memory: %w", err)
 	}
 	return r, f, nil
+}
+
+// dial connects to a server of this user.
+func dial(ctx context.Context, address string) (net.Conn, error) {
+	for {
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", address)
+		switch {
+		case errors.Is(err, unix.EAGAIN):
+			// Unlike TCP, a Unix socket does not wait for room in a full backlog.
+			select {
+			case <-time.After(backlogPause):
+				continue
+			case <-ctx.Done():
+				return nil, fmt.Errorf("the peer accepts no connection: %w", context.Cause(ctx))
+			}
+		case errors.Is(err, unix.ECONNREFUSED):
+			return nil, ErrNotLocal
+		case err != nil:
+			return nil, err
+		}
+		if err := checkUser(conn.(*net.UnixConn), os.Geteuid()); err != nil {
+			_ = conn.Close()
+			return nil, err
+		}
+		return conn, nil
+	}
 }
 
 func notBase32(r rune) bool { return (r < 'A' || r > 'Z') && (r < '2' || r > '7') }

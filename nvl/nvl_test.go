@@ -271,8 +271,15 @@ func TestSilenceHoldsNobody(t *testing.T) {
 	require.NoError(t, err)
 	defer func() { _ = conn.Close() }()
 	require.NoError(t, auth.Client(testContext(t), conn, secret, purpose))
-	mustMap(t, s.Address(), nil)
+	for _, says := range []string{"", "GET / HTTP/1.1\r\n\r\n"} {
+		stranger, err := net.Dial("unix", s.Address())
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = stranger.Close() })
+		_, err = io.WriteString(stranger, says)
+		require.NoError(t, err)
+	}
 	start := time.Now()
+	mustMap(t, s.Address(), nil)
 	require.NoError(t, s.Close())
-	assert.Less(t, time.Since(start), requestTimeout/2)
+	assert.Less(t, time.Since(start), 5*time.Second)
 }

@@ -3,15 +3,20 @@ package nvl
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"os"
 	"os/exec"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/ibchan/ibchan/gpu"
 )
@@ -88,25 +93,31 @@ func own(kind string) (err error) {
 	return nil
 }
 
-// testAcrossProcesses maps another process's memory on owner for use by user,
-// and kills that process. Both are nil for host memory.
-func testAcrossProcesses(t *testing.T, owner, user *gpu.Device) {
+// startOwner runs own in another process, and reads its address from lines.
+func startOwner(t *testing.T, owner *gpu.Device) (cmd *exec.Cmd, stdin io.Writer, lines *bufio.Scanner) {
 	kind := "host"
 	if owner != nil {
 		kind = strconv.Itoa(owner.Ordinal())
 	}
 	self, err := os.Executable()
 	require.NoError(t, err)
-	cmd := exec.CommandContext(testContext(t), self)
+	cmd = exec.CommandContext(testContext(t), self)
 	cmd.Env, cmd.Stderr = append(os.Environ(), ownerEnv+"="+kind), os.Stderr
-	stdin, err := cmd.StdinPipe()
+	stdin, err = cmd.StdinPipe()
 	require.NoError(t, err)
 	stdout, err := cmd.StdoutPipe()
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
 	t.Cleanup(func() { _ = cmd.Wait() })
-	lines := bufio.NewScanner(stdout)
+	lines = bufio.NewScanner(stdout)
 	require.True(t, lines.Scan(), "the owner did not start")
+	return cmd, stdin, lines
+}
+
+// testAcrossProcesses maps another process's memory on owner for use by user,
+// and kills that process. Both are nil for host memory.
+func testAcrossProcesses(t *testing.T, owner, user *gpu.Device) {
+	cmd, stdin, lines := startOwner(t, owner)
 	address := lines.Text()
 
 	seg := mustMap(t, address, user)
@@ -127,3 +138,34 @@ func testAcrossProcesses(t *testing.T, owner, user *gpu.Device) {
 }
 
 func TestHostAcrossProcesses(t *testing.T) { testAcrossProcesses(t, nil, nil) }
+
+func TestMapEndsThoughTheOwnerIsStopped(t *testing.T) {
+	cmd, _, lines := startOwner(t, nil)
+	address := lines.Text()
+	require.NoError(t, cmd.Process.Signal(unix.SIGSTOP))
+	require.NoError(t, unix.Waitid(unix.P_PID, cmd.Process.Pid, nil, unix.WSTOPPED, nil))
+	requireEnds := func(text string) {
+		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+		defer cancel()
+		start := time.Now()
+		_, err := Map(ctx, address, secret, 1, nil)
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+		require.Regexp(t, text, err.Error())
+		require.Less(t, time.Since(start), 5*time.Second)
+	}
+	requireEnds("handshake")
+
+	// A connection keeps its place in the backlog even when it is closed.
+	for {
+		conn, err := net.Dial("unix", address)
+		if err != nil {
+			require.ErrorIs(t, err, unix.EAGAIN)
+			break
+		}
+		require.NoError(t, conn.Close())
+	}
+	requireEnds("accepts no connection|i/o timeout")
+
+	defer time.AfterFunc(50*time.Millisecond, func() { assert.NoError(t, cmd.Process.Signal(unix.SIGCONT)) }).Stop()
+	require.NoError(t, expect(mustMap(t, address, nil), pattern(1)))
+}

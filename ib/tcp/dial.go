@@ -68,15 +68,13 @@ func (c *cq) awaitDial(ctx context.Context, peer endpoint) error {
 }
 
 func (c *cq) dial(ctx context.Context, peer address) (socket, error) {
-	var dialer net.Dialer
-	conn, err := dialer.DialContext(ctx, "tcp", peer.listener.String())
+	conn, err := auth.Dial(ctx, c.nic.secret, purpose, func() (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "tcp", peer.listener.String())
+	})
 	if err != nil {
 		return 0, err
 	}
 	defer conn.Close() //nolint:errcheck // The socket lives on in its duplicate.
-	if err := auth.Client(ctx, conn, c.nic.secret, purpose); err != nil {
-		return 0, err
-	}
 	defer interruptWith(ctx, conn)()
 	if _, err := conn.Write(c.self.appendTo(peer.appendTo(nil))); err != nil {
 		return 0, err

@@ -23,6 +23,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"syscall"
 	"time"
 )
 
@@ -52,11 +53,34 @@ type (
 	proof    [sha256.Size]byte
 )
 
+// longAgo is a deadline that ends I/O at once.
+var longAgo = time.Unix(1, 0)
+
+// Dial runs [Client] on a connection from connect. It starts again if the
+// server may have dropped a slow handshake to make room for others.
+func Dial(ctx context.Context, secret []byte, purpose string, connect func() (net.Conn, error)) (net.Conn, error) {
+	for {
+		began := time.Now()
+		conn, err := connect()
+		if err != nil {
+			return nil, err
+		}
+		if err = Client(ctx, conn, secret, purpose); err == nil {
+			return conn, nil
+		}
+		_ = conn.Close()
+		hungUp := errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
+		if !hungUp || time.Since(began) < grace || ctx.Err() != nil {
+			return nil, err
+		}
+	}
+}
+
 // Client runs the dialling side of the handshake, for as long as ctx allows.
 // Purpose names the service, so that a proof made for one is useless at
 // another. After an error conn is good only for closing.
 func Client(ctx context.Context, conn net.Conn, secret []byte, purpose string) error {
-	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
+	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(longAgo) })
 	err := client(conn, secret, purpose)
 	if !stop() {
 		err = context.Cause(ctx)

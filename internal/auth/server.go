@@ -5,14 +5,20 @@ import (
 	"context"
 	"errors"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 )
 
 const (
 	handshakeTimeout = 10 * time.Second
 	acceptPause      = 20 * time.Millisecond
+	// maxPending is the most handshakes that a server runs at once.
+	maxPending = 512
+	// grace is how long a handshake is safe from being dropped for a newer one.
+	grace = 250 * time.Millisecond
 )
 
 // A Server accepts connections and hands on those that know the secret.
@@ -21,6 +27,7 @@ type Server struct {
 	secret   []byte
 	purpose  string
 	handle   func(net.Conn)
+	room     int // for handshakes
 
 	cancel  context.CancelFunc
 	close   func() error
@@ -28,14 +35,26 @@ type Server struct {
 	refusal atomic.Pointer[error]
 }
 
+// A handshake is a connection that has proved nothing yet.
+type handshake struct {
+	began time.Time
+	drop  context.CancelFunc
+	over  chan struct{} // closed once the connection is closed or admitted
+}
+
 // Serve accepts from l in the background. Each handshake has a goroutine and a
-// deadline of its own, so a silent stranger stalls nobody. If it succeeds,
-// handle runs on that goroutine and owns the connection: the one that l
-// returned, with no deadline set.
+// deadline of its own, so a silent stranger stalls nobody, and a crowd of them
+// holds only a few descriptors. If it succeeds, handle runs on that goroutine
+// and owns the connection: the one that l returned, with no deadline set.
 func Serve(l net.Listener, secret []byte, purpose string, handle func(net.Conn)) *Server {
+	room := uint64(maxPending)
+	// A process has several servers, and other uses for its descriptors.
+	if files := new(syscall.Rlimit); syscall.Getrlimit(syscall.RLIMIT_NOFILE, files) == nil {
+		room = min(room, max(files.Cur/16, 1))
+	}
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &Server{
-		listener: l, secret: bytes.Clone(secret), purpose: purpose, handle: handle,
+		listener: l, secret: bytes.Clone(secret), purpose: purpose, handle: handle, room: int(room),
 		cancel: cancel, close: sync.OnceValue(l.Close),
 	}
 	s.running.Go(func() { s.accept(ctx) })
@@ -43,10 +62,11 @@ func Serve(l net.Listener, secret []byte, purpose string, handle func(net.Conn))
 }
 
 func (s *Server) accept(ctx context.Context) {
+	var pending []handshake // oldest first
 	for {
 		conn, err := s.listener.Accept()
 		if err == nil {
-			s.running.Go(func() { s.admit(ctx, conn) })
+			pending = append(s.makeRoom(pending), s.begin(ctx, conn))
 			continue
 		}
 		if errors.Is(err, net.ErrClosed) {
@@ -61,20 +81,63 @@ func (s *Server) accept(ctx context.Context) {
 	}
 }
 
-func (s *Server) admit(ctx context.Context, conn net.Conn) {
+// makeRoom ends the oldest handshake if there are too many, once it has had its
+// grace. Newcomers wait in the kernel's backlog meanwhile, so a crowd of real
+// ranks do not push each other out.
+func (s *Server) makeRoom(pending []handshake) []handshake {
+	if pending = slices.DeleteFunc(pending, handshake.isOver); len(pending) < s.room {
+		return pending
+	}
+	oldest := pending[0]
+	timer := time.AfterFunc(grace-time.Since(oldest.began), oldest.drop)
+	defer timer.Stop()
+	<-oldest.over
+	return pending[1:]
+}
+
+func (h handshake) isOver() bool {
+	select {
+	case <-h.over:
+		return true
+	default:
+		return false
+	}
+}
+
+func (s *Server) begin(ctx context.Context, conn net.Conn) handshake {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
-	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })
+	h := handshake{time.Now(), cancel, make(chan struct{})}
+	s.running.Go(func() {
+		admitted := s.admit(ctx, conn)
+		cancel()
+		close(h.over)
+		if admitted {
+			s.handle(conn)
+		}
+	})
+	return h
+}
+
+// admit closes conn unless it proves the secret before ctx ends.
+func (s *Server) admit(ctx context.Context, conn net.Conn) bool {
+	interrupted := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		_ = conn.SetDeadline(longAgo)
+		close(interrupted)
+	})
 	err := server(conn, s.secret, s.purpose)
-	inTime := stop()
-	cancel()
+	if !stop() {
+		// A client that has our proof believes that it is in, however narrowly.
+		<-interrupted
+		_ = conn.SetDeadline(time.Time{})
+	}
 	if errors.Is(err, ErrRefused) || errors.Is(err, ErrVersion) {
 		s.refusal.Store(&err)
 	}
-	if err != nil || !inTime {
+	if err != nil {
 		_ = conn.Close()
-		return
 	}
-	s.handle(conn)
+	return err == nil
 }
 
 // Refusal returns why an ibchan peer was last turned away (an [ErrRefused] or
