@@ -3,9 +3,11 @@ package bootstrap
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"testing"
 	"time"
@@ -100,6 +102,8 @@ func TestJoinNamesTheMissing(t *testing.T) {
 			for i, err := range errs {
 				require.ErrorContains(t, err, "wrong secret")
 				if i != 2 {
+					require.NotErrorAs(t, err, new(Failure))
+					require.True(t, i == impatient || errors.Is(err, os.ErrDeadlineExceeded), "rank %d: %v", i, err)
 					require.ErrorContains(t, err, "ranks 2, 4 never joined")
 				}
 			}
@@ -116,15 +120,10 @@ func TestJoinWithoutRankZero(t *testing.T) {
 }
 
 func TestJoinRefusesDisagreement(t *testing.T) {
-	for want, spoil := range map[string]func(*Config){
-		"two processes claim rank 1":    func(c *Config) { c.Rank = 1 },
-		"rank 0 has 3 and rank 2 has 4": func(c *Config) { c.Size = 4 },
-	} {
-		cfgs := configs(t, 3)
-		spoil(&cfgs[2])
-		for _, err := range joinErrors(testContext(t), t, cfgs) {
-			require.ErrorContains(t, err, want)
-		}
+	cfgs := configs(t, 3)
+	cfgs[2].Size = 4
+	for _, err := range joinErrors(testContext(t), t, cfgs) {
+		require.ErrorContains(t, err, "rank 0 has 3 and rank 2 has 4")
 	}
 }
 

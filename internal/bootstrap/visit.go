@@ -51,7 +51,7 @@ func visit(ctx context.Context, cfg Config) (roster, error) {
 	if err != nil {
 		_ = own.Close()
 		if ctx.Err() != nil {
-			err = fmt.Errorf("%w: %w", context.Cause(ctx), err)
+			err = errGaveUp(ctx, err)
 		}
 		return roster{}, err
 	}
@@ -60,7 +60,7 @@ func visit(ctx context.Context, cfg Config) (roster, error) {
 }
 
 // reach dials rank 0 until it answers.
-func reach(ctx context.Context, cfg Config) (*net.TCPConn, error) {
+func reach(ctx context.Context, cfg Config) (net.Conn, error) {
 	var last error
 	for pause := firstRetry; ; pause = min(pause*3/2, lastRetry) {
 		conn, err := dial(ctx, cfg.Addr, cfg.Secret, meetingPurpose)
@@ -80,36 +80,32 @@ func reach(ctx context.Context, cfg Config) (*net.TCPConn, error) {
 	}
 }
 
-func dial(ctx context.Context, addr string, secret []byte, purpose string) (*net.TCPConn, error) {
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", addr)
-	if err != nil {
-		return nil, err
-	}
-	if err := auth.Client(ctx, conn, secret, purpose); err != nil {
-		_ = conn.Close()
-		return nil, err
-	}
-	return conn.(*net.TCPConn), nil
+func dial(ctx context.Context, addr string, secret []byte, purpose string) (net.Conn, error) {
+	return auth.Dial(ctx, secret, purpose, func() (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "tcp", addr) })
 }
 
-func attend(ctx context.Context, conn *net.TCPConn, cfg Config, own netip.AddrPort) (roster, error) {
+func attend(ctx context.Context, conn net.Conn, cfg Config, own netip.AddrPort) (r roster, _ error) {
 	arrival := frame{frameArrive, uint32(cfg.Rank), appendAddr(wire.AppendUint32(nil, uint32(cfg.Size)), own)}
 	if err := arrival.writeTo(conn); err != nil {
-		return roster{}, fmt.Errorf("rank 0 left the meeting: %w", err)
+		return r, errHostLost(err)
 	}
 	stop := context.AfterFunc(ctx, func() {
-		_ = conn.CloseWrite()
 		_ = conn.SetDeadline(time.Now().Add(partingTime))
+		_ = refusal{late: expired(ctx)}.frame().writeTo(conn) // the read below reports a dead rank 0
 	})
 	defer stop()
 
-	var r roster
-	switch f, err := readFrame(conn); {
-	case err != nil:
+	rosterBytes := len(r.nonce) + cfg.Size*addrBytes
+	switch f, err := readShortFrame(conn, max(rosterBytes, 1+maxText)); {
+	case errors.Is(err, errProtocol), err != nil && ctx.Err() != nil:
 		return r, fmt.Errorf("no answer from rank 0: %w", err)
+	case err != nil:
+		return r, errHostLost(err)
 	case f.kind == frameRefusal:
-		return r, errors.New(plain(string(f.body)))
-	case f.kind != frameRoster || len(f.body) != len(r.nonce)+cfg.Size*addrBytes:
+		return r, parseRefusal(f)
+	case f.kind == frameFailure && int(f.arg) < cfg.Size:
+		return r, parseFailure(f)
+	case f.kind != frameRoster || len(f.body) != rosterBytes:
 		return r, f.unexpected()
 	default:
 		r.nonce = nonce(f.body)
@@ -118,4 +114,8 @@ func attend(ctx context.Context, conn *net.TCPConn, cfg Config, own netip.AddrPo
 		}
 		return r, nil
 	}
+}
+
+func errHostLost(cause error) error {
+	return Failure{Rank: 0, Kind: Lost, Text: fmt.Sprintf("it left the meeting before all ranks had joined: %v", cause)}
 }

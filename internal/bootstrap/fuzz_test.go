@@ -1,0 +1,145 @@
+package bootstrap
+
+import (
+	"bytes"
+	"errors"
+	"log/slog"
+	"net"
+	"net/netip"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+	"unicode"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan/internal/auth"
+	"github.com/ibchan/ibchan/internal/fuzztest"
+)
+
+// A replay is a peer that says its piece and hangs up.
+type replay struct {
+	net.Conn
+	says  *bytes.Reader
+	hears bytes.Buffer
+}
+
+func newReplay(data []byte) *replay { return &replay{says: bytes.NewReader(data)} }
+
+func (r *replay) Read(b []byte) (int, error)     { return r.says.Read(b) }
+func (r *replay) Write(b []byte) (int, error)    { return r.hears.Write(b) }
+func (*replay) Close() error                     { return nil }
+func (*replay) LocalAddr() net.Addr              { return &net.TCPAddr{IP: loopback.AsSlice()} }
+func (*replay) SetDeadline(time.Time) error      { return nil }
+func (*replay) SetReadDeadline(time.Time) error  { return nil }
+func (*replay) SetWriteDeadline(time.Time) error { return nil }
+
+func encode(frames ...frame) []byte {
+	var b bytes.Buffer
+	for _, f := range frames {
+		_ = f.writeTo(&b) // a buffer takes everything
+	}
+	return b.Bytes()
+}
+
+// everyKind returns a frame of each kind, with the shortest body and some text.
+func everyKind(arg uint32) (samples [][]byte) {
+	for kind, n := range bodyBytes {
+		body := append(make([]byte, n.min), "two\nlines\x1b"...)
+		samples = append(samples, encode(frame{frameKind(kind), arg, body[:min(uint32(len(body)), n.max)]}))
+	}
+	return samples
+}
+
+func requirePlain(t *testing.T, text string) {
+	require.False(t, strings.ContainsFunc(text, unicode.IsControl), "%q", text)
+}
+
+func allocatedBy(f func()) uint64 {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	f()
+	runtime.ReadMemStats(&after)
+	return after.TotalAlloc - before.TotalAlloc
+}
+
+func FuzzFrame(f *testing.F) {
+	fuzztest.Seed(f, everyKind(1)...)
+	f.Fuzz(func(t *testing.T, data []byte) {
+		r := bytes.NewReader(data)
+		got, err := readFrame(r)
+		require.LessOrEqual(t, cap(got.body), 8<<20)
+		if err == nil {
+			require.Equal(t, data[:len(data)-r.Len()], encode(got))
+		}
+	})
+}
+
+// The input is what a visitor says to rank 0, and then what rank 0 says to one.
+func FuzzMeeting(f *testing.F) {
+	const size = 3
+	fuzztest.Seed(f, append(everyKind(1), encode(arrival(1, size)), encode(arrival(2, size), refusal{late: true}.frame()),
+		encode(arrival(size, size)), encode(frame{kind: frameRoster, body: make([]byte, 32+size*18)}))...)
+	own := netip.AddrPortFrom(loopback, 0)
+	f.Fuzz(func(t *testing.T, data []byte) {
+		g, visitor := newMeeting(size, own), newReplay(data)
+		g.server = new(auth.Server)
+		g.greet(t.Context(), t.Context(), visitor)
+		arrived := len(data) >= 9+22 && data[0] == byte(frameArrive) && string(data[5:9]) == "\x00\x00\x00\x16"
+		require.Equal(t, arrived, visitor.hears.Len() > 0, "answered")
+		// Only one who has a seat to lose can end the meeting.
+		seated := arrived && string(data[1:4]) == "\x00\x00\x00" && (data[4] == 1 || data[4] == 2)
+		require.Equal(t, seated, g.err != nil, "%v", g.err)
+
+		r, err := attend(t.Context(), newReplay(data), Config{Rank: 1, Size: size}, own)
+		if f, ok := errors.AsType[Failure](err); ok {
+			require.Contains(t, []int{0, 1, 2}, f.Rank)
+		}
+		if err != nil {
+			requirePlain(t, err.Error())
+		} else {
+			require.Len(t, r.addrs, size)
+		}
+	})
+}
+
+func TestMeetingAllocatesNothingForFramesThatAreNotDue(t *testing.T) {
+	own := netip.AddrPortFrom(loopback, 0)
+	for _, kind := range []frameKind{frameRoster, frameMessage} {
+		header := []byte{byte(kind), 0, 0, 0, 0, 0, 0x20, 0, 0} // of 2 MiB
+		require.Less(t, allocatedBy(func() {
+			newMeeting(2, own).greet(t.Context(), t.Context(), newReplay(header))
+			_, err := attend(t.Context(), newReplay(header), Config{Rank: 1, Size: 2}, own)
+			require.ErrorIs(t, err, errProtocol)
+		}), uint64(1<<20))
+	}
+}
+
+// The input is what rank 2 says on its link to rank 0. Whatever that is, the link
+// must end in its goodbye or in a failure.
+func FuzzLink(f *testing.F) {
+	const size, peer = 3, 2
+	fuzztest.Seed(f, append(everyKind(peer), bytes.Join(everyKind(peer)[frameWelcome:], nil))...)
+	f.Fuzz(func(t *testing.T, data []byte) {
+		failures, left := make(chan Failure, 1), make(chan struct{}, 1)
+		// No address is valid, so no input can make the mesh dial.
+		m := newMesh(Config{
+			Size: size, Logger: slog.New(slog.DiscardHandler), OnFail: func(f Failure) { failures <- f },
+			OnLeave: func(rank int) {
+				if rank == peer {
+					left <- struct{}{}
+				}
+			},
+		}, roster{addrs: make([]netip.AddrPort, size)})
+		defer func() { require.NoError(t, m.Close()) }()
+		m.admit(newReplay(append(encode(frame{kind: frameHello, arg: peer}), data...)))
+		select {
+		case f := <-failures:
+			requirePlain(t, f.Text)
+		case <-left:
+		case <-time.After(patience):
+			t.Fatal("the link's end went unnoticed")
+		}
+	})
+}

@@ -1,0 +1,161 @@
+package bootstrap
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/ibchan/ibchan/internal/auth"
+)
+
+// A meeting is rank 0's side of the rendezvous.
+type meeting struct {
+	size     int
+	server   *auth.Server
+	settled  chan struct{} // closed when all have come, or err is set
+	answered chan struct{} // closed when answer is set
+	answer   frame
+	allTold  chan struct{} // takes a token when a failed meeting expects nobody else
+
+	mu         sync.Mutex
+	addrs      []netip.AddrPort
+	root       netip.Addr   // where the others reached rank 0
+	came       map[int]bool // ranks that have a seat, or have come too late for one
+	expected   int          // size, or the greater one of a rank that disagrees
+	turnedAway error        // the last visitor for whom there was no seat
+	complete   bool
+	err        error
+}
+
+func newMeeting(size int, own netip.AddrPort) *meeting {
+	g := &meeting{
+		size: size, addrs: make([]netip.AddrPort, size), came: map[int]bool{0: true}, expected: size,
+		settled: make(chan struct{}), answered: make(chan struct{}), allTold: make(chan struct{}, 1),
+	}
+	g.addrs[0] = own
+	return g
+}
+
+// greet serves one visitor, from its arrival to its answer. It reads while the
+// meeting is open, and writes until shortly after rank 0's ctx has ended.
+func (g *meeting) greet(ctx, open context.Context, conn net.Conn) {
+	var watcher sync.WaitGroup
+	defer watcher.Wait()
+	defer func() { _ = conn.Close() }()
+	defer context.AfterFunc(open, func() { _ = conn.SetReadDeadline(time.Now()) })()
+
+	f, err := readShortFrame(conn, 4+addrBytes)
+	if err != nil || f.kind != frameArrive {
+		return
+	}
+	var answer frame
+	rank := int(f.arg)
+	if err := g.arrive(rank, int(wire.Uint32(f.body)), parseAddr(f.body[4:]), addrOf(conn.LocalAddr()).Addr()); err != nil {
+		answer = frameOf(err)
+	} else {
+		watcher.Go(func() {
+			// A visitor says no more, unless it gives up.
+			last, err := readShortFrame(conn, 0)
+			g.depart(rank, err == nil && last.kind == frameRefusal && parseRefusal(last).late)
+		})
+		<-g.answered
+		answer = g.answer
+	}
+	_ = conn.SetWriteDeadline(time.Now().Add(stepTimeout))
+	defer context.AfterFunc(ctx, func() { _ = conn.SetWriteDeadline(time.Now().Add(partingTime)) })()
+	_ = answer.writeTo(conn) // a rank that misses it is missed when linking
+}
+
+// arrive gives a visitor its seat, or says why not. The job goes on without a
+// visitor for whom it has no free seat.
+func (g *meeting) arrive(rank, size int, addr netip.AddrPort, root netip.Addr) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	switch {
+	case g.err != nil:
+		g.tell(rank)
+		return g.err
+	case rank >= g.size:
+		g.turnedAway = fmt.Errorf("rank %d of %d has no place in a job of %d ranks", rank, size, g.size)
+		return g.turnedAway
+	case g.came[rank]:
+		g.turnedAway = fmt.Errorf("duplicate rank: two processes claim rank %d, and the first to come has it", rank)
+		return g.turnedAway
+	case size != g.size:
+		g.came[rank], g.expected = true, min(max(size, g.size), MaxRanks)
+		g.fail(errSize(0, g.size, rank, size))
+		return g.err
+	}
+	g.came[rank], g.addrs[rank] = true, addr
+	if !g.root.IsValid() || g.root.IsLoopback() {
+		g.root = root
+	}
+	if len(g.came) == g.size {
+		g.complete = true
+		close(g.settled)
+	}
+	return nil
+}
+
+// depart fails the meeting, unless it is settled, for a rank that no longer
+// waits. One that leaves late, at its deadline, is not to blame: the missing are.
+func (g *meeting) depart(rank int, late bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.complete || g.err != nil {
+		return
+	}
+	var missing []int
+	for rank := range g.size {
+		if !g.came[rank] {
+			missing = append(missing, rank)
+		}
+	}
+	text := nameRanks(missing) + " never joined"
+	var hints strings.Builder
+	for _, err := range []error{g.turnedAway, g.server.Refusal()} {
+		if err != nil {
+			fmt.Fprintf(&hints, "; a process was turned away: %v", err)
+		}
+	}
+	if late {
+		g.fail(refusal{fmt.Sprintf("%s before the deadline of rank %d%s", text, rank, &hints), true})
+	} else {
+		g.fail(Failure{Rank: rank, Kind: Lost, Text: "it left the meeting, which " + text + hints.String()})
+	}
+}
+
+// fail settles the meeting, and answers those who wait. It needs g.mu.
+func (g *meeting) fail(err error) {
+	g.err, g.answer = err, frameOf(err)
+	close(g.settled)
+	close(g.answered)
+	g.tell(0)
+}
+
+// tell notes that a rank hears of the failure. It needs g.mu.
+func (g *meeting) tell(rank int) {
+	if rank < g.expected {
+		g.came[rank] = true
+	}
+	if len(g.came) == g.expected && len(g.allTold) == 0 {
+		g.allTold <- struct{}{}
+	}
+}
+
+// frameOf is the answer that gives a visitor err.
+func frameOf(err error) frame {
+	if f, ok := errors.AsType[Failure](err); ok {
+		return f.frame()
+	}
+	return refusal{err.Error(), isTimeout(err)}.frame()
+}
+
+func errSize(rankA, sizeA, rankB, sizeB int) error {
+	return fmt.Errorf("ranks disagree on the size: rank %d has %d and rank %d has %d", rankA, sizeA, rankB, sizeB)
+}

@@ -1,0 +1,135 @@
+package bootstrap
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"os"
+	"os/exec"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func startJoin(ctx context.Context, t *testing.T, cfg Config) <-chan error {
+	result := make(chan error, 1)
+	go func() { result <- joinErrors(ctx, t, []Config{cfg})[0] }()
+	return result
+}
+
+// seat starts a visitor and returns once it has its seat, which the refusal of
+// its double proves.
+func seat(ctx context.Context, t *testing.T, cfg Config) <-chan error {
+	waiting, other := startJoin(ctx, t, cfg), startJoin(ctx, t, cfg)
+	var err error
+	select {
+	case err = <-other:
+	case err = <-waiting:
+		waiting = other
+	}
+	require.ErrorContains(t, err, "duplicate rank")
+	return waiting
+}
+
+func arrival(rank, size uint32) frame {
+	return frame{frameArrive, rank, appendAddr(wire.AppendUint32(nil, size), netip.AddrPortFrom(loopback, 0))}
+}
+
+// arrive makes an arrival that Join would not, or one that the test can cut.
+func arrive(ctx context.Context, t *testing.T, cfg Config) net.Conn {
+	conn, err := reach(ctx, cfg)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	require.NoError(t, arrival(uint32(cfg.Rank), uint32(cfg.Size)).writeTo(conn))
+	return conn
+}
+
+func requireLost(t *testing.T, err error, rank int, text string) {
+	t.Helper()
+	f, ok := errors.AsType[Failure](err)
+	require.True(t, ok, "%v", err)
+	assert.Equal(t, rank, f.Rank)
+	assert.Equal(t, Lost, f.Kind)
+	assert.Contains(t, f.Text, text)
+}
+
+func TestJobGoesOnWithoutThoseWhoHaveNoSeat(t *testing.T) {
+	ctx, cfgs := testContext(t), configs(t, 3)
+	root, first := startJoin(ctx, t, cfgs[0]), seat(ctx, t, cfgs[1])
+	for want, claim := range map[string][2]int{
+		"two processes claim rank 0":            {0, 3},
+		"two processes claim rank 1":            {1, 8},
+		"rank 3 of 4 has no place in a job of":  {3, 4},
+		"rank 4294967295 of 3 has no place in ": {-1, 3},
+	} {
+		cfg := cfgs[0]
+		cfg.Rank, cfg.Size = claim[0], claim[1]
+		f, err := readFrame(arrive(ctx, t, cfg))
+		require.NoError(t, err)
+		assert.Equal(t, frameRefusal, f.kind)
+		assert.Contains(t, string(f.body), want)
+	}
+	joinAll(t, cfgs[2:])
+	require.NoError(t, next(t, root))
+	require.NoError(t, next(t, first))
+}
+
+func TestDeathOfAVisitor(t *testing.T) {
+	ctx, cfgs := testContext(t), configs(t, 5)
+	root, waiting := startJoin(ctx, t, cfgs[0]), seat(ctx, t, cfgs[1])
+	start := time.Now()
+	require.NoError(t, arrive(ctx, t, cfgs[2]).Close())
+	const text = "ranks 3, 4 never joined; a process was turned away: duplicate rank: two processes claim rank 1"
+	requireLost(t, next(t, waiting), 2, text)
+	requireLost(t, next(t, startJoin(ctx, t, cfgs[3])), 2, text)
+	requireLost(t, next(t, root), 2, text)
+	assert.GreaterOrEqual(t, time.Since(start), time.Second, "rank 0 did not wait for rank 4")
+	assert.Less(t, time.Since(start), 5*time.Second)
+}
+
+func TestFailedMeetingEndsOnceAllAreTold(t *testing.T) {
+	own := netip.AddrPortFrom(loopback, 0)
+	g := newMeeting(3, own)
+	// Rank 1 knows of a rank 3, which rank 0 does not.
+	for _, rank := range []int{1, 1, 9, 2, 3} {
+		require.Empty(t, g.allTold)
+		require.ErrorContains(t, g.arrive(rank, 4, own, loopback), "disagree on the size")
+	}
+	require.Len(t, g.allTold, 1)
+}
+
+func TestRankThatGivesUpIsLostToTheOthers(t *testing.T) {
+	for quitter := range 2 {
+		ctx, cfgs := testContext(t), configs(t, 4)
+		ctxs, cause := []context.Context{ctx, ctx, ctx}, errors.New("interrupted")
+		var cancel context.CancelCauseFunc
+		ctxs[quitter], cancel = context.WithCancelCause(ctx)
+		results := []<-chan error{startJoin(ctxs[0], t, cfgs[0]), seat(ctxs[1], t, cfgs[1]), seat(ctxs[2], t, cfgs[2])}
+		cancel(cause)
+		for rank, result := range results {
+			if err := next(t, result); rank != quitter {
+				requireLost(t, err, quitter, "rank 3 never joined")
+			} else {
+				require.ErrorIs(t, err, cause)
+				require.ErrorContains(t, err, "rank 3 never joined")
+				require.NotErrorAs(t, err, new(Failure))
+			}
+		}
+	}
+}
+
+func TestDeathOfRankZero(t *testing.T) {
+	ctx, cfgs := testContext(t), configs(t, 3)
+	self, err := os.Executable()
+	require.NoError(t, err)
+	cmd := exec.CommandContext(ctx, self)
+	cmd.Env = append(os.Environ(), childEnv+"="+cfgs[0].Addr)
+	require.NoError(t, cmd.Start())
+	t.Cleanup(func() { _ = cmd.Wait() })
+	waiting := seat(ctx, t, cfgs[1])
+	require.NoError(t, cmd.Process.Kill())
+	requireLost(t, next(t, waiting), 0, "left the meeting")
+}
