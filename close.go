@@ -9,9 +9,9 @@ import (
 	"github.com/ibchan/ibchan/internal/wait"
 )
 
-// With the control links' goodbye, these keep Close under a second.
+// With the goodbyes of the control links and the tcp NIC, these keep Close under a second.
 const (
-	drainLimit  = 500 * time.Millisecond
+	drainLimit  = 400 * time.Millisecond
 	retireLimit = 150 * time.Millisecond
 )
 
@@ -23,7 +23,7 @@ var errClosed = fault.New(ErrClosed, "the communicator is closed")
 // that it holds. Calls that are waiting return [ErrClosed]. Peers carry on, and
 // fail only if they wait for this rank.
 //
-// Close first gives transfers and kernels in flight half a second to finish; call
+// Close first gives transfers and kernels in flight 400 ms to finish; call
 // [Comm.Wait] to give kernels longer. If they do not, it aborts the communicator
 // and says so. It waits for no peer beyond that, and may be repeated. Memory that
 // a call is still using is freed when that call returns.
@@ -40,6 +40,7 @@ func (c *Comm) shutDown() error {
 		errs = append(errs, c.fail(opClose, fault.New(ErrAborted, "work was still in flight after %v", drainLimit)))
 	}
 	_ = c.word.Fail(fault.At(opClose, c.Rank(), errClosed))
+	c.unclosed.end()
 	if c.mesh != nil {
 		errs = append(errs, c.mesh.Close())
 	}

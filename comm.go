@@ -61,7 +61,10 @@ type Comm struct {
 	alive sync.RWMutex
 	freed bool
 
-	close func() error
+	// working ends with the first error, and unclosed with Close.
+	working, unclosed span
+	shrunk            atomic.Bool
+	close             func() error
 }
 
 // Rank returns this rank's number, from 0.
@@ -87,9 +90,11 @@ func (c *Comm) Err() error {
 	return c.word.Err()
 }
 
+const opAbort = "abort"
+
 // Abort fails the communicator on every rank with cause, which may be nil. Calls
-// and kernels that are waiting return. Abort does not block, and Close must
-// still be called.
+// and kernels that are waiting return. Abort waits for no peer, and may be
+// repeated. Close must still be called.
 func (c *Comm) Abort(cause error) {
 	if c.word == nil {
 		return
@@ -98,7 +103,7 @@ func (c *Comm) Abort(cause error) {
 	if cause != nil {
 		err = fault.New(ErrAborted, "%w", cause)
 	}
-	_ = c.word.Fail(fault.At("abort", c.Rank(), err))
+	_ = c.word.Fail(fault.At(opAbort, c.Rank(), err))
 }
 
 // Sender returns the sending end of a channel to peer, for host memory. Like
@@ -166,6 +171,8 @@ func (c *Comm) withControl(ctx context.Context, op string, step func(context.Con
 	if err := c.Err(); err != nil {
 		return err
 	}
+	ctx, release := c.working.bound(ctx)
+	defer release()
 	bounded, cancel := context.WithTimeout(ctx, c.cfg.Timeout)
 	defer cancel()
 	if err := step(bounded); err != nil {

@@ -35,7 +35,7 @@ func requireRefused(t *testing.T, cfg ibchan.Config, text string) {
 
 func TestInvalidFieldsAreRefusedByName(t *testing.T) {
 	setEnvironment(t, nil)
-	addr, secret := freeAddr(t), []byte("secret")
+	addr, secret := ranktest.FreeAddr(t), []byte("secret")
 	unused := func(context.Context, []byte) ([][]byte, error) { return nil, errors.New("it must not be called") }
 	for text, cfg := range map[string]ibchan.Config{
 		"Size is -1":                {Size: -1},
@@ -76,7 +76,7 @@ func TestLocalRefusesBadArguments(t *testing.T) {
 		{1025, small, "1025 ranks"},
 		{2, ibchan.Config{Rank: 1}, "Local sets"},
 		{2, ibchan.Config{Size: 2}, "Local sets"},
-		{2, ibchan.Config{Addr: freeAddr(t)}, "Local sets"},
+		{2, ibchan.Config{Addr: ranktest.FreeAddr(t)}, "Local sets"},
 		{2, ibchan.Config{Geometry: ibchan.Geometry{Depth: 1}}, "Geometry.Depth"},
 	} {
 		comms, err := ibchan.Local(t.Context(), c.n, c.cfg)
@@ -94,7 +94,7 @@ func TestBadEnvironmentIsRefusedByName(t *testing.T) {
 		"IBCHAN_RANK is not":        {"SIZE": "2"},
 		"Rank is 2":                 {"RANK": "2", "SIZE": "2"},
 		"IBCHAN_ADDR":               {"RANK": "0", "SIZE": "2", "SECRET": "s"},
-		"IBCHAN_SECRET":             {"RANK": "0", "SIZE": "2", "ADDR": freeAddr(t)},
+		"IBCHAN_SECRET":             {"RANK": "0", "SIZE": "2", "ADDR": ranktest.FreeAddr(t)},
 	} {
 		t.Run(text, func(t *testing.T) {
 			setEnvironment(t, values)

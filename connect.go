@@ -33,10 +33,10 @@ func newComm(cfg Config) *Comm {
 		cfg: cfg, log: cfg.Logger.With("rank", cfg.Rank),
 		paths: make([]Path, cfg.Size), addresses: make([]string, cfg.Size), phaseStart: time.Now(),
 	}
-	c.word = fault.NewWord(cfg.Size, c.onFail)
+	c.word = fault.NewWord(cfg.Size, coroner{c})
 	c.wiring = wiring.Rank{Rank: cfg.Rank, Timeout: cfg.Timeout, Word: c.word, Links: make([]atomic.Pointer[wiring.Link], cfg.Size), Prepare: c.Prepare}
 	c.late.ready, c.late.done = make(chan struct{}), make(map[int]chan struct{})
-	c.late.ctx, c.late.cancel = context.WithCancel(context.Background())
+	c.working, c.unclosed = newSpan(), newSpan()
 	c.close = sync.OnceValue(c.shutDown)
 	return c
 }
@@ -54,8 +54,8 @@ func (c *Comm) open(ctx context.Context, op string, meeting bootstrap.Config) (*
 }
 
 func (c *Comm) connect(ctx context.Context, meeting bootstrap.Config) (err error) {
-	meeting.Rank, meeting.Size, meeting.Logger = c.Rank(), c.Size(), c.log
-	meeting.OnFail = func(f bootstrap.Failure) { _ = c.heard(f) }
+	meeting.Rank, meeting.Size, meeting.Patience, meeting.Logger = c.Rank(), c.Size(), c.cfg.Timeout, c.log
+	meeting.OnFail = func(f bootstrap.Failure) { _ = c.word.Fail(c.fromWire(f)) }
 	meeting.OnKnock = func(peer int) { c.startLink(peer, false) }
 	meeting.OnLeave = c.word.Leave
 	if c.mesh, err = bootstrap.Join(ctx, meeting); err != nil {

@@ -12,7 +12,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
-	"golang.org/x/sys/unix"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
@@ -36,24 +35,10 @@ func start(t *testing.T, path ranktest.Path, ranks int) []ranktest.Rank {
 	return ranktest.Start(t, ranktest.Job{Path: path, Ranks: ranks, Config: small})
 }
 
-// freeAddr returns a loopback address at which nobody listens. A bound socket keeps
-// the port from other tests, and still lets rank 0 listen there.
-func freeAddr(t *testing.T) string {
-	t.Helper()
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, unix.Close(fd)) })
-	require.NoError(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))
-	require.NoError(t, unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}))
-	bound, err := unix.Getsockname(fd)
-	require.NoError(t, err)
-	return fmt.Sprint("127.0.0.1:", bound.(*unix.SockaddrInet4).Port)
-}
-
 // byAddr returns the configs of ranks that meet at rank 0's address.
 func byAddr(t *testing.T, size int, base ibchan.Config) []ibchan.Config {
 	t.Helper()
-	base.Size, base.Addr, base.Secret, base.Timeout = size, freeAddr(t), []byte("a test's secret"), time.Minute
+	base.Size, base.Addr, base.Secret, base.Timeout = size, ranktest.FreeAddr(t), []byte("a test's secret"), time.Minute
 	cfgs := slices.Repeat([]ibchan.Config{base}, size)
 	for rank := range cfgs {
 		cfgs[rank].Rank = rank

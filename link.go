@@ -19,10 +19,8 @@ type link struct {
 
 // lateLinks starts each link that Connect left out, once, for whichever end asks.
 type lateLinks struct {
-	// ready is closed when Connect is done. ctx ends with the communicator.
-	ready  chan struct{}
-	ctx    context.Context
-	cancel func()
+	// ready is closed when Connect is done.
+	ready chan struct{}
 
 	mu      sync.Mutex
 	done    map[int]chan struct{}
@@ -102,7 +100,7 @@ const opPrepare = "prepare"
 // linked all ranks of a job of up to 32, and in larger jobs only the next rank and
 // the previous. Goroutines link others on first use, but kernels cannot.
 func (c *Comm) Prepare(ctx context.Context, peers ...int) error {
-	if err := c.checkPrepare(ctx, peers); err != nil {
+	if err := c.checkPeers(ctx, opPrepare, peers); err != nil {
 		return err
 	}
 	var started []chan struct{}
@@ -121,16 +119,16 @@ func (c *Comm) Prepare(ctx context.Context, peers ...int) error {
 	return c.word.Err()
 }
 
-func (c *Comm) checkPrepare(ctx context.Context, peers []int) error {
+func (c *Comm) checkPeers(ctx context.Context, op string, peers []int) error {
 	if c.word == nil {
 		return errNotConnected
 	}
 	if ctx == nil {
-		return fault.NilContext(opPrepare, c.Rank())
+		return fault.NilContext(op, c.Rank())
 	}
 	for _, peer := range peers {
 		if peer < 0 || peer >= c.Size() {
-			return c.invalid(opPrepare, "there is no rank %d among %d", peer, c.Size())
+			return c.invalid(op, "there is no rank %d among %d", peer, c.Size())
 		}
 	}
 	return nil
@@ -157,10 +155,10 @@ func (c *Comm) startLink(peer int, knock bool) chan struct{} {
 		if c.word.Err() != nil || c.wiring.Links[peer].Load() != nil {
 			return
 		}
-		ctx, cancel := context.WithTimeout(late.ctx, c.cfg.Timeout)
+		ctx, cancel := context.WithTimeout(c.working, c.cfg.Timeout)
 		defer cancel()
 		if err := c.linkLate(ctx, peer, knock); err != nil {
-			_ = c.fail(opPrepare, fmt.Errorf("link to rank %d: %w", peer, c.explainTimeout(late.ctx, ctx, err)))
+			_ = c.fail(opPrepare, fmt.Errorf("link to rank %d: %w", peer, c.explainTimeout(c.working, ctx, err)))
 		}
 	})
 	return done

@@ -78,7 +78,13 @@ func (c *Comm) Split(ctx context.Context, color, key int) (*Comm, error) {
 			return nil, fault.At(opSplit, c.Rank(), fmt.Errorf("no place to listen: %w", reported(rank, all[rank].Error)))
 		}
 	}
-	return c.connectSubset(ctx, opSplit, slices.Index(members, c.Rank()), booking, tickets)
+	bounded, release := c.working.bound(ctx)
+	defer release()
+	subset, err := c.connectSubset(bounded, opSplit, slices.Index(members, c.Rank()), booking, tickets)
+	if err != nil {
+		return nil, cmp.Or(c.Err(), err)
+	}
+	return subset, nil
 }
 
 func checkBallots(all []ballot) error {

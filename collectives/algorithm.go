@@ -121,7 +121,6 @@ func topologyOf(comm *ibchan.Comm) topology {
 func (g Group) choose(c *call) error {
 	if c.algorithm = g.algorithm; c.algorithm == Auto {
 		c.algorithm = g.best(c)
-		return nil
 	}
 	a, offered := c.algorithm, algorithms[c.collective]
 	if c.uneven {
@@ -138,6 +137,9 @@ func (g Group) choose(c *call) error {
 		return errors.New("the hierarchical algorithm needs as many ranks on every host")
 	case (a == ZeroCopy || a == NVLS) && g.comm.Size() > smallJob:
 		return fmt.Errorf("the %v algorithm serves up to %d ranks, not %d", a, smallJob, g.comm.Size())
+	case g.gpu != nil && c.reduces() && a.keepsRankOrder() && g.comm.Size() > warpThreads:
+		// Making the plan would tell only the ranks that reduce, and leave the others waiting.
+		return fmt.Errorf("on a GPU the %v algorithm reduces up to %d ranks, not %d", a, warpThreads, g.comm.Size())
 	}
 	return nil
 }

@@ -1,5 +1,10 @@
 package collectives
 
+import (
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/channel"
+)
+
 // Tuning is a choice of kernels and their shape. Zero fields keep the defaults.
 type Tuning struct {
 	Staging                  string
@@ -25,3 +30,24 @@ func (g Group) Tuned(with Tuning) (*Group, error) {
 
 // Staging returns the policy that the group's reductions use.
 func (g Group) Staging() string { return string(g.gpu.staging) }
+
+// WithoutCheck returns a new group on host memory that does not compare its calls.
+func WithoutCheck(comm *ibchan.Comm) (*Group, error) {
+	g, err := New(comm)
+	if err == nil {
+		g.host.unheard = new(channel.Agreement)
+	}
+	return g, err
+}
+
+// WithKernels returns a new GPU group that runs float32 with other images.
+func WithKernels(comm *ibchan.Comm, direct, executor []byte) (*Group, error) {
+	g, err := New(comm)
+	if err != nil {
+		return nil, err
+	}
+	l, e := loader{device: comm.Device()}, g.gpu
+	l.loadType(e, 0, direct, executor)
+	l.loadType(e, ibchan.Float32, direct, executor)
+	return g, l.err
+}

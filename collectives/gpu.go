@@ -43,22 +43,37 @@ type gpuExecutor struct {
 	ordered               []gpuTransfer
 }
 
-func newGPUExecutor(comm *ibchan.Comm, t tuning) (_ *gpuExecutor, err error) {
-	load := func(image []byte, name string) (kernel *gpu.Kernel) {
-		var module *gpu.Module
-		if err == nil {
-			module, err = comm.Device().Load(image)
-		}
-		if err == nil {
-			kernel, err = module.Kernel(name)
-		}
-		return kernel
+func newGPUExecutor(comm *ibchan.Comm, t tuning) (*gpuExecutor, error) {
+	l := loader{device: comm.Device()}
+	e := &gpuExecutor{comm: comm, tuning: t, storeTable: l.load(executorImage, "store_table"), transfer: l.load(transferImage, "transfer")}
+	for typ := range ibchan.Float64 + 1 {
+		l.loadType(e, typ, directImage, executorImage)
 	}
-	e := &gpuExecutor{comm: comm, tuning: t, storeTable: load(executorImage, "store_table"), transfer: load(transferImage, "transfer")}
-	e.direct[0], e.execute[0] = load(directImage, "all_gather_direct"), load(executorImage, "execute_bytes")
-	for typ := ibchan.Int8; typ <= ibchan.Float64; typ++ {
-		e.direct[typ] = load(directImage, fmt.Sprintf("reduce_scatter_%s_%v", t.staging, typ))
-		e.execute[typ] = load(executorImage, fmt.Sprint("execute_", typ))
+	return e, l.err
+}
+
+// A loader loads kernels until one fails.
+type loader struct {
+	device *gpu.Device
+	err    error
+}
+
+func (l *loader) load(image []byte, name string) (kernel *gpu.Kernel) {
+	var module *gpu.Module
+	if l.err == nil {
+		module, l.err = l.device.Load(image)
 	}
-	return e, err
+	if l.err == nil {
+		kernel, l.err = module.Kernel(name)
+	}
+	return kernel
+}
+
+func (l *loader) loadType(e *gpuExecutor, typ ibchan.DataType, direct, executor []byte) {
+	if typ == 0 {
+		e.direct[0], e.execute[0] = l.load(direct, "all_gather_direct"), l.load(executor, "execute_bytes")
+		return
+	}
+	e.direct[typ] = l.load(direct, fmt.Sprintf("reduce_scatter_%s_%v", e.staging, typ))
+	e.execute[typ] = l.load(executor, fmt.Sprint("execute_", typ))
 }

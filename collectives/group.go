@@ -90,8 +90,9 @@ func (g Group) Deterministic() *Group {
 	return &g
 }
 
-// Unchecked returns a group that loads plans without proving them. A wrong plan
-// then ends in wrong results, or at the communicator's deadline.
+// Unchecked returns a group that loads plans without proving them. A wrong plan, or a
+// size that its proof would not have covered, then ends in wrong results or at the
+// communicator's deadline.
 func (g Group) Unchecked() *Group {
 	g.unchecked = true
 	return &g
@@ -157,12 +158,20 @@ func (g Group) began(ctx context.Context, op string, run func() error) error {
 		return g.comm.Err()
 	}
 	err := run()
-	// A channel refuses a step only once the call is under way.
-	if e, ok := errors.AsType[*ibchan.Error](err); ok && e.Channel >= 0 && g.comm.Err() == nil {
-		g.comm.Abort(fmt.Errorf("%s: %s", op, e.Detail()))
-		return g.comm.Err()
+	if err == nil || g.comm.Err() != nil {
+		return err
 	}
-	return err
+	// Only a refusal of the whole call leaves the caller free to make it again. A channel
+	// refuses a step once the call is under way.
+	switch e, ok := errors.AsType[*ibchan.Error](err); {
+	case ok && e.Channel >= 0:
+		g.comm.Abort(fmt.Errorf("%s: %s", op, e.Detail()))
+	case !errors.Is(err, ibchan.ErrInvalid):
+		g.comm.Abort(fmt.Errorf("%s: %w", op, err))
+	default:
+		return err
+	}
+	return g.comm.Err()
 }
 
 func (g Group) errorIn(op string, err error) error {

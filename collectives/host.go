@@ -14,6 +14,9 @@ import (
 // on a GPU takes turns here, and only what need not wait gets one.
 type hostExecutor struct {
 	comm *ibchan.Comm
+	// unheard is nil but in the benchmark of what comparing calls costs, where it stands
+	// for the comparison.
+	unheard *channel.Agreement
 
 	// These are kept from call to call, so as to allocate nothing.
 	slots channel.Step
@@ -85,10 +88,12 @@ func (e *ends) open(comm *ibchan.Comm, s *step, firstChannel int) (err error) {
 
 func (e *hostExecutor) runPlan(ctx context.Context, c *call) (err error) {
 	p := c.program
-	description := c.describe(c.cut.replicas * p.channels)
-	agreement, err := e.comm.Begin(ctx, &description, p.peers...)
-	if err != nil {
-		return err
+	agreement := e.unheard
+	if agreement == nil {
+		description := c.describe(c.cut.replicas * p.channels)
+		if agreement, err = e.comm.Begin(ctx, &description, p.peers...); err != nil {
+			return err
+		}
 	}
 	defer func() {
 		clear(e.sources[:cap(e.sources)]) // They would keep the caller's buffers alive.

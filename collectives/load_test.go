@@ -162,6 +162,13 @@ func TestLimitsOfTheGPUOnTheStandIn(t *testing.T) {
 
 	ranks, groups = standInGroups(t, 34, narrow)
 	buffer := ranks[0].NewArena(t, 16).Buffer(0, 16, ibchan.Int32)
-	err = groups[0].Deterministic().Reduce(ctx, buffer, buffer, collectives.Sum, 0)
+	// Only the root reduces, and yet no rank may launch.
+	for root := range 2 {
+		err = groups[0].Deterministic().Reduce(ctx, buffer, buffer, collectives.Sum, root)
+		ranktest.RequireError(t, err, ibchan.ErrInvalid, "on a GPU the direct algorithm reduces up to 32 ranks, not 34")
+	}
+	wide, err := plan.Builtin("reduce/direct", plan.Job{Ranks: 34})
+	require.NoError(t, err)
+	_, err = groups[0].Load(ctx, wide)
 	ranktest.RequireError(t, err, ibchan.ErrInvalid, "it exchanges with 33 peers at once, and a GPU's step can with 32")
 }

@@ -187,14 +187,17 @@ func (p *Pool) Close() error {
 		return nil
 	}
 	slow.remove(p)
-	var err error
-	for _, w := range p.workers {
-		err = errors.Join(err, w.close())
+	// Together, since each completion queue may linger for a peer that has stopped.
+	errs := make([]error, len(p.workers))
+	var closing sync.WaitGroup
+	for i, w := range p.workers {
+		closing.Go(func() { errs[i] = w.close() })
 	}
+	closing.Wait()
 	for _, q := range p.queues {
 		q.detach()
 	}
-	return err
+	return errors.Join(errs...)
 }
 
 func (p *Pool) report(failures []*Error) {

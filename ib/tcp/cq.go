@@ -12,7 +12,7 @@ import (
 )
 
 // linger is how long Close waits for peers to take their last answers.
-const linger = 250 * time.Millisecond
+const linger = 150 * time.Millisecond
 
 type cq struct {
 	soft.CQ

@@ -1,7 +1,9 @@
 package bootstrap
 
 import (
+	"bytes"
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"net"
 	"net/netip"
@@ -54,7 +56,8 @@ func redeem(_ context.Context, cfg Config) (r roster, err error) {
 		}
 		r.addrs = append(r.addrs, parseAddr(ticket))
 	}
-	r.nonce = nonce(cfg.Tickets[0][addrBytes:])
+	// Ranks that hold different lists must not take each other for members.
+	r.nonce = sha256.Sum256(bytes.Join(cfg.Tickets, nil))
 	r.listener, cfg.Booking.listener = cfg.Booking.listener, nil
 	if r.listener == nil {
 		return r, fmt.Errorf("the booking of rank %d has been used or cancelled", cfg.Rank)

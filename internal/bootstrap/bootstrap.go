@@ -63,6 +63,8 @@ type Config struct {
 	OnLeave func(rank int)
 	// OnKnock is told of each [Mesh.Knock] for this rank, and runs as OnFail does.
 	OnKnock func(peer int)
+	// Patience is how long [Mesh.Regroup] waits for a rank that lives and does not call it.
+	Patience time.Duration
 	// Logger may be nil.
 	Logger *slog.Logger
 }

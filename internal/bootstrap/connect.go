@@ -15,6 +15,8 @@ import (
 const (
 	linkPurpose   = "control link"
 	fullMeshRanks = 32
+	// latecomerTime is how long a rank that has failed in Join stays to be linked.
+	latecomerTime = time.Second
 )
 
 // isNeighbour reports whether Join links this rank to another.
@@ -50,13 +52,23 @@ func (m *Mesh) linkUp(ctx context.Context, l net.Listener) error {
 			}
 		}
 	}
-	err := m.wait(ctx, func() bool {
+	if m.cfg.Size == 2 && m.cfg.Rank == 1 {
+		m.running.Go(func() { m.watch(ctx, 0) })
+	}
+	linked := func() bool {
 		missing = slices.DeleteFunc(missing, func(rank int) bool {
 			out := m.peer(rank).out
-			return out != nil && out.welcomed
+			return out != nil && out.welcomed || m.failure != nil && m.failure.Rank == rank
 		})
-		return len(missing) == 0 || m.failure != nil
-	})
+		return len(missing) == 0
+	}
+	err := m.wait(ctx, func() bool { return linked() || m.failure != nil })
+	if err == nil {
+		// After a failure, a neighbour that came late and found nobody would blame this rank.
+		linger, cancel := context.WithTimeout(m.life, latecomerTime)
+		defer cancel()
+		_ = m.wait(linger, linked)
+	}
 	m.mu.Unlock()
 	if err != nil {
 		err = fmt.Errorf("%s never linked to rank %d: %w", nameRanks(missing), m.cfg.Rank, err)
@@ -74,10 +86,25 @@ func (m *Mesh) linkUp(ctx context.Context, l net.Listener) error {
 	if f, ok := errors.AsType[Failure](err); err != nil && (!ok || f.Kind == Lost) {
 		return err
 	}
-	if m.cfg.Size <= fullMeshRanks {
-		_ = m.server.Close()
-	}
 	return nil
+}
+
+// watch is for the one rank that dials nobody, and so would not notice a death.
+func (m *Mesh) watch(ctx context.Context, rank int) {
+	select {
+	case <-ctx.Done():
+		return
+	case <-time.After(pendingEvery):
+	}
+	if _, err := m.ask(ctx, rank, askNothing, 0, stepTimeout); ctx.Err() == nil {
+		// Once there is a link, that tells a death from a goodbye.
+		m.mu.Lock()
+		linked := m.peer(rank).in != nil
+		m.mu.Unlock()
+		if !linked {
+			m.heardFailure(Failure{rank, Lost, fmt.Sprintf("rank %d cannot reach it at %s: %v", m.cfg.Rank, m.addrs[rank], err)})
+		}
+	}
 }
 
 // dial opens a link to p in the background. It needs m.mu.
@@ -102,9 +129,14 @@ func (m *Mesh) admit(conn net.Conn) {
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })
 	f, err := readFrame(conn)
-	if !stop() || err != nil || f.kind != frameHello || !m.adopt(int(f.arg), conn) {
-		_ = conn.Close()
+	switch {
+	case !stop() || err != nil:
+	case f.kind == frameAsk:
+		m.answer(conn, f)
+	case f.kind == frameHello && m.adopt(int(f.arg), conn):
+		return
 	}
+	_ = conn.Close()
 }
 
 func (m *Mesh) adopt(rank int, conn net.Conn) bool {

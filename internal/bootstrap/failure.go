@@ -1,9 +1,14 @@
 package bootstrap
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"time"
 )
+
+// tellTime is how long a failure waits for a link that is backed up.
+const tellTime = 50 * time.Millisecond
 
 // Kind says what sort of failure happened. Values other than [Lost] are the
 // caller's.
@@ -42,8 +47,8 @@ var ErrLeft = errors.New("has left the job")
 func errLeft(rank int) error { return fmt.Errorf("rank %d %w", rank, ErrLeft) }
 
 // Fail tells every rank of f, unless the mesh has failed or closed already.
-// Blocked and later calls on every rank return f. Fail does not block, and
-// Close may follow at once.
+// Blocked and later calls on every rank return f. Close, or the end of the
+// process, may follow at once: Fail returns when the news is out, or after 50 ms.
 func (m *Mesh) Fail(f Failure) { m.fail(f) }
 
 func (m *Mesh) fail(f Failure) (first bool) {
@@ -58,7 +63,31 @@ func (m *Mesh) fail(f Failure) (first bool) {
 	}
 	m.flood(f.frame())
 	m.changed.Broadcast()
+
+	// If the program ended first, peers would blame this rank.
+	ctx, cancel := context.WithTimeout(m.life, tellTime)
+	defer cancel()
+	_ = m.wait(ctx, func() bool {
+		for l := range m.links {
+			if l.welcomed && (l.writing || len(l.queue) > 0) {
+				return false
+			}
+		}
+		return true
+	})
 	return true
+}
+
+// AwaitFailure returns the mesh's failure if it has one within limit.
+func (m *Mesh) AwaitFailure(limit time.Duration) (Failure, bool) {
+	ctx, cancel := context.WithTimeout(m.life, limit)
+	defer cancel()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if _ = m.wait(ctx, func() bool { return m.err() != nil }); m.failure == nil {
+		return Failure{}, false
+	}
+	return *m.failure, true
 }
 
 // heardFailure takes a failure that a link has learnt of.

@@ -24,6 +24,8 @@ type link struct {
 	welcomed bool // both ends know the link
 	sealed   bool // it takes no more frames
 	ended    bool
+	writing  bool // frames have left the queue, and not yet this process
+	mustered bool // the peer has answered the muster
 }
 
 // newLink needs m.mu.
@@ -32,6 +34,8 @@ func (m *Mesh) newLink(p *peer, first frame) *link {
 	l.posted.L = &m.mu
 	if m.failure != nil {
 		l.post(m.failure.frame())
+	} else if !m.muster.began.IsZero() {
+		l.post(frame{kind: frameMuster})
 	}
 	m.links[l] = struct{}{}
 	return l
@@ -92,13 +96,16 @@ func (l *link) next() (f frame, more, ok bool) {
 	l.mesh.mu.Lock()
 	defer l.mesh.mu.Unlock()
 	for len(l.queue) == 0 {
+		if l.writing = false; l.mesh.failure != nil {
+			l.mesh.changed.Broadcast()
+		}
 		if l.ended {
 			return frame{}, false, false
 		}
 		l.posted.Wait()
 	}
 	f, l.queue[0] = l.queue[0], frame{}
-	l.queue = l.queue[1:]
+	l.queue, l.writing = l.queue[1:], true
 	return f, len(l.queue) > 0, true
 }
 
@@ -127,6 +134,11 @@ func (l *link) handle(f frame) error {
 		p.sent -= int(f.arg)
 	case f.kind == frameWelcome:
 		l.welcomed = true
+	case f.kind == frameMuster:
+		l.mustered = true
+		m.beginMuster()
+	case f.kind == frameSilent && m.checkRank(int(f.arg)) == nil:
+		m.noteSilent(int(f.arg))
 	default:
 		return f.unexpected()
 	}

@@ -14,7 +14,7 @@ import (
 
 const (
 	// goodbyeTime is how long Close waits for peers to acknowledge.
-	goodbyeTime = 250 * time.Millisecond
+	goodbyeTime = 200 * time.Millisecond
 	// unwindTime is how long it then waits for goroutines, which only a callback
 	// can hold up.
 	unwindTime = 50 * time.Millisecond
@@ -45,6 +45,9 @@ type Mesh struct {
 	finished  uint64 // collectives
 	gathering bool   // a collective is running, or ended halfway
 	earliest  *peer  // of those who left, the one that finished fewest collectives
+
+	muster     muster
+	regrouping regrouping
 }
 
 // A peer is what this rank knows of another, or of itself. Mesh.mu guards it.
@@ -71,6 +74,7 @@ func newMesh(cfg Config, r roster) *Mesh {
 	m := &Mesh{
 		cfg: cfg, secret: derive(cfg.Secret, "mesh", r.nonce), addrs: r.addrs,
 		peers: map[int]*peer{}, links: map[*link]struct{}{},
+		regrouping: regrouping{chaired: map[int]frame{}},
 	}
 	m.changed.L = &m.mu
 	m.life, m.cut = context.WithCancel(context.Background())
@@ -84,7 +88,7 @@ func (m *Mesh) LocalAddr() netip.Addr { return m.addrs[m.cfg.Rank].Addr() }
 func (m *Mesh) Secret() []byte { return bytes.Clone(m.secret) }
 
 // Close says goodbye to the peers and wakes blocked calls, which return a
-// [net.ErrClosed]. It takes 300 ms at most, whatever peers do, and may be
+// [net.ErrClosed]. It takes 250 ms at most, whatever peers do, and may be
 // repeated.
 func (m *Mesh) Close() error {
 	m.closeOnce.Do(func() {

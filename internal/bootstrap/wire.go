@@ -24,7 +24,7 @@ type frameKind uint8
 const (
 	frameArrive  frameKind = iota // arg: rank; body: size, address
 	frameRoster                   // body: nonce, every rank's address
-	frameRefusal                  // body: why the meeting failed
+	frameRefusal                  // arg: 1 at a deadline; body: why the meeting failed
 	frameHello                    // arg: the rank that dialled
 	frameWelcome                  // the link is known at the other end
 	frameMessage                  // arg: tag
@@ -34,6 +34,12 @@ const (
 	frameGoodbye                  // arg: the sender; body: collectives it finished
 	frameLeft                     // another rank's goodbye, passed on
 	frameKnock                    // asks for a call of OnKnock
+	frameMuster                   // asks for a frameMuster back
+	frameSilent                   // arg: a rank that did not answer one
+	frameAsk                      // arg: the rank that dialled; body: question, round
+	framePending                  // the answer is yet to come
+	frameBallot                   // body: ready, ticket, ranks to leave out
+	frameVerdict                  // body: each survivor's rank, ready, ticket
 	frameKinds
 )
 
@@ -52,6 +58,9 @@ var bodyBytes = [frameKinds]struct{ min, max uint32 }{
 	frameFailure: {1, 1 + maxText},
 	frameGoodbye: {8, 8},
 	frameLeft:    {8, 8},
+	frameAsk:     {5, 5},
+	frameBallot:  {uint32(entryBytes), uint32(entryBytes) + 4*MaxRanks},
+	frameVerdict: {0, MaxRanks * uint32(4+entryBytes)},
 }
 
 var (

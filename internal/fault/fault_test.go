@@ -37,19 +37,35 @@ func TestErrorMatchesItsKindAndItsCause(t *testing.T) {
 
 func TestMismatchListsWhatDiffersAndQuotesIt(t *testing.T) {
 	mine := layout.Fingerprint{Sequence: 7, Count: 3, Root: 1, Op: [4]byte{'s', 'u', 'm'}}
-	theirs := layout.Fingerprint{Sequence: 8, Count: 3, Root: 1, Op: [4]byte{'\n', 0, 0x1b}, Registration: 2}
+	theirs := layout.Fingerprint{Sequence: 8, Count: 3, Root: 1, Op: [4]byte{'\n', 0, 0x1b}, Layout: 2}
 	err := fault.Mismatch(4, 5, &mine, &theirs)
 	require.ErrorIs(t, err, fault.ErrMismatch)
 	require.EqualError(t, err, "call 7 differs between ranks: sequence is 7 on rank 4 and 8 on rank 5; "+
-		`operator is "sum" on rank 4 and "\n\x00\x1b" on rank 5; registration is 0 on rank 4 and 2 on rank 5`)
+		`operator is "sum" on rank 4 and "\n\x00\x1b" on rank 5; the digest of the plan, windows and uneven counts is 0x0 on rank 4 and 0x2 on rank 5`)
+}
+
+// An owner notes what it is told, and what callers could see at the time.
+type owner struct {
+	word     *fault.Word
+	reported []*fault.Error
+	visible  []bool
+}
+
+func (*owner) Examine(err *fault.Error) *fault.Error { return fault.At("examined", err.Rank, err.Err) }
+
+func (o *owner) Announce(err *fault.Error) {
+	o.reported, o.visible = append(o.reported, err), append(o.visible, o.word.Err() != nil)
+}
+
+func (o *owner) Halt() {
+	time.Sleep(10 * time.Millisecond)
+	o.visible = append(o.visible, o.word.Err() != nil)
 }
 
 func TestFirstErrorSticksAndIsReportedBeforeAnyFailReturns(t *testing.T) {
-	var reported []*fault.Error
-	word := fault.NewWord(1, func(err *fault.Error) {
-		time.Sleep(10 * time.Millisecond)
-		reported = append(reported, err)
-	})
+	o := new(owner)
+	word := fault.NewWord(1, o)
+	o.word = word
 	require.NoError(t, word.Err())
 
 	errs, seen := make([]error, 8), make([]int, 8)
@@ -57,13 +73,15 @@ func TestFirstErrorSticksAndIsReportedBeforeAnyFailReturns(t *testing.T) {
 	for i := range errs {
 		fails.Go(func() {
 			errs[i] = word.Fail(fault.At("op", i, errors.New("cause")))
-			seen[i] = len(reported)
+			seen[i] = len(o.visible)
 		})
 	}
 	fails.Wait()
-	require.Equal(t, []int{1, 1, 1, 1, 1, 1, 1, 1}, seen)
+	require.Equal(t, []int{2, 2, 2, 2, 2, 2, 2, 2}, seen)
+	require.Equal(t, []bool{false, true}, o.visible)
+	require.Equal(t, "examined", o.reported[0].Op)
 	for _, err := range append(errs, word.Err()) {
-		require.Same(t, reported[0], err)
+		require.Same(t, o.reported[0], err)
 	}
 }
 

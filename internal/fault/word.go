@@ -16,16 +16,25 @@ const grace = 250 * time.Millisecond
 // A Word is a communicator's first error, and which peers have left. Its
 // methods may be called concurrently.
 type Word struct {
-	once   sync.Once
-	err    atomic.Pointer[Error]
-	onFail func(*Error)
-	left   []atomic.Pointer[time.Time]
+	once  sync.Once
+	err   atomic.Pointer[Error]
+	owner Owner
+	left  []atomic.Pointer[time.Time]
 }
 
-// NewWord returns a clear word for a job of size ranks. onFail gets the first
-// error; it must neither block nor call Fail.
-func NewWord(size int, onFail func(*Error)) *Word {
-	return &Word{onFail: onFail, left: make([]atomic.Pointer[time.Time], size)}
+// An Owner takes part in a word's failure. Its methods must not call Fail.
+type Owner interface {
+	// Examine may take a moment to find the true cause of an error that could be the first.
+	Examine(*Error) *Error
+	// Announce gets the first error before any caller can see it, and end the process.
+	Announce(*Error)
+	// Halt follows once callers can see it.
+	Halt()
+}
+
+// NewWord returns a clear word for a job of size ranks.
+func NewWord(size int, owner Owner) *Word {
+	return &Word{owner: owner, left: make([]atomic.Pointer[time.Time], size)}
 }
 
 // Err returns the first error, or nil.
@@ -36,12 +45,15 @@ func (w *Word) Err() error {
 	return nil
 }
 
-// Fail records err if it is the first, and returns the first once onFail has
-// returned.
+// Fail records err if it is the first, and returns the first once the owner has halted.
 func (w *Word) Fail(err *Error) error {
+	if w.err.Load() == nil {
+		err = w.owner.Examine(err)
+	}
 	w.once.Do(func() {
+		w.owner.Announce(err)
 		w.err.Store(err)
-		w.onFail(err)
+		w.owner.Halt()
 	})
 	return w.Err()
 }
@@ -69,12 +81,16 @@ func TimedOut(awaited layout.Awaited, peer int, timeout time.Duration) error {
 	return New(ErrTimeout, "%v: nothing from rank %d in %v", awaited, peer, timeout)
 }
 
+// ErrNIC marks the errors of [FromNIC].
+var ErrNIC = errors.New("a request to a NIC failed")
+
 // FromNIC gives a NIC's error its kind.
 func FromNIC(err error) error {
+	kind := ErrAborted
 	if errors.Is(err, ib.RetriesExceeded) {
-		return New(ErrPeerLost, "%w", err)
+		kind = ErrPeerLost
 	}
-	return New(ErrAborted, "%w", err)
+	return New(kind, "%w", New(ErrNIC, "%w", err))
 }
 
 // Blame is the cause of a wait for a request to peer that ended with err.

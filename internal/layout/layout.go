@@ -218,7 +218,7 @@ func (a Awaited) String() string {
 	case AwaitedSignal:
 		return "waiting for a signal"
 	case AwaitedCall:
-		return "waiting for the peer to make the call"
+		return "waiting for the peer to make the call, on the channel that compares calls"
 	}
 	return "waiting"
 }

@@ -46,11 +46,20 @@ func Benches(t *testing.T, ranks []Rank, shardBytes int) (benches []*Bench) {
 
 func (r Rank) newBench(t *testing.T, shardBytes int) *Bench {
 	t.Helper()
-	group, err := collectives.New(r.Comm)
+	b, err := r.TryBench(t, shardBytes)
 	require.NoError(t, err)
-	b := &Bench{Rank: r, Group: group.On(r.Stream), t: t, bytes: 2*r.Size()*shardBytes + 4*guardBytes}
-	b.Arena = r.NewArena(t, b.bytes)
 	return b
+}
+
+// TryBench is for a communicator that may have failed. The bench then has no group.
+func (r Rank) TryBench(t *testing.T, shardBytes int) (*Bench, error) {
+	t.Helper()
+	b := &Bench{Rank: r, t: t, bytes: 2*r.Size()*shardBytes + 4*guardBytes}
+	group, err := collectives.New(r.Comm)
+	if err == nil {
+		b.Group, b.Arena = group.On(r.Stream), r.NewArena(t, b.bytes)
+	}
+	return b, err
 }
 
 // Register makes the bench's window, as large as its arena. All ranks call it.
@@ -78,6 +87,21 @@ func (b *Bench) Try(trial Trial) error {
 		b.Abort(err) // Peers may be waiting for the call.
 	}
 	return fmt.Errorf("rank %d of %d, trial %d, %v: %w", b.Comm.Rank(), b.Size(), b.calls, trial, err)
+}
+
+// Call makes a trial's call on whatever the arena holds, and checks nothing. It is for
+// calls that must fail, and spares them the oracle's time.
+func (b *Bench) Call(trial Trial) error {
+	typ, err := ibchan.ParseDataType(string(trial.Type))
+	if err != nil {
+		return err
+	}
+	to, from, _ := trial.place(trial.reference(b.Size(), 0).Counts, b.Comm.Rank(), 0)
+	dst, src := b.Arena.Buffer(to.at, to.n, typ), b.Arena.Buffer(from.at, from.n, typ)
+	if err := trial.call(b.t.Context(), b.Group.Using(trial.Algorithm), dst, src); err != nil {
+		return err
+	}
+	return b.Wait(b.t.Context())
 }
 
 var errWrong = errors.New("wrong result")

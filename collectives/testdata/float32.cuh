@@ -1,5 +1,0 @@
-// Put before a kernel's source, this leaves out all element types but float32.
-#include "../kernels/element.cuh"
-
-#undef IBCHAN_EACH_ELEMENT
-#define IBCHAN_EACH_ELEMENT(X) X(float32, Float32)

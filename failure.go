@@ -1,0 +1,123 @@
+package ibchan
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ibchan/ibchan/internal/bootstrap"
+	"github.com/ibchan/ibchan/internal/fault"
+)
+
+// wireKinds numbers the kinds of error that keep their kind at other ranks.
+var wireKinds = []error{bootstrap.Lost: ErrPeerLost, ErrAborted, ErrMismatch, ErrTimeout, ErrPeerLost}
+
+const wireAborted = 1
+
+func toWire(err *Error) bootstrap.Failure {
+	f := bootstrap.Failure{Rank: err.Rank, Kind: wireAborted, Text: err.Detail()}
+	for kind := wireAborted; kind < len(wireKinds); kind++ {
+		if errors.Is(err, wireKinds[kind]) {
+			f.Kind = bootstrap.Kind(kind)
+			break
+		}
+	}
+	return f
+}
+
+// fromWire returns another rank's failure as this rank reports it.
+func (c *Comm) fromWire(f bootstrap.Failure) *Error {
+	kind, text := ErrAborted, f.Text
+	if int(f.Kind) < len(wireKinds) {
+		kind = wireKinds[f.Kind]
+	}
+	if f.Kind == bootstrap.Lost {
+		text = "lost: " + text
+		// The control link notices long before a NIC would, so this is the only report.
+		if f.Rank >= 0 && f.Rank < c.Size() {
+			if l := c.wiring.Links[f.Rank].Load(); l != nil && l.Queues != nil {
+				text += fmt.Sprintf("; rank %d reached it by %v", c.Rank(), l.Queues[0])
+			}
+		}
+	}
+	return fault.At("", f.Rank, fault.New(kind, "%s", text))
+}
+
+// fail fails the communicator in op, and returns its first error.
+func (c *Comm) fail(op string, err error) error {
+	if f, ok := errors.AsType[bootstrap.Failure](err); ok {
+		return c.word.Fail(c.fromWire(f))
+	}
+	if errors.Is(err, bootstrap.ErrLeft) {
+		err = fault.New(ErrPeerLost, "%w", err)
+	}
+	return c.word.Fail(fault.At(op, c.Rank(), err))
+}
+
+// A coroner is a communicator as the owner of its error word.
+type coroner struct{ *Comm }
+
+// newsTime is how long a NIC's error waits for the control links to explain it.
+const newsTime = 100 * time.Millisecond
+
+// Examine looks past the peer that an error names, which may itself be a victim.
+func (c coroner) Examine(err *Error) *Error {
+	switch {
+	case err.Op == "" || err.Op == opAbort || c.mesh == nil:
+	case errors.Is(err, fault.ErrNIC):
+		if f, ok := c.mesh.AwaitFailure(newsTime); ok && f.Rank != c.Rank() {
+			return c.fromWire(f)
+		}
+	case errors.Is(err, ErrTimeout):
+		finding, news := c.mesh.Muster()
+		if f, ok := errors.AsType[bootstrap.Failure](news); ok && f.Rank != c.Rank() {
+			return c.fromWire(f)
+		}
+		examined := *err
+		examined.Err = fmt.Errorf("%w; %s", err.Err, finding)
+		return &examined
+	}
+	return err
+}
+
+// Announce tells the other ranks.
+func (c coroner) Announce(err *Error) {
+	// Another rank's error is being passed round already, and Close says goodbye.
+	if err.Op == "" || err.Op == opClose && errors.Is(err.Err, errClosed) {
+		return
+	}
+	c.log.Error("communicator failed", "error", err)
+	if c.mesh != nil {
+		c.mesh.Fail(toWire(err))
+	}
+}
+
+// Halt ends the waits that do not watch the word.
+func (c coroner) Halt() {
+	c.working.end()
+	if k := c.kernels.Load(); k != nil {
+		k.stop()
+	}
+}
+
+// A span is a stretch of a communicator's life.
+type span struct {
+	context.Context
+	end func()
+}
+
+func newSpan() span {
+	ctx, end := context.WithCancel(context.Background())
+	return span{ctx, end}
+}
+
+// bound returns a context that ends with ctx or with the span.
+func (s span) bound(ctx context.Context) (_ context.Context, release func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	stop := context.AfterFunc(s, cancel)
+	return ctx, func() {
+		stop()
+		cancel()
+	}
+}

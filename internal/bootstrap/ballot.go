@@ -1,0 +1,73 @@
+package bootstrap
+
+import "slices"
+
+// A Ballot is one rank's part of a round.
+type Ballot struct {
+	// Ticket is that of a [Booking].
+	Ticket []byte
+	// Ready is the caller's to define.
+	Ready bool
+	// Exclude lists ranks to leave out, whatever they do.
+	Exclude []int
+}
+
+// A Survivor is a rank whose ballot counted.
+type Survivor struct {
+	Rank   int
+	Ticket []byte
+	Ready  bool
+}
+
+// entryBytes holds a ballot's Ready and Ticket.
+const entryBytes = 1 + ticketBytes
+
+func appendEntry(b []byte, ready bool, ticket []byte) []byte {
+	var entry [entryBytes]byte
+	if copy(entry[1:], ticket); ready {
+		entry[0] = 1
+	}
+	return append(b, entry[:]...)
+}
+
+func (b *Ballot) frame() frame {
+	f := frame{kind: frameBallot, body: appendEntry(nil, b.Ready, b.Ticket)}
+	for _, rank := range slices.Compact(slices.Sorted(slices.Values(b.Exclude))) {
+		f.body = wire.AppendUint32(f.body, uint32(rank))
+	}
+	return f
+}
+
+func parseBallot(f frame) (Ballot, error) {
+	if f.kind != frameBallot || (len(f.body)-entryBytes)%4 != 0 {
+		return Ballot{}, f.unexpected()
+	}
+	b := Ballot{Ready: f.body[0] != 0, Ticket: f.body[1:entryBytes]}
+	for rank := range slices.Chunk(f.body[entryBytes:], 4) {
+		b.Exclude = append(b.Exclude, int(wire.Uint32(rank)))
+	}
+	return b, nil
+}
+
+func verdictFrame(survivors []Survivor) frame {
+	f := frame{kind: frameVerdict}
+	for _, s := range survivors {
+		f.body = appendEntry(wire.AppendUint32(f.body, uint32(s.Rank)), s.Ready, s.Ticket)
+	}
+	return f
+}
+
+func parseVerdict(f frame, size int) (survivors []Survivor, _ error) {
+	if f.kind != frameVerdict || len(f.body)%(4+entryBytes) != 0 {
+		return nil, f.unexpected()
+	}
+	last := -1
+	for b := range slices.Chunk(f.body, 4+entryBytes) {
+		s := Survivor{Rank: int(wire.Uint32(b)), Ready: b[4] != 0, Ticket: b[5:]}
+		if s.Rank <= last || s.Rank >= size {
+			return nil, f.unexpected()
+		}
+		survivors, last = append(survivors, s), s.Rank
+	}
+	return survivors, nil
+}

@@ -1,0 +1,86 @@
+package bootstrap
+
+import (
+	"context"
+	"net"
+	"time"
+)
+
+// An inquiry is one question and its answer, on a connection of its own. It works
+// whatever has become of the links, and tells a rank that is slow to answer from one
+// that is dead, stopped or cut off.
+type inquiry struct {
+	question question
+	round    int
+	asker    int
+}
+
+type question uint8
+
+const (
+	askNothing question = iota // has no answer, and so ends when the rank does
+	askBallot
+	askVerdict
+)
+
+const (
+	pendingEvery = 250 * time.Millisecond
+	// silenceLimit is how long a rank may say nothing before it counts as gone.
+	silenceLimit = 3 * time.Second
+)
+
+// ask returns a rank's answer, which is a refusal if it has none to give.
+func (m *Mesh) ask(ctx context.Context, rank int, q question, round int, silence time.Duration) (frame, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	timer := time.AfterFunc(silence, cancel)
+	defer timer.Stop()
+	conn, err := dial(ctx, m.addrs[rank].String(), m.secret, linkPurpose)
+	if err != nil {
+		return frame{}, err
+	}
+	defer func() { _ = conn.Close() }()
+	context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })
+
+	err = frame{frameAsk, uint32(m.cfg.Rank), wire.AppendUint32([]byte{byte(q)}, uint32(round))}.writeTo(conn)
+	f := frame{kind: framePending}
+	for err == nil && f.kind == framePending {
+		timer.Reset(silence)
+		f, err = readFrame(conn)
+	}
+	return f, err
+}
+
+// answer serves an inquiry, until the asker hangs up or the mesh closes.
+func (m *Mesh) answer(conn net.Conn, f frame) {
+	q := inquiry{question(f.body[0]), int(wire.Uint32(f.body[1:])), int(f.arg)}
+	stop := context.AfterFunc(m.life, func() { _ = conn.Close() })
+	defer stop()
+	reply := frame{kind: framePending}
+	for reply.kind == framePending && m.life.Err() == nil {
+		ctx, cancel := context.WithTimeout(m.life, pendingEvery)
+		m.mu.Lock()
+		_ = m.wait(ctx, func() bool {
+			reply = m.reply(q)
+			return reply.kind != framePending
+		})
+		m.mu.Unlock()
+		cancel()
+		if reply.writeTo(conn) != nil {
+			return
+		}
+	}
+}
+
+// reply needs m.mu.
+func (m *Mesh) reply(q inquiry) frame {
+	switch q.question {
+	case askNothing:
+		return frame{kind: framePending}
+	case askBallot:
+		return m.ballotFor(q.asker, q.round)
+	case askVerdict:
+		return m.verdictOf(q.round)
+	}
+	return frame{kind: frameRefusal}
+}

@@ -1,0 +1,82 @@
+package bootstrap
+
+import (
+	"context"
+	"slices"
+	"time"
+)
+
+const (
+	// answerTime is how long a neighbour has to answer a muster.
+	answerTime = 400 * time.Millisecond
+	// hearsayTime is how much longer a large job waits to hear of others' neighbours.
+	hearsayTime = 200 * time.Millisecond
+	// maxSilent bounds the news of a partition.
+	maxSilent = 32
+)
+
+// A muster finds the ranks that are stopped or cut off, whose links stay open. Each
+// rank that hears of it passes it to all its neighbours, and that is its answer too.
+// A mesh holds one, on its way to failing.
+type muster struct {
+	began   time.Time
+	counted bool // this rank has judged its neighbours
+	silent  []int
+}
+
+// Muster says which ranks do not answer, as words to add to the report of a timeout.
+// It returns within 600 ms, and at once with the error if the mesh fails or closes.
+func (m *Mesh) Muster() (string, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.beginMuster()
+	ctx, cancel := context.WithDeadline(m.life, m.muster.began.Add(answerTime+hearsayTime))
+	defer cancel()
+	_ = m.wait(ctx, func() bool { return m.err() != nil || m.muster.counted && m.cfg.Size <= fullMeshRanks })
+	if len(m.muster.silent) == 0 {
+		return "no rank is stopped or cut off from the control links", m.err()
+	}
+	return "stopped, or cut off from the control links: " + nameRanks(slices.Sorted(slices.Values(m.muster.silent))), m.err()
+}
+
+// The methods below need m.mu.
+
+func (m *Mesh) beginMuster() {
+	if !m.muster.began.IsZero() || m.err() != nil {
+		return
+	}
+	m.muster.began = time.Now()
+	m.flood(frame{kind: frameMuster})
+	m.running.Go(func() {
+		ctx, cancel := context.WithTimeout(m.life, answerTime)
+		defer cancel()
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		_ = m.wait(ctx, func() bool { return len(m.unanswered()) == 0 })
+		for _, rank := range m.unanswered() {
+			m.noteSilent(rank)
+		}
+		m.muster.counted = true
+		m.changed.Broadcast()
+	})
+}
+
+// unanswered leaves out links to others than neighbours, which may be too new to answer.
+func (m *Mesh) unanswered() (ranks []int) {
+	for l := range m.links {
+		if !l.mustered && m.isNeighbour(l.peer.rank) {
+			ranks = append(ranks, l.peer.rank)
+		}
+	}
+	return ranks
+}
+
+func (m *Mesh) noteSilent(rank int) {
+	if len(m.muster.silent) == maxSilent || slices.Contains(m.muster.silent, rank) {
+		return
+	}
+	m.muster.silent = append(m.muster.silent, rank)
+	if m.cfg.Size > fullMeshRanks {
+		m.flood(frame{kind: frameSilent, arg: uint32(rank)})
+	}
+}

@@ -1,0 +1,118 @@
+package bootstrap
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// Survivors agree on who they are in rounds. In each, a rank asks the others in rising
+// order for the verdict, and the first that answers is the chair: it collects the
+// ballots and decides. A chair may die having told only some, so one that finds a rank
+// with a verdict adopts that. A rank gives its ballot only to the chair that it is
+// waiting for, and so no two chairs count it.
+
+// ErrLeftOut is the error of a rank without which the others have gone on.
+var ErrLeftOut = errors.New("the other ranks have gone on without this one: it was excluded, or did not answer in time")
+
+// A regrouping is this rank's progress through the rounds. Mesh.mu guards it.
+type regrouping struct {
+	verdicts [][]Survivor // by round
+	// ballot is for the next round, and for chair. It is nil outside Regroup.
+	ballot    *Ballot
+	chair     int
+	withdrawn bool
+	// chaired has the rounds that this rank was asked to chair, and a framePending
+	// for those that it has yet to decide.
+	chaired map[int]frame
+}
+
+// Regroup takes part in the next round, and returns the same survivors on all of
+// them, in rank order. It works after a failure. It leaves out ranks that are dead,
+// closed, stopped, cut off or excluded, that did not survive the last round, or that
+// have not called it within Config.Patience. The caller must [Mesh.Withdraw] after its
+// last round.
+func (m *Mesh) Regroup(ctx context.Context, b Ballot) ([]Survivor, error) {
+	if m.cfg.Size == 1 {
+		return []Survivor{{0, b.Ticket, b.Ready}}, nil
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	stop := context.AfterFunc(m.life, func() { cancel(errClosed) })
+	defer stop()
+
+	m.mu.Lock()
+	round := len(m.regrouping.verdicts)
+	candidates := m.electors(round)
+	m.mu.Unlock()
+	var err error
+	for _, chair := range candidates {
+		m.update(func(r *regrouping) { r.ballot, r.chair = new(b), chair })
+		var survivors []Survivor
+		if survivors, err = m.askVerdict(ctx, chair, round); err == nil {
+			m.update(func(r *regrouping) { r.ballot, r.verdicts = nil, append(r.verdicts, survivors) })
+			if !slices.ContainsFunc(survivors, func(s Survivor) bool { return s.Rank == m.cfg.Rank }) {
+				return nil, ErrLeftOut
+			}
+			return survivors, nil
+		}
+		if ctx.Err() != nil {
+			return nil, fmt.Errorf("waiting for rank %d to count the survivors: %w", chair, context.Cause(ctx))
+		}
+		if chair == m.cfg.Rank {
+			break
+		}
+		// This spares the next chair the same wait.
+		b.Exclude = append(slices.Clip(b.Exclude), chair)
+	}
+	return nil, fmt.Errorf("count the survivors: %w", err)
+}
+
+// Withdraw tells chairs not to wait for this rank in later rounds.
+func (m *Mesh) Withdraw() { m.update(func(r *regrouping) { r.withdrawn = true }) }
+
+func (m *Mesh) update(change func(*regrouping)) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	change(&m.regrouping)
+	m.changed.Broadcast()
+}
+
+func (m *Mesh) askVerdict(ctx context.Context, chair, round int) ([]Survivor, error) {
+	f, err := m.ask(ctx, chair, askVerdict, round, silenceLimit)
+	if err != nil {
+		return nil, err
+	}
+	return parseVerdict(f, m.cfg.Size)
+}
+
+// The methods below need m.mu.
+
+// electors lists those who may take part in a round that this rank has reached.
+func (m *Mesh) electors(round int) (ranks []int) {
+	if round == 0 {
+		for rank := range m.cfg.Size {
+			ranks = append(ranks, rank)
+		}
+		return ranks
+	}
+	for _, s := range m.regrouping.verdicts[round-1] {
+		ranks = append(ranks, s.Rank)
+	}
+	return ranks
+}
+
+func (m *Mesh) ballotFor(chair, round int) frame {
+	r := &m.regrouping
+	voting := round == len(r.verdicts) && r.ballot != nil
+	switch {
+	case round < len(r.verdicts):
+		return verdictFrame(r.verdicts[round])
+	case r.withdrawn || voting && r.chair > chair:
+		return frame{kind: frameRefusal}
+	case voting && r.chair == chair:
+		return r.ballot.frame()
+	}
+	return frame{kind: framePending}
+}
