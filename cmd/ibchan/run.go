@@ -12,7 +12,7 @@ import (
 )
 
 func runCommand() *cobra.Command {
-	job := launch.Job{Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr}
+	job := launch.Job{Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, Adopt: true}
 	cmd := &cobra.Command{
 		Use:   "run -n N [--] PROGRAM [ARG...]",
 		Short: "Run a program as N ranks on this host",
@@ -49,7 +49,7 @@ IBCHAN_SECRET. The first rank to fail ends the job and gives it its exit status.
 
 func checkRanks(flag string, n int) error {
 	if n < 1 || n > launch.MaxRanks {
-		return fmt.Errorf("give %s a number of ranks from 1 to %d", flag, launch.MaxRanks)
+		return fmt.Errorf("give %s a number of ranks from 1 to %d, not %d", flag, launch.MaxRanks, n)
 	}
 	return nil
 }

@@ -12,7 +12,6 @@ import (
 	"strconv"
 	"sync"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -31,6 +30,9 @@ type Job struct {
 	// Stdin goes to rank 0. A nil stream is the null device.
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
+	// Adopt also ends what has left its rank's process group. It is for a process
+	// that starts nothing else, and exits after the job.
+	Adopt bool
 }
 
 // An ExitError tells of the first rank that failed.
@@ -54,15 +56,10 @@ func (e *ExitError) Code() int {
 	return e.Status.ExitStatus()
 }
 
-const (
-	reportTime = 2 * time.Second // for survivors to say what they saw, before SIGTERM
-	leaveTime  = 5 * time.Second // from a request to leave until SIGKILL
-)
-
 // Run starts the ranks with IBCHAN_RANK, IBCHAN_SIZE, IBCHAN_LOCAL_RANK, a
 // loopback IBCHAN_ADDR and a fresh IBCHAN_SECRET, passes signals on to them, and
 // returns once all have ended. The first failure, an [*ExitError], or the end of
-// ctx ends the others. No rank outlives the calling process.
+// ctx ends the others. No rank or its process group outlives the calling process.
 func Run(ctx context.Context, job Job) error {
 	if job.Ranks < 1 || job.Ranks > MaxRanks {
 		return fmt.Errorf("a job has 1 to %d ranks, not %d", MaxRanks, job.Ranks)
@@ -88,7 +85,13 @@ func Run(ctx context.Context, job Job) error {
 	var output sync.Mutex
 	job.Stdout, job.Stderr = share(job.Stdout, &output), share(job.Stderr, &output)
 	common := []string{"IBCHAN_SIZE=" + strconv.Itoa(job.Ranks), "IBCHAN_ADDR=" + addr, "IBCHAN_SECRET=" + rand.Text()}
-	s := supervisor{running: map[*process]bool{}, exited: make(chan *process)}
+	s := supervisor{running: map[int]*process{}, exited: make(chan *process)}
+	if job.Adopt {
+		if s.orphans, err = openOrphanage(); err != nil {
+			return fmt.Errorf("adopt the ranks' orphans: %w", err)
+		}
+		defer s.orphans.close()
+	}
 	for rank := range job.Ranks {
 		p, err := start(job, rank, common, s.exited)
 		if err != nil {
@@ -96,7 +99,7 @@ func Run(ctx context.Context, job Job) error {
 			s.signal(unix.SIGKILL)
 			break
 		}
-		s.running[p] = true
+		s.running[p.pid()] = p
 	}
 	return s.wait(ctx, signals)
 }
@@ -121,52 +124,4 @@ func reservePort() (fd int, addr string, err error) {
 		return 0, "", err
 	}
 	return fd, "127.0.0.1:" + strconv.Itoa(name.(*unix.SockaddrInet4).Port), nil
-}
-
-type supervisor struct {
-	running map[*process]bool
-	exited  chan *process
-	failure error // the first
-}
-
-func (s *supervisor) wait(ctx context.Context, signals <-chan os.Signal) error {
-	var terminate, kill <-chan time.Time
-	dismiss := func(sig syscall.Signal) {
-		s.signal(sig)
-		if kill == nil {
-			kill = time.After(leaveTime)
-		}
-	}
-	for done := ctx.Done(); len(s.running) > 0; {
-		select {
-		case p := <-s.exited:
-			delete(s.running, p)
-			if err := p.reap(); err != nil && s.failure == nil {
-				s.failure, terminate = err, time.After(reportTime)
-			}
-		case sig := <-signals:
-			if sig := sig.(syscall.Signal); sig == unix.SIGUSR1 || sig == unix.SIGUSR2 {
-				s.signal(sig)
-			} else {
-				dismiss(sig)
-			}
-		case <-done:
-			done = nil
-			if s.failure == nil {
-				s.failure = context.Cause(ctx)
-			}
-			dismiss(unix.SIGTERM)
-		case <-terminate:
-			dismiss(unix.SIGTERM)
-		case <-kill:
-			s.signal(unix.SIGKILL)
-		}
-	}
-	return s.failure
-}
-
-func (s *supervisor) signal(sig syscall.Signal) {
-	for p := range s.running {
-		p.signal(sig)
-	}
 }

@@ -19,6 +19,10 @@ import (
 type process struct {
 	rank int
 	cmd  *exec.Cmd
+	// tether is nil if the rank has no group of its own.
+	tether *tether
+	// early says that it had begun to exit when the job's first failure was seen.
+	early bool
 }
 
 // start runs a rank and sends it to exited when it ends. Until it is reaped it
@@ -40,18 +44,27 @@ func start(job Job, rank int, common []string, exited chan<- *process) (*process
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
-	p := &process{rank, cmd}
+	p := &process{rank: rank, cmd: cmd}
+	if cmd.SysProcAttr.Setpgid {
+		var err error
+		if p.tether, err = newTether(p.pid()); err != nil {
+			_ = p.reap() // It reports only the kill.
+			return nil, err
+		}
+	}
 	go func() {
 		var info unix.Siginfo
-		for errors.Is(unix.Waitid(unix.P_PID, cmd.Process.Pid, &info, unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
+		for errors.Is(unix.Waitid(unix.P_PID, p.pid(), &info, unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
 		}
 		exited <- p
 	}()
 	return p, nil
 }
 
+func (p *process) pid() int { return p.cmd.Process.Pid }
+
 func (p *process) signal(sig syscall.Signal) {
-	target := p.cmd.Process.Pid
+	target := p.pid()
 	if p.cmd.SysProcAttr.Setpgid {
 		target = -target
 	}
@@ -61,6 +74,9 @@ func (p *process) signal(sig syscall.Signal) {
 // reap ends what an exited rank left behind, and returns the rank's failure.
 func (p *process) reap() error {
 	p.signal(unix.SIGKILL)
+	if p.tether != nil {
+		p.tether.cut()
+	}
 	err := p.cmd.Wait()
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
 		return &ExitError{p.rank, exit.Sys().(syscall.WaitStatus)}

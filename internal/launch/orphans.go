@@ -1,0 +1,85 @@
+package launch
+
+import (
+	"errors"
+	"os"
+	"os/signal"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// A tether has the kernel kill a process group when this process ends, however it
+// ends. It is a pipe whose ends are both here: as one closes, the other signals
+// its owner.
+type tether [2]int
+
+func newTether(group int) (*tether, error) {
+	var t tether
+	if err := unix.Pipe2(t[:], unix.O_CLOEXEC); err != nil {
+		return nil, os.NewSyscallError("pipe2", err)
+	}
+	for _, fd := range t {
+		for _, set := range [][2]int{{unix.F_SETOWN, -group}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {
+			if _, err := unix.FcntlInt(uintptr(fd), set[0], set[1]); err != nil {
+				t.cut()
+				return nil, os.NewSyscallError("fcntl", err)
+			}
+		}
+	}
+	return &t, nil
+}
+
+func (t *tether) cut() {
+	for _, fd := range t {
+		_ = unix.Close(fd) // The pipe never carried data.
+	}
+}
+
+// An orphanage makes this process the parent of its descendants that lose theirs,
+// which is the only way to find those that have left their rank's group.
+type orphanage struct {
+	// spared are the children from before the job, such as a shell's >(tee log).
+	spared []int
+	// ended is told when any child ends.
+	ended chan os.Signal
+}
+
+func openOrphanage() (*orphanage, error) {
+	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
+		return nil, os.NewSyscallError("prctl", err)
+	}
+	o := &orphanage{spared: children(), ended: make(chan os.Signal, 1)}
+	signal.Notify(o.ended, unix.SIGCHLD)
+	return o, nil
+}
+
+// reap collects the orphans that have ended, and returns the others.
+func (o *orphanage) reap(ranks map[int]*process) []int {
+	return slices.DeleteFunc(children(), func(pid int) bool {
+		if ranks[pid] != nil || slices.Contains(o.spared, pid) {
+			return true
+		}
+		reaped, _ := unix.Wait4(pid, nil, unix.WNOHANG, nil)
+		return reaped == pid
+	})
+}
+
+// close kills the orphans, a generation at a time. It gives up on those of another
+// user at once, and after leaveTime on those that are stuck in the kernel.
+func (o *orphanage) close() {
+	defer signal.Stop(o.ended)
+	// One that ends during a search may leave a child that the search has passed.
+	for giveUp := time.After(leaveTime); ; {
+		killed := slices.DeleteFunc(o.reap(nil), func(pid int) bool { return errors.Is(unix.Kill(pid, unix.SIGKILL), unix.EPERM) })
+		if len(killed) == 0 && len(o.ended) == 0 {
+			return
+		}
+		select {
+		case <-o.ended:
+		case <-giveUp:
+			return
+		}
+	}
+}
