@@ -159,15 +159,8 @@ func (k *kernels) collectFault() {
 
 // watch passes on what kernels and the host cannot tell each other unasked.
 func (k *kernels) watch() {
-	ticker := time.NewTicker(watchEvery)
-	defer ticker.Stop()
 	gone := k.view.Status + uint64(layout.SizeOf[layout.Status]())
-	for {
-		select {
-		case <-k.stopWatch:
-			return
-		case <-ticker.C:
-		}
+	wait.Every(watchEvery, k.stopWatch, func() {
 		k.busy()
 		k.collectFault()
 		for peer := range k.c.Size() {
@@ -175,7 +168,7 @@ func (k *kernels) watch() {
 				layout.At[atomic.Uint32](gone + 4*uint64(peer)).Store(1)
 			}
 		}
-	}
+	})
 }
 
 // close frees memory, which holds the status and the event, once no kernel can

@@ -5,13 +5,17 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/ib/mlx5"
 	"github.com/ibchan/ibchan/internal/ibgda"
 	"github.com/ibchan/ibchan/internal/layout"
+	"github.com/ibchan/ibchan/internal/wait"
 )
+
+// inspectEvery is how soon a failed request is found if its owner does not poll.
+// Eight ranks have a thousand queues, so an idle job cannot afford to look often.
+const inspectEvery = 5 * watchEvery
 
 // direct is what a network has beside its NICs if it serves IBGDA.
 type direct struct {
@@ -93,20 +97,13 @@ func (n *network) tend(q *ibgda.Queue, worker, peer, column int) {
 
 // watchCompletions reports the failures that no owner has come across.
 func (n *network) watchCompletions() {
-	ticker := time.NewTicker(watchEvery)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-n.direct.stopWatch:
-			return
-		case <-ticker.C:
-		}
+	wait.Every(inspectEvery, n.direct.stopWatch, func() {
 		n.c.eachDirectQueue(func(peer, column int, q *ibgda.Queue) {
 			if _, err := q.Inspect(); err != nil && !n.c.word.Left(peer) {
 				n.failed(peer, layout.ChannelOf(column), err)
 			}
 		})
-	}
+	})
 }
 
 func (c *Comm) eachDirectQueue(f func(peer, column int, q *ibgda.Queue)) {

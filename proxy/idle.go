@@ -111,6 +111,7 @@ func (w *worker) park() {
 	if !w.state.CompareAndSwap(running, parked) {
 		return
 	}
+	slow.stir()
 	w.mu.Lock()
 	if !w.step(true) && !w.pool.closed.Load() {
 		<-w.wake

@@ -186,3 +186,24 @@ func TestGoroutinesExistOnlyWhileNeeded(t *testing.T) {
 	require.NoError(t, b.Close())
 	expect(0, 0)
 }
+
+func TestSlowPollerSlowsDownUntilAWorkerRuns(t *testing.T) {
+	fabric := sim.New(sim.Config{})
+	a := newRank(t, fabric, 0, proxy.Config{})
+	var looks atomic.Int64
+	a.Watch(0, func() bool { looks.Add(1); return false })
+	// A loaded host only makes these fewer.
+	looksIn := func(d time.Duration) int64 {
+		before := looks.Load()
+		time.Sleep(d)
+		return looks.Load() - before
+	}
+	a.settle()
+	time.Sleep(time.Second)
+	assert.LessOrEqual(t, looksIn(200*time.Millisecond), int64(12), "a look every 25 ms")
+	await(t, "a look every 5 ms", func() bool {
+		a.Wake()
+		a.settle()
+		return looksIn(100*time.Millisecond) > 10
+	})
+}

@@ -4,20 +4,34 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/ibchan/ibchan/internal/wait"
 )
 
 // WakeTime is how often parked pools are checked for descriptors that a kernel
-// has published with no call of [Pool.Wake], as in a replayed graph.
+// has published with no call of [Pool.Wake], as in a replayed graph. Once
+// all pools of the process have been parked for a while, the period grows to a
+// thirty-second of that time, and at most 100 ms.
 const WakeTime = 5 * time.Millisecond
 
 // slow is shared by the process, so that idle pools cost one timer in all.
-var slow slowPoller
+var slow = slowPoller{stirred: make(chan struct{}, 1)}
 
 // A slowPoller runs a goroutine for as long as any pool has a kernel's queue.
 type slowPoller struct {
 	mu    sync.Mutex
 	pools []*Pool
 	stop  chan struct{}
+	// stirred holds a token if a worker has parked since the poller last looked.
+	stirred chan struct{}
+}
+
+// stir restarts the poller's count of idle time.
+func (s *slowPoller) stir() {
+	select {
+	case s.stirred <- struct{}{}:
+	default:
+	}
 }
 
 func (s *slowPoller) add(p *Pool) {
@@ -43,13 +57,20 @@ func (s *slowPoller) remove(p *Pool) {
 }
 
 func (s *slowPoller) run(stop <-chan struct{}) {
-	ticker := time.NewTicker(WakeTime)
-	defer ticker.Stop()
-	for {
+	timer := time.NewTimer(WakeTime)
+	defer timer.Stop()
+	for active := time.Now(); ; {
+		period, stirred := wait.Nap(time.Since(active), WakeTime), s.stirred
+		if period == WakeTime {
+			stirred = nil // Workers may park thousands of times a second.
+		}
+		timer.Reset(wait.Tick(period))
 		select {
 		case <-stop:
 			return
-		case <-ticker.C:
+		case <-stirred:
+			active = time.Now()
+		case <-timer.C:
 		}
 		s.mu.Lock()
 		for _, p := range s.pools {

@@ -1,6 +1,10 @@
 package mlx5
 
-import "github.com/ibchan/ibchan/internal/wait"
+import (
+	"time"
+
+	"github.com/ibchan/ibchan/internal/wait"
+)
 
 const (
 	// turn is the most WQEs that one queue pair starts while others wait.
@@ -20,12 +24,18 @@ func (n *nic) run() {
 		armed   bool
 		seen    uint64 // doorbells of the whole model
 		wake    = make(chan struct{}, 1)
+		rested  time.Time // when it armed
+		nap     = time.NewTimer(0)
 	)
+	defer nap.Stop()
 	for {
-		select {
-		case <-wake:
-			armed = false
-		default:
+		if armed {
+			nap.Reset(wait.Tick(wait.Nap(time.Since(rested), wait.MaxSleep/4)))
+			select {
+			case <-wake:
+				armed = false
+			case <-nap.C:
+			}
 		}
 		// A peer in this process may be sending here. While it spins, Go hardly looks
 		// at sockets, so an inner NIC left to work in the background would starve.
@@ -38,9 +48,9 @@ func (n *nic) run() {
 			return
 		case worked:
 			backoff, idle, armed = wait.Backoff{}, 0, false
-		case idle > spins && backoff.Pause() > armAfter && !armed:
+		case idle > spins && !armed && backoff.Pause() > armAfter:
 			n.cq.Arm(wake)
-			armed = true
+			armed, rested = true, time.Now()
 		}
 	}
 }
