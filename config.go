@@ -15,6 +15,7 @@ import (
 	"github.com/ibchan/ibchan/ib/tcp"
 	"github.com/ibchan/ibchan/internal/fabric"
 	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/ibgda"
 	"github.com/ibchan/ibchan/internal/nvls"
 )
 
@@ -179,6 +180,8 @@ func (cfg *Config) resolve() error {
 		return invalidConfig("GPU and Rings ask for a GPU, so Memory must be %q", GPUMemory)
 	case cfg.Proxies < 0 || cfg.Proxies > maxProxies:
 		return invalidConfig("Proxies is %d; it must be from 0 to %d", cfg.Proxies, maxProxies)
+	case cfg.Transport == IBGDA && cfg.Geometry.QueueDepth > ibgda.MaxDepth:
+		return invalidConfig("Geometry.QueueDepth is %d, and the limit is %d for ibgda", cfg.Geometry.QueueDepth, ibgda.MaxDepth)
 	case cfg.Timeout < 0:
 		return invalidConfig("Timeout is %v; it must not be negative", cfg.Timeout)
 	}

@@ -140,7 +140,7 @@ func TestIBGDAByNameFailsOnAllRanks(t *testing.T) {
 		cfg.Transport, cfg.Doorbell = ibchan.IBGDA, ibchan.DirectDoorbell
 		_, errs := connect(t, byAllGather(t, 4, path.Config(cfg)))
 		for _, err := range errs {
-			require.ErrorContains(t, err, "ibgda on sim: ")
+			require.Regexp(t, "ibgda on sim: |for ibgda", err)
 			require.ErrorContains(t, err, reason)
 		}
 	})

@@ -51,6 +51,7 @@ func (c *Comm) introduce(ctx context.Context) (err error) {
 	if c.cfg.Geometry, err = c.cfg.Geometry.Resolve(c.cfg.defaultSlotBytes(oneHost)); err != nil {
 		return err
 	}
+	noRoom := c.checkRoom() // before the gather, after which other ranks make rings
 	mine := settings{Geometry: c.cfg.Geometry, Memory: c.cfg.Memory, Transport: c.cfg.Transport}
 	if c.cfg.NIC != nil {
 		mine.NIC = c.cfg.NIC.Name()
@@ -67,7 +68,7 @@ func (c *Comm) introduce(ctx context.Context) (err error) {
 			}
 		}
 	}
-	return nil
+	return noRoom
 }
 
 // settings are what all ranks must agree on.

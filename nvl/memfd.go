@@ -15,20 +15,27 @@ const (
 	sizeSeals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
 	// A signal undoes a whole fallocate, and Go's runtime sends many.
 	reserveStep = 2 << 20
+	// Ranks that reserve at the same time each see room for themselves at first.
+	recheckStep = 16 * reserveStep
 )
 
-func allocHost(n int) (*os.File, []byte, error) {
-	// The kernel would sooner kill a process than fail the fallocate.
+// CheckRoom returns an error that wraps ENOMEM if the host or a cgroup has no room
+// for n more bytes of host memory.
+func CheckRoom(n int) error {
 	if room, limit := headroom(os.DirFS("/")); int64(n) > room {
-		return nil, nil, fmt.Errorf("%w: %s has room for only %d", unix.ENOMEM, limit, room)
+		return fmt.Errorf("%w: %s has room for only %d", unix.ENOMEM, limit, room)
 	}
+	return nil
+}
+
+func allocHost(n int) (*os.File, []byte, error) {
 	fd, err := unix.MemfdCreate(memfdName, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, nil, os.NewSyscallError("memfd_create", err)
 	}
 	f := os.NewFile(uintptr(fd), memfdName)
 	var b []byte
-	if err = reserve(f, n); err == nil {
+	if err = reserve(f, n, CheckRoom); err == nil {
 		b, err = mapHost(f, n)
 	}
 	if err != nil {
@@ -38,8 +45,14 @@ func allocHost(n int) (*os.File, []byte, error) {
 	return f, b, nil
 }
 
-func reserve(f *os.File, n int) error {
+func reserve(f *os.File, n int, checkRoom func(n int) error) error {
 	for done := 0; done < n; {
+		// The kernel would sooner kill a process than fail the fallocate.
+		if done%recheckStep == 0 {
+			if err := checkRoom(n - done); err != nil {
+				return err
+			}
+		}
 		step := min(n-done, reserveStep)
 		if err := unix.Fallocate(int(f.Fd()), 0, int64(done), int64(step)); err == nil {
 			done += step

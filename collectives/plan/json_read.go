@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"slices"
 	"strconv"
 	"strings"
@@ -18,9 +19,18 @@ const MaxJSONBytes = 32 << 20
 
 var errOversized = fmt.Errorf("the plan is larger than the limit of %d MiB", MaxJSONBytes>>20)
 
+func oversized(n int64) error {
+	return fmt.Errorf("%w: it has %d bytes, and may have %d", errOversized, n, MaxJSONBytes)
+}
+
 // Read reads a plan in JSON and validates it. The text is UTF-8, or UTF-16 with a
 // byte order mark. An error names a line and column, or a rank, group and step.
 func Read(r io.Reader) (*Plan, error) {
+	if f, ok := r.(fs.File); ok {
+		if info, err := f.Stat(); err == nil && info.Size() > MaxJSONBytes {
+			return nil, oversized(info.Size())
+		}
+	}
 	text, err := io.ReadAll(io.LimitReader(r, MaxJSONBytes+1))
 	if err != nil {
 		return nil, err
@@ -45,7 +55,7 @@ func (p *Plan) UnmarshalJSON(text []byte) error {
 		return nil
 	}
 	if len(text) > MaxJSONBytes {
-		return errOversized
+		return oversized(int64(len(text)))
 	}
 	parsed, err := parsePlan(text)
 	if err == nil {

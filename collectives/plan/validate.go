@@ -92,6 +92,15 @@ func (p *Plan) validateHeader() error {
 			return err
 		}
 	}
+	steps := 0
+	for _, r := range p.Ranks {
+		for _, group := range r.Groups[:min(len(r.Groups), MaxGroups)] {
+			steps += len(group)
+		}
+	}
+	if err := checkRange("the number of steps", steps, 0, MaxSteps); err != nil {
+		return err
+	}
 	shape := p.Shape(p.Root) // No rank has larger buffers.
 	if shards := max(shape.Inputs, shape.Outputs); shards > MaxChunks/p.shardChunks() {
 		return fmt.Errorf("a buffer has %d shards of %d chunks, and may have %d chunks", shards, p.shardChunks(), MaxChunks)

@@ -15,9 +15,7 @@ type peerUse struct {
 func (v *validator) checkStep(group, index int) error {
 	steps := v.Ranks[v.rank].Groups[group]
 	s := &steps[index]
-	if v.steps++; v.steps > MaxSteps {
-		return fmt.Errorf("the plan has more than %d steps", MaxSteps)
-	}
+	v.steps++
 	if err := v.count(len(s.Signal) + len(s.Wait) + len(s.Flush) + len(s.After)); err != nil {
 		return err
 	}

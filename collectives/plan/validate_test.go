@@ -42,7 +42,7 @@ func TestValidateRefusesBadPlans(t *testing.T) {
 		"step 1: the lag falls from 1 to 0":   func(p *plan.Plan) { p.Ranks[0].Groups = [][]plan.Step{{{Lag: 1}, {}}} },
 		"after 0: the lag falls from 1 to 0":  func(p *plan.Plan) { p.Ranks[0].Groups = [][]plan.Step{{{Lag: 1}}, {{After: []plan.Ref{{}}}}} },
 		"source 0: rank 1 has no input":       func(p *plan.Plan) { p.Collective, p.Ranks[1].Groups[0] = plan.Broadcast, []plan.Step{sending(0, 0)} },
-		"the plan has more than 4194304 step": func(p *plan.Plan) { shareSteps(p, make([]plan.Step, plan.MaxSteps/100)) },
+		"the number of steps is 5368704, and": func(p *plan.Plan) { shareSteps(p, make([]plan.Step, plan.MaxSteps/100)) },
 		"more than 16777216 operands": func(p *plan.Plan) {
 			shareSteps(p, []plan.Step{doing(actionMove(plan.Reduce, plan.Out(0), slices.Repeat([]plan.Operand{scratchChunk(0)}, plan.MaxOperands/100)...))})
 		},

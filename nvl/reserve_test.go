@@ -1,0 +1,29 @@
+package nvl
+
+import (
+	"fmt"
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+func TestReserveStopsWhenOthersTakeTheRoom(t *testing.T) {
+	fd, err := unix.MemfdCreate("test", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	require.NoError(t, err)
+	f := os.NewFile(uintptr(fd), "test")
+	defer func() { require.NoError(t, f.Close()) }()
+	var asked []int
+	err = reserve(f, 3*recheckStep, func(n int) error {
+		if asked = append(asked, n); len(asked) == 2 {
+			return fmt.Errorf("%w: taken meanwhile", unix.ENOMEM)
+		}
+		return nil
+	})
+	require.ErrorIs(t, err, unix.ENOMEM)
+	require.Equal(t, []int{3 * recheckStep, 2 * recheckStep}, asked)
+	info, err := f.Stat()
+	require.NoError(t, err)
+	require.EqualValues(t, recheckStep, info.Size())
+}

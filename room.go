@@ -1,0 +1,27 @@
+package ibchan
+
+import (
+	"fmt"
+
+	"github.com/ibchan/ibchan/internal/wiring"
+	"github.com/ibchan/ibchan/nvl"
+)
+
+// checkRoom refuses host rings that cannot all be had, before any are made. It
+// counts only this process's ranks, since others may have a cgroup of their own.
+func (c *Comm) checkRoom() error {
+	if c.cfg.Memory != HostMemory {
+		return nil
+	}
+	links, g := 0, c.cfg.Geometry
+	for rank, m := range c.job {
+		if m.Process == processID() {
+			links += len(wiring.FirstPeers(rank, c.Size()))
+		}
+	}
+	need := links * g.Channels * g.ChannelBytes
+	if err := nvl.CheckRoom(need); err != nil {
+		return fmt.Errorf("the rings of this process take at least %d bytes: %w; use fewer Channels or ChannelBytes", need, err)
+	}
+	return nil
+}
