@@ -63,7 +63,7 @@ func TestShrinkRefusesBadCalls(t *testing.T) {
 	ctx, ranks := t.Context(), start(t, ranktest.HostNVL, 2)
 	ranktest.RequireError(t, shrink(ctx, ranks[0].Comm, 2), ibchan.ErrInvalid, "no rank 2 among 2")
 	ranktest.RequireError(t, shrink(ctx, ranks[0].Comm, 0), ibchan.ErrInvalid, "cannot exclude itself")
-	ranktest.RequireError(t, shrink(nil, ranks[0].Comm), ibchan.ErrInvalid, "context is nil") //nolint:staticcheck // That is the mistake.
+	ranktest.RequireError(t, shrink(nil, ranks[0].Comm), ibchan.ErrInvalid, "context is nil")
 	ranktest.RequireError(t, shrink(ctx, new(ibchan.Comm)), ibchan.ErrInvalid, "did not come from Connect")
 	requireWorking(t, ranks)
 

@@ -120,7 +120,8 @@ func TestDeathAtAnyMomentOfSetUpIsNamed(t *testing.T) {
 				o := join(rank)
 				if rank == victim {
 					// Early moments are the more varied.
-					o.Fuse = time.Millisecond + time.Duration(random.Float64()*random.Float64()*float64(span))
+					part := (float64(i) + random.Float64()) / float64(n)
+					o.Fuse = time.Millisecond + time.Duration(part*part*float64(span))
 				}
 				connects = append(connects, p.start("Connect", o))
 			}

@@ -59,7 +59,8 @@ func spawn(t *testing.T, flags uintptr) *process {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	p := &process{t: t, cmd: exec.Command(self), client: jsonrpc.NewClient(ours)} //nolint:noctx // The cleanup ends it.
-	p.cmd.Env = append(os.Environ(), puppetVariable+"=1", "GORACE=atexit_sleep_ms=0 halt_on_error=1", "CUDA_DEVICE_MAX_CONNECTIONS=4")
+	// A client of MPS that is killed can break the next, so puppets look for it where it is not.
+	p.cmd.Env = append(os.Environ(), puppetVariable+"=1", "GORACE=atexit_sleep_ms=0 halt_on_error=1", "CUDA_MPS_PIPE_DIRECTORY="+t.TempDir())
 	p.cmd.ExtraFiles, p.cmd.Stdout, p.cmd.Stderr = []*os.File{theirs}, &p.output, &p.output
 	p.cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: flags}
 	require.NoError(t, p.cmd.Start())

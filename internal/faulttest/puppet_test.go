@@ -55,6 +55,7 @@ type Puppet struct {
 	ctx     context.Context
 	cancel  func()
 	benches map[int]*ranktest.Bench
+	arena   *ranktest.Arena // serves them all, and so is no leak
 }
 
 // An Order has the arguments of any call.
@@ -120,8 +121,8 @@ func (p *Puppet) begin(o Order) (context.Context, *ranktest.Bench) {
 	return p.ctx, p.benches[o.Comm]
 }
 
-// shardBytes is the most that a trial may have.
-const shardBytes = 4 * 409600
+// These are the most that a trial may have.
+const maxRanks, shardBytes = 6, 4 * 409600
 
 // adopt checks a new communicator's path, and makes it ready for trials.
 func (p *Puppet) adopt(id int, comm *ibchan.Comm, path ranktest.Path) (err error) {
@@ -132,10 +133,12 @@ func (p *Puppet) adopt(id int, comm *ibchan.Comm, path ranktest.Path) (err error
 			return err
 		}
 	}
-	b, err := r.TryBench(p.t, shardBytes)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.benches[id] = b
+	if p.arena == nil {
+		p.arena = new(r.NewArena(p.t, ranktest.BenchBytes(maxRanks, shardBytes)))
+	}
+	p.benches[id], err = r.BenchOn(p.t, *p.arena)
 	return err
 }
 

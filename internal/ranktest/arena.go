@@ -22,30 +22,31 @@ const largeBytes = 64 << 20
 
 // An Arena is a rank's buffer memory, of its communicator's kind.
 type Arena struct {
-	t    testing.TB
-	host []byte
-	span gpu.Span
+	t     testing.TB
+	host  []byte
+	span  gpu.Span
+	bytes int
 }
 
 // NewArena returns n bytes, aligned to 16, for the rest of the test.
 func (r Rank) NewArena(t testing.TB, n int) Arena {
 	t.Helper()
 	if r.Device() == nil && n < largeBytes {
-		return Arena{t: t, host: make([]byte, max(n, 32))}
+		return Arena{t: t, host: make([]byte, max(n, 32)), bytes: n}
 	}
 	if r.Device() == nil {
 		host, err := unix.Mmap(-1, 0, n, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 		require.NoError(t, err)
 		t.Cleanup(func() { require.NoError(t, unix.Munmap(host)) })
 		_ = unix.Madvise(host, unix.MADV_HUGEPAGE) // It only saves time.
-		return Arena{t: t, host: host}
+		return Arena{t: t, host: host, bytes: n}
 	}
 	memory, err := r.Device().AllocShared(n)
 	require.NoError(t, err)
 	// Freeing can hold up the copies that other ranks' kernels are waiting for.
 	owner := cmp.Or(r.job, t)
 	owner.Cleanup(func() { require.NoError(owner, memory.Close()) })
-	return Arena{t: t, span: memory.Span}
+	return Arena{t: t, span: memory.Span, bytes: n}
 }
 
 // WindowArena returns this rank's part of a window.

@@ -22,7 +22,6 @@ type Bench struct {
 	// Window is for registered trials, once Register has made it.
 	Window *channel.Window
 	t      *testing.T
-	bytes  int
 	calls  int
 }
 
@@ -46,25 +45,27 @@ func Benches(t *testing.T, ranks []Rank, shardBytes int) (benches []*Bench) {
 
 func (r Rank) newBench(t *testing.T, shardBytes int) *Bench {
 	t.Helper()
-	b, err := r.TryBench(t, shardBytes)
+	b, err := r.BenchOn(t, r.NewArena(t, BenchBytes(r.Size(), shardBytes)))
 	require.NoError(t, err)
 	return b
 }
 
-// TryBench is for a communicator that may have failed. The bench then has no group.
-func (r Rank) TryBench(t *testing.T, shardBytes int) (*Bench, error) {
-	t.Helper()
-	b := &Bench{Rank: r, t: t, bytes: 2*r.Size()*shardBytes + 4*guardBytes}
+// BenchBytes is the size of the arena for trials whose shards have up to shardBytes.
+func BenchBytes(ranks, shardBytes int) int { return 2*ranks*shardBytes + 4*guardBytes }
+
+// BenchOn is for a communicator that may have failed. The bench then has no group.
+func (r Rank) BenchOn(t *testing.T, arena Arena) (*Bench, error) {
+	b := &Bench{Rank: r, Arena: arena, t: t}
 	group, err := collectives.New(r.Comm)
 	if err == nil {
-		b.Group, b.Arena = group.On(r.Stream), r.NewArena(t, b.bytes)
+		b.Group = group.On(r.Stream)
 	}
 	return b, err
 }
 
 // Register makes the bench's window, as large as its arena. All ranks call it.
 func (b *Bench) Register() (err error) {
-	b.Window, err = b.NewWindow(b.t.Context(), b.bytes)
+	b.Window, err = b.NewWindow(b.t.Context(), b.Arena.bytes)
 	return err
 }
 
