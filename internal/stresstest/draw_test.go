@@ -30,7 +30,7 @@ type menu struct {
 
 	ranks, calls int // the most in a job that is not large
 	timeout      time.Duration
-	abreast      int // jobs at once
+	abreast      int64 // jobs at once
 
 	// A short run makes so many calls, and must cover these beside its paths and faults.
 	shortRun int

@@ -26,6 +26,7 @@ type run struct {
 	struck  atomic.Bool
 	// cancel ends the context of the fault's rank.
 	cancel func()
+	idle   func()
 }
 
 type member struct {
@@ -36,7 +37,8 @@ type member struct {
 }
 
 // run runs the job, and adds what it did to the tally. replay is the command that repeats it.
-func (j *job) run(t *testing.T, replay string, tally *tally) {
+// idle is called if the job has only its timeout left to wait for.
+func (j *job) run(t *testing.T, replay string, idle func(), tally *tally) {
 	about := fmt.Sprintf("seed %d: %v\nreplay: %s", j.seed, j, replay)
 	// The cleanups that close the ranks are watched too.
 	watchdog := time.AfterFunc(time.Minute+j.timeout, func() {
@@ -49,7 +51,7 @@ func (j *job) run(t *testing.T, replay string, tally *tally) {
 		}
 	})
 
-	r := &run{job: j, t: t, network: sim.New(j.network)}
+	r := &run{job: j, t: t, network: sim.New(j.network), idle: idle}
 	ranks := ranktest.Start(t, ranktest.Job{Path: j.path, Ranks: j.ranks, Config: j.config(r.network)})
 	victim, cancel, end := cancellable(t)
 	defer end()
@@ -71,11 +73,11 @@ func (j *job) run(t *testing.T, replay string, tally *tally) {
 		switch {
 		case j.fault.kind.harmless():
 			j.path.CheckCounters(t, m.Comm)
-		case j.fault.kind == completion && m.err == nil:
-			// What failed may have been a credit, which no call needed.
+		case m.err == nil:
+			// None of its calls needed what was lost, so the news may still be on its way.
 			require.True(t, j.fault.explains(m.Failure(t)), "rank %d: %v", m.Comm.Rank(), m.Err())
 		default:
-			require.Error(t, m.Err(), "rank %d has missed the fault", m.Comm.Rank())
+			require.Error(t, m.Err(), "rank %d had an error, and its communicator has none", m.Comm.Rank())
 		}
 	}
 	tally.add(r)
@@ -181,6 +183,7 @@ func (r *run) strike(m *member) {
 		time.Sleep(5 * time.Millisecond)
 	case stall:
 		r.t.Cleanup(r.network.Stall(f.rank))
+		r.idle()
 	case completion:
 		r.network.Fail(f.rank, f.peer, f.status)
 	case abort:

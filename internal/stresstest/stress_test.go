@@ -2,6 +2,7 @@ package stresstest
 
 import (
 	"cmp"
+	"context"
 	"flag"
 	"fmt"
 	"slices"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/ibchan/ibchan/internal/ranktest"
 )
@@ -57,7 +59,7 @@ func stress(t *testing.T, m menu) {
 	}
 	tally := &tally{seen: make(map[string]int)}
 	var jobs sync.WaitGroup
-	turns := make(chan struct{}, m.abreast)
+	turns := semaphore.NewWeighted(m.abreast)
 	for seed, calls := *firstSeed, 0; calls < cmp.Or(*minCalls, m.shortRun) && !t.Failed(); seed++ {
 		j := m.draw(seed)
 		calls += j.sureCalls()
@@ -65,14 +67,16 @@ func stress(t *testing.T, m menu) {
 		if ranktest.Brief() {
 			replay += " -short" // It draws what -race does.
 		}
-		turns <- struct{}{}
-		yield := sync.OnceFunc(func() { <-turns })
+		// Until it stalls, a job with a short timeout must not be kept waiting by another.
+		weight := int64(1)
+		if j.fault.kind == stall {
+			weight = m.abreast
+		}
+		_ = turns.Acquire(context.WithoutCancel(t.Context()), weight) // Only a context can make it fail.
+		yield := sync.OnceFunc(func() { turns.Release(weight) })
 		jobs.Go(func() {
 			defer yield()
-			if j.fault.kind == stall {
-				defer time.AfterFunc(stallTimeout/10, yield).Stop() // It only waits from then on.
-			}
-			t.Run(fmt.Sprint("seed-", j.seed), func(t *testing.T) { j.run(t, replay, tally) })
+			t.Run(fmt.Sprint("seed-", j.seed), func(t *testing.T) { j.run(t, replay, yield, tally) })
 		})
 	}
 	jobs.Wait()
