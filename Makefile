@@ -63,7 +63,7 @@ unchecked-kernels: bin/unchecked/direct.fatbin bin/unchecked/executor.fatbin
 
 bin/unchecked/%.fatbin: collectives/kernels/%.cu collectives/kernels/%.sum collectives/testdata/unchecked.cuh
 	@mkdir -p $(@D)
-	$(if $(CUDA_HOME),$(CUDA_HOME)/bin/)nvcc -ccbin=g++ -fatbin -std=c++17 -O3 -fmad=false -arch=$(or $(ARCH),native) \
+	$(if $(CUDA_HOME),$(CUDA_HOME)/bin/)nvcc -ccbin=g++ -fatbin -std=c++17 -O3 -fmad=false -arch=$(if $(CUDA_SM),sm_$(CUDA_SM),native) \
 		-I device/include -include collectives/testdata/unchecked.cuh -o $@ $<
 
 generate: kernels

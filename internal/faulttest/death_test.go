@@ -72,7 +72,6 @@ func TestDeathAtTheMeetingIsNamed(t *testing.T) {
 		join := j.meeting(Order{})
 		var waiting calls
 		for rank, p := range j.ranks[:3] {
-			p.do("Held", Order{}) // It has started.
 			waiting = append(waiting, calls{p.start("Connect", join(rank))}.blocked()...)
 		}
 		began := time.Now()
@@ -145,8 +144,7 @@ func TestDeathAtAnyMomentOfSetUpIsNamed(t *testing.T) {
 					slowest = max(slowest, out.Ended.Sub(died))
 				}
 			}
-			j.ranks[victim] = spawn(t, 0)
-			j.ranks[victim].do("Held", Order{}) // It has started.
+			j.ranks[victim] = hire(t, path)
 		}
 		t.Logf("failed in %v", slowest.Round(time.Millisecond))
 		require.Positive(t, inConnect, "no moment was during Connect")

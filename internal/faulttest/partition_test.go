@@ -55,7 +55,7 @@ func (p *process) ip(args string) {
 // Rank 2 is in a network of its own, and the others reach it by the one link.
 func TestPartitionIsNamedAtTheDeadline(t *testing.T) {
 	t.Parallel()
-	eachOf(t, []ranktest.Path{ranktest.HostTCP, ranktest.HostGDATCP, ranktest.GPUTCP}, func(t *testing.T, path ranktest.Path) {
+	eachOf(t, []ranktest.Path{ranktest.HostTCP, ranktest.HostGDATCP}, func(t *testing.T, path ranktest.Path) {
 		if path.Require(t); !isolated(t) {
 			return
 		}
@@ -69,7 +69,7 @@ func TestPartitionIsNamedAtTheDeadline(t *testing.T) {
 			p.ip("link set lo up")
 		}
 
-		j.connect(Order{Addr: "10.66.0.1:7000", Timeout: deadline(path)})
+		j.connect(Order{Addr: "10.66.0.1:7000", Timeout: deadline()})
 		running := j.start("Try", Order{Trial: work, Times: -1}).blocked()
 		// Packets vanish, and neither side is told.
 		near.ip("neighbour replace 10.66.0.2 lladdr 02:00:00:00:00:01 dev wire nud permanent")

@@ -19,6 +19,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/ranktest"
 )
 
@@ -37,7 +38,7 @@ func TestMain(m *testing.M) {
 
 // servePuppet obeys the socket that it has inherited.
 func servePuppet(t *testing.T) {
-	p := &Puppet{t: t, benches: make(map[int]*ranktest.Bench)}
+	p := &Puppet{t: t, benches: make(map[int]*ranktest.Bench), streams: make(map[int]gpu.Stream)}
 	p.ctx, p.cancel = context.WithCancel(t.Context())
 	server := rpc.NewServer()
 	if err := server.Register(p); err != nil {
@@ -55,6 +56,7 @@ type Puppet struct {
 	ctx     context.Context
 	cancel  func()
 	benches map[int]*ranktest.Bench
+	streams map[int]gpu.Stream
 	arena   *ranktest.Arena // serves them all, and so is no leak
 }
 
@@ -128,13 +130,17 @@ const maxRanks, shardBytes = 6, 4 * 409600
 func (p *Puppet) adopt(id int, comm *ibchan.Comm, path ranktest.Path) (err error) {
 	path.Check(p.t, comm)
 	r := ranktest.Rank{Comm: comm}
-	if device := comm.Device(); device != nil {
-		if r.Stream, err = device.NewStream(); err != nil {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if device := comm.Device(); device != nil && p.streams[id].Device() == nil {
+		if p.streams[id], err = device.NewStream(); err != nil {
 			return err
 		}
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	if old := p.benches[id]; old != nil {
+		_ = old.Close() // The test has judged what it cares for.
+	}
+	r.Stream = p.streams[id]
 	if p.arena == nil {
 		p.arena = new(r.NewArena(p.t, ranktest.BenchBytes(maxRanks, shardBytes)))
 	}
@@ -241,6 +247,26 @@ func (p *Puppet) Close(o Order, out *Outcome) error {
 func (p *Puppet) Sync(o Order, out *Outcome) error {
 	if _, b := p.begin(o); b.Device() != nil {
 		return out.set(b.Stream.Sync())
+	}
+	return out.set(nil)
+}
+
+func (p *Puppet) StartCUDA(_ Order, out *Outcome) error {
+	device, err := gpu.Select("", 0)
+	if err == nil {
+		_, err = device.FreeBytes()
+	}
+	return out.set(err)
+}
+
+// Reset ends all communicators, so that another test can have the puppet.
+func (p *Puppet) Reset(_ Order, out *Outcome) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for id, b := range p.benches {
+		b.Abort(nil)
+		_ = b.Close() // The test has judged what it cares for.
+		delete(p.benches, id)
 	}
 	return out.set(nil)
 }

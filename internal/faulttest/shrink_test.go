@@ -63,9 +63,9 @@ func TestShrinkLeavesOutTheStoppedAndTheExcluded(t *testing.T) {
 func TestShrinkWaitsForALiveRankUntilTheDeadline(t *testing.T) {
 	t.Parallel()
 	path := ranktest.HostNVL
-	j := spawnJob(t, path, 4).connect(Order{Timeout: deadline(path)})
+	j := spawnJob(t, path, 4).connect(Order{Timeout: deadline()})
 	shrinks := j.without(1, 3).start("Shrink", Order{})
-	time.Sleep(deadline(path) / 3)
+	time.Sleep(deadline() / 3)
 	shrinks = append(shrinks.blocked(), j.without(0, 1, 2).start("Shrink", Order{})...)
 	j.without(1).goOn(shrinks, 0, 2, 3)
 }

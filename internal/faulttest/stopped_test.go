@@ -12,8 +12,8 @@ import (
 )
 
 // deadline is a job's Timeout where a test waits for it. It bounds Connect too.
-func deadline(path ranktest.Path) time.Duration {
-	if path.Memory == ibchan.GPUMemory || ranktest.Brief() {
+func deadline() time.Duration {
+	if ranktest.Brief() {
 		return 5 * time.Second
 	}
 	return 3 * time.Second
@@ -26,19 +26,19 @@ const awaited = `\(peer \d, channel \d\): waiting for .*: nothing from rank \d i
 func TestStoppedRankIsNamedAtTheDeadline(t *testing.T) {
 	t.Parallel()
 	eachPath(t, func(t *testing.T, path ranktest.Path) {
-		j := spawnJob(t, path, 4).connect(Order{Timeout: deadline(path)})
+		j := spawnJob(t, path, 4).connect(Order{Timeout: deadline()})
 		running := j.start("Try", Order{Trial: work, Times: -1}).blocked()
 		j.ranks[0].stop()
 		began := time.Now()
 		running[1:].fail(began, ibchan.ErrTimeout, "("+awaited+").*; stopped, or cut off from the control links: rank 0$")
-		require.Greater(t, time.Since(began), deadline(path)/2)
+		require.Greater(t, time.Since(began), deadline()/2)
 	})
 }
 
 func TestLateRankIsNotCalledStopped(t *testing.T) {
 	t.Parallel()
 	path := ranktest.HostNVL
-	j := spawnJob(t, path, 3).connect(Order{Timeout: deadline(path)})
+	j := spawnJob(t, path, 3).connect(Order{Timeout: deadline()})
 	j.without(2).start("Try", Order{Trial: work}).fail(time.Now(), ibchan.ErrTimeout, "nothing from rank 2 in .*; no rank is stopped")
 }
 

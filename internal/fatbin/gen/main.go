@@ -6,16 +6,17 @@ import (
 	"flag"
 	"fmt"
 	"log"
+	"os"
 
 	"github.com/ibchan/ibchan/internal/fatbin"
 )
 
 func main() {
-	only := flag.Int("sm", 0, "compile for this architecture alone, such as 90: quick, but not fit to commit")
+	only := flag.String("sm", os.Getenv("CUDA_SM"), "compile for this architecture alone, such as 90: quick, but not fit to commit")
 	flag.Parse()
 	targets := fatbin.Targets
-	if *only != 0 {
-		targets = []string{fmt.Sprintf("arch=compute_%d,code=sm_%[1]d", *only)}
+	if *only != "" {
+		targets = []string{fmt.Sprintf("arch=compute_%s,code=sm_%[1]s", *only)}
 	}
 	for _, source := range flag.Args() {
 		if err := fatbin.Build(context.Background(), source, targets); err != nil {
