@@ -26,7 +26,9 @@ var errClosed = fault.New(ErrClosed, "the communicator is closed")
 // Close first gives transfers and kernels in flight 400 ms to finish; call
 // [Comm.Wait] to give kernels longer. If they do not, it aborts the communicator
 // and says so. It waits for no peer beyond that, and may be repeated. Memory that
-// a call is still using is freed when that call returns.
+// a call is still using is freed when that call returns, and on a GPU not before all graphs
+// that have captured a call are destroyed. The profiler gets its last events before Close
+// returns, unless that takes it over 150 ms.
 func (c *Comm) Close() error {
 	if c.close == nil {
 		return nil
@@ -60,15 +62,35 @@ func (c *Comm) shutDown() error {
 		errs = append(errs, c.network.stop())
 		c.memory.add(c.network)
 	}
-	if c.channels != nil && !c.channels.Retire(retireLimit) {
-		// Unmapping would crash a call that is in a long copy or its own callback.
-		go func() {
-			c.channels.Retire(math.MaxInt64)
-			_ = c.free() // Close has returned, and could do nothing about it.
-		}()
-		return errors.Join(errs...)
+	// Unmapping would crash a call that is in a long copy or its own callback, and the
+	// profiler may be slow. Close waits for neither.
+	freed := make(chan error, 1)
+	quiet := make(chan struct{})
+	go func() {
+		c.quiesce()
+		close(quiet)
+		freed <- c.free()
+	}()
+	select {
+	case <-quiet:
+		errs = append(errs, <-freed)
+	case <-time.After(retireLimit):
 	}
-	return errors.Join(append(errs, c.free())...)
+	return errors.Join(errs...)
+}
+
+// quiesce waits for all that still reads the communicator's memory on the host.
+func (c *Comm) quiesce() {
+	if c.channels != nil {
+		c.channels.Retire(math.MaxInt64)
+	}
+	if k := c.kernels.Load(); k != nil {
+		// They leave promptly, unless the caller's own work is ahead of them.
+		wait.Until(retireLimit/2, func() bool { return !k.busy() })
+	}
+	if c.events != nil {
+		<-c.events.Stop()
+	}
 }
 
 func (c *Comm) free() error {
@@ -92,6 +114,7 @@ func (c *Comm) idle() bool {
 		for column, q := range link.Queues {
 			// Credits would only let the peer send what this rank will never read.
 			if !isExpendable(column) && !q.Idle() {
+				c.network.inspect() // It may have failed, with nobody looking.
 				return false
 			}
 		}

@@ -11,6 +11,7 @@ import (
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/bootstrap"
+	"github.com/ibchan/ibchan/internal/events"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/wiring"
 	"github.com/ibchan/ibchan/nvl"
@@ -52,6 +53,8 @@ type Comm struct {
 	// network is nil if no peer needs one.
 	network *network
 	memory  closers
+	// events is nil without a profiler.
+	events *events.Collector
 
 	// control is held by whoever is using the mesh.
 	control sync.Mutex

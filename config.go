@@ -17,6 +17,7 @@ import (
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/ibgda"
 	"github.com/ibchan/ibchan/internal/nvls"
+	"github.com/ibchan/ibchan/trace"
 )
 
 // Geometry is the shape of a communicator's channels.
@@ -114,6 +115,11 @@ type Config struct {
 	Timeout time.Duration
 	// Logger, if set, is told of the paths chosen and of failures.
 	Logger *slog.Logger
+	// Profiler, if set, is told of each call and of what proxies post.
+	Profiler trace.Profiler
+	// EventSlots is how many calls' events may wait for the profiler, up to 65,536. It is
+	// rounded up to a power of two. The default is 4,096, or fewer with over 40 channels.
+	EventSlots int
 
 	// localRank is nil unless the launcher gave one.
 	localRank *int
@@ -182,6 +188,8 @@ func (cfg *Config) resolve() error {
 		return invalidConfig("Proxies is %d; it must be from 0 to %d", cfg.Proxies, maxProxies)
 	case cfg.Transport == IBGDA && cfg.Geometry.QueueDepth > ibgda.MaxDepth:
 		return invalidConfig("Geometry.QueueDepth is %d, and the limit is %d for ibgda", cfg.Geometry.QueueDepth, ibgda.MaxDepth)
+	case cfg.EventSlots < 0 || cfg.EventSlots > maxEventSlots:
+		return invalidConfig("EventSlots is %d; it must be from 0 to %d", cfg.EventSlots, maxEventSlots)
 	case cfg.Timeout < 0:
 		return invalidConfig("Timeout is %v; it must not be negative", cfg.Timeout)
 	}

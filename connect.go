@@ -74,6 +74,9 @@ func (c *Comm) connect(ctx context.Context, meeting bootstrap.Config) (err error
 	} else {
 		c.channels = channel.NewSet(c.cfg.Geometry, &c.wiring)
 	}
+	if err := c.startProfiler(); err != nil {
+		return err
+	}
 	if err := c.linkFirst(ctx); err != nil {
 		return err
 	}

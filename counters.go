@@ -1,13 +1,18 @@
 package ibchan
 
 import (
+	"encoding/json"
 	"errors"
+	"fmt"
 
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/ibgda"
+	"github.com/ibchan/ibchan/internal/layout"
+	"github.com/ibchan/ibchan/internal/wiring"
 )
 
-// Counters say how a rank's requests have reached its NICs, from Connect on.
+// Counters say what a rank has done, from Connect on.
 type Counters struct {
 	// Descriptors counts what proxies have posted for IBRC.
 	Descriptors uint64
@@ -15,6 +20,28 @@ type Counters struct {
 	// IBGDA, and AssistedDoorbells those that a proxy has rung for them.
 	WQEs              uint64
 	AssistedDoorbells uint64
+	// Blocks counts those of kernels that have called ibchan::begin, as all collectives
+	// do. A block that has started early is counted while it waits.
+	Blocks uint64
+	// DroppedEvents counts those that the profiler was too slow for.
+	DroppedEvents uint64
+	// Channels has each channel of each linked peer, by peer and then by channel.
+	Channels []ChannelCounters
+}
+
+// ChannelCounters are those of one channel to one peer and from it.
+type ChannelCounters struct {
+	// Channel is -1 for the one on which ranks compare their calls, which counts only
+	// stalls and errors.
+	Peer, Channel int
+	// Posts counts the slots, puts and signals that this rank has sent, and Bytes what
+	// they held. Loads and stores through a mapped window take no channel.
+	Bytes, Posts uint64
+	// Stalls counts waits that outlasted their first spin: a microsecond or so for a
+	// goroutine, and some tens for a kernel.
+	Stalls uint64
+	// Errors is 1 if the communicator's error arose here.
+	Errors uint64
 }
 
 // Counters returns the counts so far. It fails once the communicator is closed.
@@ -33,6 +60,12 @@ func (c *Comm) Counters() (n Counters, err error) {
 	if c.network != nil && c.network.direct != nil {
 		n.AssistedDoorbells = c.network.direct.assisted.Load()
 	}
+	if c.events != nil {
+		n.DroppedEvents = c.events.Dropped()
+	}
+	if err := c.countChannels(&n); err != nil {
+		return n, err
+	}
 	c.eachDirectQueue(func(_, _ int, q *ibgda.Queue) {
 		wqes, failure := q.WQEs(func(addr uint64) (uint64, error) {
 			if c.device == nil {
@@ -43,4 +76,68 @@ func (c *Comm) Counters() (n Counters, err error) {
 		n.WQEs, err = n.WQEs+wqes, errors.Join(err, failure)
 	})
 	return n, err
+}
+
+func (c *Comm) countChannels(n *Counters) (err error) {
+	k := c.kernels.Load()
+	if k != nil {
+		state := make([]layout.State, 1)
+		if err := k.read(0, layout.AsBytes(state)); err != nil {
+			return err
+		}
+		n.Blocks = state[0].Blocks
+	}
+	failure, _ := errors.AsType[*Error](c.Err())
+	tallies := make([]layout.Tally, c.cfg.Geometry.Channels+1)
+	for peer := range c.wiring.Links {
+		switch link := c.wiring.Links[peer].Load(); {
+		case link == nil:
+			continue
+		case k == nil:
+			sumTallies(tallies, link.Tallies)
+		default:
+			if err := k.read(k.talliesOffset(peer), layout.AsBytes(tallies)); err != nil {
+				return err
+			}
+		}
+		for i, t := range tallies {
+			counters := ChannelCounters{Peer: peer, Channel: fault.None + i, Bytes: t.Bytes, Posts: t.Posts, Stalls: t.Stalls}
+			if failure != nil && failure.Peer == peer && failure.Channel == counters.Channel {
+				counters.Errors = 1
+			}
+			n.Channels = append(n.Channels, counters)
+		}
+	}
+	return nil
+}
+
+func (k *kernels) read(offset int, p []byte) error { return k.table.span.Slice(offset, len(p)).Read(p) }
+
+// sumTallies arranges goroutines' tallies as kernels keep theirs.
+func sumTallies(sums []layout.Tally, byColumn []wiring.Tally) {
+	clear(sums)
+	for column := range byColumn {
+		sum, t := &sums[(layout.ChannelOf(column)+1)%len(sums)], &byColumn[column]
+		sum.Bytes += t.Bytes.Load()
+		sum.Posts += t.Posts.Load()
+		sum.Stalls += t.Stalls.Load()
+	}
+}
+
+// Var returns the counters as a variable for expvar.Publish. Its text is [Counters] in
+// JSON or, if they cannot be read, an object with an Error. This package does not import
+// expvar, which would add a handler to the program's web server.
+func (c *Comm) Var() fmt.Stringer { return countersVar{c} }
+
+type countersVar struct{ c *Comm }
+
+func (v countersVar) String() string {
+	var text []byte
+	// Neither type has a value that JSON lacks.
+	if n, err := v.c.Counters(); err == nil {
+		text, _ = json.Marshal(n)
+	} else {
+		text, _ = json.Marshal(struct{ Error string }{err.Error()})
+	}
+	return string(text)
 }

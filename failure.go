@@ -47,6 +47,9 @@ func (c *Comm) fromWire(f bootstrap.Failure) *Error {
 // fail fails the communicator in op, and returns its first error.
 func (c *Comm) fail(op string, err error) error {
 	if f, ok := errors.AsType[bootstrap.Failure](err); ok {
+		if c.mesh != nil {
+			c.mesh.Fail(f) // It has failed already, and this waits until peers have been told.
+		}
 		return c.word.Fail(c.fromWire(f))
 	}
 	if errors.Is(err, bootstrap.ErrLeft) {

@@ -69,7 +69,7 @@ func newKernels(c *Comm, share sharing) (*kernels, error) {
 	return k, nil
 }
 
-// allocate makes room on the GPU for a State, all peers' endpoints, and their keys.
+// allocate makes room on the GPU for a State, and all peers' tallies, endpoints and keys.
 func (k *kernels) allocate() (err error) {
 	n := k.keysOffset(k.c.Size())
 	if k.table, err = k.c.allocPrivate(&k.c.memory, n); err != nil {
@@ -79,8 +79,13 @@ func (k *kernels) allocate() (err error) {
 	return k.table.write(0, make([]byte, n))
 }
 
+func (k *kernels) talliesOffset(peer int) int {
+	return layout.SizeOf[layout.State]() + peer*(k.c.cfg.Geometry.Channels+1)*layout.SizeOf[layout.Tally]()
+}
+
 func (k *kernels) rowOffset(peer int) int {
-	return layout.Line + peer*layout.Columns(k.c.cfg.Geometry.Channels)*layout.SizeOf[layout.Endpoint]()
+	const line = layout.Line
+	return (k.talliesOffset(k.c.Size())+line-1)/line*line + peer*layout.Columns(k.c.cfg.Geometry.Channels)*layout.SizeOf[layout.Endpoint]()
 }
 
 func (k *kernels) keysOffset(peer int) int {
@@ -176,7 +181,6 @@ func (k *kernels) watch() {
 func (k *kernels) close(memory io.Closer) error {
 	close(k.stopWatch)
 	k.watcher.Wait()
-	wait.Until(retireLimit, func() bool { return !k.busy() })
 	k.open.Lock()
 	k.closed = true
 	k.open.Unlock()

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
-	"github.com/ibchan/ibchan/device"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
@@ -30,20 +30,22 @@ const opLaunch = "launch"
 // Launch enqueues a kernel that drives the communicator's channels, and returns
 // at once; [Comm.Wait] and [Comm.Err] report what happens later. The kernel runs
 // behind all that Launch enqueued before, on any stream, so a channel never has
-// two owners. l.After and l.Done must be nil.
+// two owners. If the stream is capturing a graph, all that holds for each replay.
+// l.Chain must be nil.
 //
-// Blocks that wait for each other must all be running, so a launch is refused
-// unless the GPU can hold its blocks for all ranks that share it. Ranks of one
-// process that share a GPU each need a stream of their own.
+// Blocks that wait for each other must all be running. So they start together, and a
+// launch is refused unless the GPU can hold its blocks for all ranks that share it,
+// beside those of the process's other communicators. Ranks of one process that share
+// a GPU each need a stream of their own.
 //
-// A kernel built with the headers of another [device.Version] is refused too.
+// A kernel built with the headers of another device.Version is refused too.
 func (c *Comm) Launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 	k := c.kernels.Load()
 	switch {
 	case k == nil:
 		return c.invalid(opLaunch, "the communicator uses host memory; connect with Memory set to %q", GPUMemory)
-	case kernel == nil || l.After != nil || l.Done != nil:
-		return c.invalid(opLaunch, "there must be a kernel, and no events")
+	case kernel == nil || l.Chain != nil:
+		return c.invalid(opLaunch, "there must be a kernel, and no Chain")
 	case l.Stream.Device() != c.device:
 		return c.invalid(opLaunch, "the stream is not on this rank's GPU, %v", c.device)
 	}
@@ -88,11 +90,8 @@ type launcher struct {
 	mu       sync.Mutex
 	share    sharing
 	resident map[launchShape]int
-}
-
-type launchShape struct {
-	kernel               *gpu.Kernel
-	threads, sharedBytes int
+	// widest is the most multiprocessors that a launch has needed, for all ranks that share the GPU.
+	widest atomic.Int64
 }
 
 func (k *kernels) launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
@@ -103,7 +102,7 @@ func (k *kernels) launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 	if err := k.c.word.Err(); err != nil {
 		return err
 	}
-	if err := k.checkKernel(kernel, l); err != nil {
+	if err := k.admit(kernel, &l); err != nil {
 		return k.c.invalid(opLaunch, "%w", err)
 	}
 	last := k.stream.Load()
@@ -112,9 +111,8 @@ func (k *kernels) launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 		if err := k.checkStream(l.Stream.Handle()); err != nil {
 			return k.c.invalid(opLaunch, "%w", err)
 		}
-		l.After = k.done
 	}
-	l.Done = k.done
+	l.Chain, l.Cohort = k.done, true
 	if err := kernel.Launch(l, arg); err != nil {
 		if _, driver := errors.AsType[*gpu.Error](err); !driver {
 			return k.c.invalid(opLaunch, "%w", err)
@@ -123,27 +121,6 @@ func (k *kernels) launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 	}
 	if changed {
 		k.stream.Store(new(l.Stream.Handle()))
-	}
-	return nil
-}
-
-// checkKernel asks about a kernel only at the first launch of each shape.
-func (k *kernels) checkKernel(kernel *gpu.Kernel, l gpu.Launch) (err error) {
-	shape := launchShape{kernel, l.Threads, l.SharedBytes}
-	resident, ok := k.resident[shape]
-	if !ok {
-		if v := kernel.Module().APIVersion(); v != 0 && v != device.Version {
-			return fmt.Errorf("kernel %q was built for version %d of the device API, and this library has version %d; "+
-				"build it again with this library's headers", kernel.Name(), v, device.Version)
-		}
-		if resident, err = kernel.Resident(l.Threads, l.SharedBytes); err != nil {
-			return err
-		}
-		k.resident[shape] = resident
-	}
-	if l.Blocks < 1 || l.Blocks > resident/k.share.ranks {
-		return fmt.Errorf("%d blocks for each of %d ranks cannot run at once on a GPU that holds %d; use fewer channels",
-			l.Blocks, k.share.ranks, resident)
 	}
 	return nil
 }

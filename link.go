@@ -87,6 +87,8 @@ func (c *Comm) publish(ctx context.Context, l *link) error {
 		if err := k.upload(peer, &l.Link); err != nil {
 			return err
 		}
+	} else {
+		l.Tallies = make([]wiring.Tally, len(l.Row))
 	}
 	c.paths[peer] = l.path
 	c.wiring.Links[peer].Store(&l.Link)

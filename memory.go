@@ -101,6 +101,10 @@ func (c *Comm) allocPrivate(owner *closers, n int) (block, error) {
 
 // release frees memory that kernels or goroutines are done with.
 func (c *Comm) release(memory io.Closer) error {
+	if c.device != nil && c.unclosed.Err() != nil {
+		c.memory.add(memory) // Graphs may yet use it.
+		return nil
+	}
 	if c.device != nil {
 		return launches.free(memory)
 	}

@@ -57,6 +57,9 @@ func (n *network) start(nics, ranksOnHost int) (err error) {
 	if k := c.kernels.Load(); k != nil {
 		cfg.Busy = k.busy
 	}
+	if c.events != nil {
+		cfg.OnDone = n.onDone
+	}
 	if n.pool, err = proxy.NewPool(cfg); err != nil || n.transport == IBRC {
 		return err
 	}
@@ -123,11 +126,15 @@ func (n *network) onError(e *proxy.Error) {
 
 // failed fails the communicator with a NIC's error.
 func (n *network) failed(peer, channel int, err error) {
-	c := n.c
-	if channel == c.cfg.Geometry.Channels {
-		channel = fault.None // The queue of fingerprints.
+	_ = n.c.word.Fail(&Error{Op: "post", Rank: n.c.Rank(), Peer: peer, Channel: n.publicChannel(channel), Err: fault.FromNIC(err)})
+}
+
+// publicChannel numbers the queue of fingerprints as users see it.
+func (n *network) publicChannel(channel int) int {
+	if channel == n.c.cfg.Geometry.Channels {
+		return fault.None
 	}
-	_ = c.word.Fail(&Error{Op: "post", Rank: c.Rank(), Peer: peer, Channel: channel, Err: fault.FromNIC(err)})
+	return channel
 }
 
 // stop ends the proxies, and closes the NICs unless the owners of channels, who

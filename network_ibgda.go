@@ -97,12 +97,14 @@ func (n *network) tend(q *ibgda.Queue, worker, peer, column int) {
 
 // watchCompletions reports the failures that no owner has come across.
 func (n *network) watchCompletions() {
-	wait.Every(inspectEvery, n.direct.stopWatch, func() {
-		n.c.eachDirectQueue(func(peer, column int, q *ibgda.Queue) {
-			if _, err := q.Inspect(); err != nil && !n.c.word.Left(peer) {
-				n.failed(peer, layout.ChannelOf(column), err)
-			}
-		})
+	wait.Every(inspectEvery, n.direct.stopWatch, n.inspect)
+}
+
+func (n *network) inspect() {
+	n.c.eachDirectQueue(func(peer, column int, q *ibgda.Queue) {
+		if _, err := q.Inspect(); err != nil && !n.c.word.Left(peer) {
+			n.failed(peer, layout.ChannelOf(column), err)
+		}
 	})
 }
 

@@ -4,10 +4,12 @@ import (
 	"io"
 	"sync"
 	"time"
+
+	"github.com/ibchan/ibchan/internal/wait"
 )
 
 // launches is every GPU communicator of the process.
-var launches = registry{live: make(map[*kernels]bool)}
+var launches = registry{live: make(map[*kernels]io.Closer)}
 
 // A registry frees GPU and pinned memory only while none of its communicators
 // has a kernel running. Freeing waits for all kernels of the process and holds up
@@ -20,8 +22,8 @@ type registry struct {
 	launching sync.RWMutex
 
 	mu sync.Mutex
-	// live is false for communicators that wait only to be freed.
-	live     map[*kernels]bool
+	// live has the memory of communicators that wait only to be freed, and nil for the others.
+	live     map[*kernels]io.Closer
 	pending  closers
 	retrying bool
 }
@@ -31,7 +33,7 @@ const reclaimEvery = 10 * time.Millisecond
 func (r *registry) add(k *kernels) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.live[k] = true
+	r.live[k] = nil
 }
 
 // find returns a communicator that match accepts, or nil.
@@ -46,29 +48,38 @@ func (r *registry) find(match func(*kernels) bool) *kernels {
 	return nil
 }
 
-// retire forgets k, and frees its memory as free does.
+// retire forgets k, and frees its memory as free does, once no graph holds it.
 func (r *registry) retire(k *kernels, memory io.Closer) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.live[k] = false
-	return r.queue(memory)
+	r.live[k] = memory
+	return r.reclaimSoon()
 }
 
 // free frees memory now if it can, and otherwise in the background.
 func (r *registry) free(memory io.Closer) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.queue(memory)
+	r.pending.add(memory)
+	return r.reclaimSoon()
 }
 
-func (r *registry) queue(memory io.Closer) error {
-	r.pending.add(memory)
+func (r *registry) reclaimSoon() error {
 	err := r.reclaim()
-	if len(r.pending.list) > 0 && !r.retrying {
+	if r.owes() && !r.retrying {
 		r.retrying = true
 		go r.retry()
 	}
 	return err
+}
+
+func (r *registry) owes() bool {
+	for _, memory := range r.live {
+		if memory != nil {
+			return true
+		}
+	}
+	return len(r.pending.list) > 0
 }
 
 func (r *registry) reclaim() error {
@@ -81,8 +92,9 @@ func (r *registry) reclaim() error {
 			return nil
 		}
 	}
-	for k, open := range r.live {
-		if !open {
+	for k, memory := range r.live {
+		if memory != nil && k.done.Graphs() == 0 {
+			r.pending.add(memory)
 			delete(r.live, k)
 		}
 	}
@@ -90,11 +102,11 @@ func (r *registry) reclaim() error {
 }
 
 func (r *registry) retry() {
-	for again := true; again; {
-		time.Sleep(reclaimEvery)
+	for again, began := true, time.Now(); again; {
+		time.Sleep(wait.Nap(time.Since(began), reclaimEvery))
 		r.mu.Lock()
 		_ = r.reclaim() // Whoever asked has returned, and could do nothing about it.
-		r.retrying = len(r.pending.list) > 0
+		r.retrying = r.owes()
 		again = r.retrying
 		r.mu.Unlock()
 	}

@@ -1,6 +1,7 @@
 package ibchan
 
 import (
+	"io"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -16,7 +17,7 @@ func (c *closeCounter) Close() error {
 }
 
 func TestFreeingNeverHoldsUpALaunch(t *testing.T) {
-	r, memory := registry{live: make(map[*kernels]bool)}, new(closeCounter)
+	r, memory := registry{live: make(map[*kernels]io.Closer)}, new(closeCounter)
 	r.launching.RLock() // A launch that is blocked in the driver.
 	require.NoError(t, r.free(memory))
 	time.Sleep(3 * reclaimEvery)

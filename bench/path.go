@@ -73,7 +73,7 @@ func (r *runner) sumCounters(ctx context.Context, comm *ibchan.Comm) (*Counters,
 	if err != nil {
 		return nil, err
 	}
-	sum := Counters(mine)
+	sum := Counters{mine.Descriptors, mine.WQEs, mine.AssistedDoorbells}
 	for _, n := range []*uint64{&sum.Descriptors, &sum.WQEs, &sum.AssistedDoorbells} {
 		total, err := r.total(ctx, int(*n))
 		if err != nil {

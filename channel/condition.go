@@ -69,7 +69,7 @@ func AwaitAny(ctx context.Context, conditions []Condition) error {
 	var backoff wait.Backoff
 	var blamed *endpoint
 	var cause error
-	for {
+	for first := true; ; first = false {
 		for range spins {
 			if helps {
 				w.Pool.Help()
@@ -89,7 +89,9 @@ func AwaitAny(ctx context.Context, conditions []Condition) error {
 		}
 		waited := backoff.Pause()
 		for i := 0; i < len(conditions) && cause == nil; i++ {
-			blamed = conditions[i].end
+			if blamed = conditions[i].end; first {
+				blamed.tally.Stalls.Add(1)
+			}
 			cause = blamed.impatience(ctx, conditions[i].awaited, waited)
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/ibchan/ibchan/internal/ibgda"
 	"github.com/ibchan/ibchan/internal/layout"
 	"github.com/ibchan/ibchan/internal/wait"
+	"github.com/ibchan/ibchan/internal/wiring"
 	"github.com/ibchan/ibchan/proxy"
 )
 
@@ -36,6 +37,7 @@ type endpoint struct {
 	owner         owner
 	set           *Set
 	peer, channel int
+	tally         *wiring.Tally
 	// Unless the peer is mapped, one of these takes the descriptors.
 	queue    *proxy.Queue
 	direct   *ibgda.Queue
@@ -46,6 +48,7 @@ type endpoint struct {
 func (e *endpoint) init(s *Set, peer, channel, column int) {
 	link := s.wiring.Links[peer].Load()
 	e.state, e.set, e.peer, e.channel, e.keys = link.Row[column], s, peer, channel, link.Keys
+	e.tally = &link.Tallies[column]
 	if link.Queues != nil {
 		e.queue, _ = link.Queues[column].(*proxy.Queue)
 		e.direct, _ = link.Queues[column].(*ibgda.Queue)
@@ -148,7 +151,7 @@ func (e *endpoint) await(ctx context.Context, op string, addr, want uint64, awai
 	}
 	var backoff wait.Backoff
 	var cause error
-	for {
+	for first := true; ; first = false {
 		for range spins {
 			if layout.Reached(counter.Load(), want) {
 				return nil
@@ -168,6 +171,9 @@ func (e *endpoint) await(ctx context.Context, op string, addr, want uint64, awai
 		}
 		if err := w.Word.Err(); err != nil {
 			return err
+		}
+		if first {
+			e.tally.Stalls.Add(1)
 		}
 		cause = e.impatience(ctx, awaited, backoff.Pause())
 	}

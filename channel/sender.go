@@ -49,6 +49,7 @@ func (s *Sender) release(n int) {
 	if s.mapped() {
 		s.state.Slot++
 		layout.Counter(s.state.PeerCounter).Store(s.state.Slot) // The payload before DATA_READY.
+		s.tally.Count(uint64(n))
 		return
 	}
 	s.postSlot(s.state.Ring+s.slotOffset(), s.keys[s.nic(s.slotLane())].LocalRing, n)
@@ -65,6 +66,7 @@ func (s *Sender) postSlot(local uint64, key uint32, n int) {
 		Lane: lane,
 	})
 	e.Slot++
+	s.tally.Count(uint64(n))
 }
 
 // SendSlotFrom fills the peer's next slot from src, in this rank's part of its window.
@@ -192,6 +194,7 @@ func (s *Sender) putLane() uint32 { return uint32(s.channel) % s.state.Lanes }
 // finish posts d, unless the peer is mapped, and signals if asked to.
 func (s *Sender) finish(d *proxy.Descriptor, signal bool) {
 	e := &s.state
+	s.tally.Count(d.Bytes)
 	if signal {
 		e.Signals++
 	}

@@ -42,10 +42,10 @@ func (c *call) hasDirectKernel(ranks int) bool {
 		(c.collective == plan.ReduceScatter || c.collective == plan.AllGather)
 }
 
-func (e *gpuExecutor) runDirect(c *call, stream gpu.Stream) error {
+func (e *gpuExecutor) runDirect(c *call, launch gpu.Launch) error {
 	direct := needs{chunks: 1, channels: 1, parts: 1, bounded: true}
 	cut := direct.cut(e.comm.Geometry(), c.shard, pieceBytes, false)
-	launch := gpu.Launch{Blocks: cut.replicas, Threads: (e.sendWorkers + e.recvWorkers + 2*controlWarps) * warpThreads, Stream: stream}
+	launch.Blocks, launch.Threads = cut.replicas, (e.sendWorkers+e.recvWorkers+2*controlWarps)*warpThreads
 	kernel := e.direct[0]
 	if c.reduces() {
 		kernel = e.direct[c.typ]

@@ -129,7 +129,7 @@ func (g *gpuProgram) staff(p *Program, sharedLimit int) error {
 	return nil
 }
 
-func (e *gpuExecutor) runPlan(c *call, stream gpu.Stream) error {
+func (e *gpuExecutor) runPlan(c *call, launch gpu.Launch) error {
 	p, cut := c.program, &c.cut
 	if c.tiles()/cut.replicas > math.MaxInt32 {
 		return fmt.Errorf("%w: %d bytes make too many tiles of %d; use a larger ChannelBytes", ibchan.ErrInvalid, cut.chunk, cut.tile)
@@ -146,7 +146,7 @@ func (e *gpuExecutor) runPlan(c *call, stream gpu.Stream) error {
 		for _, offset := range e.offsets {
 			bits |= offset
 		}
-		if err := e.store(e.offsets, stream); err != nil {
+		if err := e.store(e.offsets, launch.Stream); err != nil {
 			return err
 		}
 		job.offsets = e.table.Ptr
@@ -159,7 +159,7 @@ func (e *gpuExecutor) runPlan(c *call, stream gpu.Stream) error {
 	if p.reduces {
 		kernel = e.execute[c.typ]
 	}
-	launch := gpu.Launch{Blocks: cut.replicas, Threads: p.gpu.threads, SharedBytes: p.gpu.sharedBytes, Stream: stream}
+	launch.Blocks, launch.Threads, launch.SharedBytes = cut.replicas, p.gpu.threads, p.gpu.sharedBytes
 	return e.comm.Launch(kernel, launch, gpu.Arg(&job))
 }
 

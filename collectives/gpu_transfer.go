@@ -78,22 +78,22 @@ func (e *gpuExecutor) order(transfers []Transfer) error {
 
 // runTransfers launches as many kernels as it takes, and never parts two transfers
 // of one distance.
-func (e *gpuExecutor) runTransfers(agreed *channel.Call, stream gpu.Stream) error {
-	for left := e.ordered; len(left) > 0 || agreed != nil; agreed = nil {
+func (e *gpuExecutor) runTransfers(call *channel.Call, agrees bool, launch gpu.Launch) error {
+	for left := e.ordered; len(left) > 0 || agrees; agrees = false {
 		n := min(len(left), maxTransfers)
 		for n < len(left) && e.distance(left[n]) == e.distance(left[n-1]) {
 			n--
 		}
-		args := transferArgs{comm: e.comm.Handle(), count: uint32(n), groups: e.deal(left[:n])}
-		if agreed != nil {
-			args.agrees, args.call = 1, agreed.Fingerprint()
+		args := transferArgs{comm: e.comm.Handle(), call: call.Fingerprint(), count: uint32(n), groups: e.deal(left[:n])}
+		if agrees {
+			args.agrees = 1
 		}
 		longest := 1
 		for i, t := range left[:n] {
 			args.transfers[i], longest = t, max(longest, int(t.bytes))
 		}
 		g := e.comm.Geometry()
-		launch := gpu.Launch{Blocks: min(ceilDiv(longest, min(pieceBytes, g.SlotBytes())), g.Channels), Threads: transferThreads, Stream: stream}
+		launch.Blocks, launch.Threads = min(ceilDiv(longest, min(pieceBytes, g.SlotBytes())), g.Channels), transferThreads
 		if err := e.comm.Launch(e.transfer, launch, gpu.Arg(&args)); err != nil {
 			return err
 		}

@@ -25,7 +25,8 @@ import (
 // nothing to close, and the methods that adjust it return a copy.
 type Group struct {
 	*engine
-	stream        gpu.Stream
+	// launch has the stream, and whether to start early.
+	launch        gpu.Launch
 	algorithm     Algorithm
 	deterministic bool
 	unchecked     bool
@@ -61,7 +62,7 @@ func New(comm *ibchan.Comm) (*Group, error) {
 		g.host = &hostExecutor{comm: comm}
 		return g, nil
 	}
-	g.stream = comm.Device().Stream(0)
+	g.launch.Stream = comm.Device().Stream(0)
 	var err error
 	if g.gpu, err = newGPUExecutor(comm, defaultTuning); err != nil {
 		return nil, g.errorIn("load kernels", err)
@@ -72,7 +73,16 @@ func New(comm *ibchan.Comm) (*Group, error) {
 // On returns a group that enqueues its kernels on stream instead of the default
 // stream. It makes no difference to host memory.
 func (g Group) On(stream gpu.Stream) *Group {
-	g.stream = stream
+	g.launch.Stream = stream
+	return &g
+}
+
+// Early returns a group whose kernels may start while the kernel before them in the stream
+// still runs, on sm_90 and later, if that one calls cudaTriggerProgrammaticLaunchCompletion.
+// They touch no buffer until it has ended, and what follows them stays behind them. It saves
+// the time of a launch. It makes no difference to host memory.
+func (g Group) Early() *Group {
+	g.launch.Early = true
 	return &g
 }
 
@@ -133,7 +143,7 @@ func (g Group) run(ctx context.Context, c *call) error {
 			return g.invalid(op, err)
 		}
 		if g.gpu != nil && c.hasDirectKernel(g.comm.Size()) {
-			return g.began(ctx, op, func() error { return g.gpu.runDirect(c, g.stream) })
+			return g.began(ctx, op, func() error { return g.gpu.runDirect(c, g.launch) })
 		}
 		if err := g.loadBuiltin(ctx, c); err != nil {
 			return err
@@ -144,7 +154,7 @@ func (g Group) run(ctx context.Context, c *call) error {
 	}
 	return g.began(ctx, op, func() error {
 		if g.gpu != nil {
-			return g.gpu.runPlan(c, g.stream)
+			return g.gpu.runPlan(c, g.launch)
 		}
 		return g.host.runPlan(ctx, c)
 	})

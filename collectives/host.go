@@ -18,6 +18,9 @@ type hostExecutor struct {
 	// for the comparison.
 	unheard *channel.Agreement
 
+	// meter is that of the call under way.
+	meter *ibchan.Meter
+
 	// These are kept from call to call, so as to allocate nothing.
 	slots channel.Step
 	// toSlot and fromSlot say, by a step's ends, which of those slots is theirs.
@@ -88,9 +91,11 @@ func (e *ends) open(comm *ibchan.Comm, s *step, firstChannel int) (err error) {
 
 func (e *hostExecutor) runPlan(ctx context.Context, c *call) (err error) {
 	p := c.program
+	description := c.describe(c.cut.replicas * p.channels)
+	e.meter = e.comm.Meter(&description, description.Channels)
+	defer func() { e.meter.End(err) }()
 	agreement := e.unheard
 	if agreement == nil {
-		description := c.describe(c.cut.replicas * p.channels)
 		if agreement, err = e.comm.Begin(ctx, &description, p.peers...); err != nil {
 			return err
 		}

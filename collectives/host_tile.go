@@ -133,6 +133,7 @@ func (t *tile) move(m *move, out, in [][]byte) {
 	if n == 0 {
 		return
 	}
+	began, ch := t.meter.Now(), t.replica*t.program.channels+t.step.channel
 	t.sources = t.sources[:0]
 	for i := range m.sources {
 		t.sources = append(t.sources, t.locate(&m.sources[i], n, in, t.fromSlot))
@@ -149,6 +150,11 @@ func (t *tile) move(m *move, out, in [][]byte) {
 	}
 	for i := range targets {
 		copy(t.locate(&targets[i], n, out, t.toSlot), result) // In place, this returns at once.
+	}
+	if m.action == plan.Copy {
+		t.meter.Copied(ch, began)
+	} else {
+		t.meter.Reduced(ch, began)
 	}
 }
 

@@ -21,9 +21,15 @@ type streamKey struct {
 	receives bool
 }
 
-func (e *hostExecutor) transfer(ctx context.Context, transfers []Transfer, agreed *channel.Call) (err error) {
-	if agreed != nil {
-		agreement, err := e.comm.Begin(ctx, agreed)
+func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, agrees bool, transfers []Transfer) (err error) {
+	longest, g := 1, e.comm.Geometry()
+	for i := range transfers {
+		longest = max(longest, transfers[i].buffer.Len())
+	}
+	e.meter = e.comm.Meter(call, min(ceilDiv(longest, g.SlotBytes()), g.Channels))
+	defer func() { e.meter.End(err) }()
+	if agrees {
+		agreement, err := e.comm.Begin(ctx, call)
 		if err == nil {
 			err = agreement.End(ctx)
 		}
@@ -72,7 +78,9 @@ func (e *hostExecutor) open(transfers []Transfer) (left int) {
 		if !s.done {
 			left++
 		} else if t.receives {
+			began := e.meter.Now()
 			copy(t.buffer.Bytes(), transfers[mateOf(transfers, i)].buffer.Bytes())
+			e.meter.Copied(0, began)
 		}
 	}
 	return left
@@ -82,12 +90,14 @@ func (e *hostExecutor) open(transfers []Transfer) (left int) {
 func (e *hostExecutor) advance(ctx context.Context, t *Transfer, s *stream) (took bool, err error) {
 	g, rest := e.comm.Geometry(), t.buffer.Bytes()[s.offset:]
 	ch, slot := s.offset/g.SlotBytes()%g.Channels, rest[:min(len(rest), g.SlotBytes())]
+	began := e.meter.Now()
 	if t.receives {
 		took, err = e.receive(ctx, t, ch, s.labelled, slot)
 	} else {
 		took, err = e.send(ctx, t, ch, s.labelled, slot)
 	}
 	if took {
+		e.meter.Copied(ch, began)
 		if s.labelled {
 			s.offset += len(slot)
 		}

@@ -44,7 +44,7 @@ func (g Group) SendRecv(ctx context.Context, transfers ...Transfer) error {
 			return g.invalid(op, fmt.Errorf("transfer %d: %w", i, err))
 		}
 	}
-	return g.transfer(ctx, op, transfers, nil)
+	return g.transfer(ctx, &channel.Call{Collective: op}, false, transfers)
 }
 
 func checkTransfer(comm *ibchan.Comm, all []Transfer, i int) error {
@@ -111,7 +111,7 @@ func (g Group) AllToAllV(ctx context.Context, dst, src ibchan.Buffer, recvCounts
 		g.transfers = append(g.transfers, Send(peer, src.Slice(sent, sendCounts[peer])), Recv(peer, dst.Slice(received, recvCounts[peer])))
 		received, sent = received+recvCounts[peer], sent+sendCounts[peer]
 	}
-	return g.transfer(ctx, op, g.transfers, &channel.Call{Collective: op, Type: src.Type().String()})
+	return g.transfer(ctx, &channel.Call{Collective: op, Type: src.Type().String()}, true, g.transfers)
 }
 
 func checkAllToAllV(comm *ibchan.Comm, dst, src *ibchan.Buffer, recvCounts, sendCounts []int) error {
@@ -134,8 +134,9 @@ func checkAllToAllV(comm *ibchan.Comm, dst, src *ibchan.Buffer, recvCounts, send
 }
 
 // transfer carries out transfers that have been checked. If they are a collective,
-// agreed describes it.
-func (g Group) transfer(ctx context.Context, op string, transfers []Transfer, agreed *channel.Call) error {
+// the ranks must agree on call.
+func (g Group) transfer(ctx context.Context, call *channel.Call, agrees bool, transfers []Transfer) error {
+	op := call.Collective
 	g.peers = g.peers[:0]
 	for i := range transfers {
 		g.peers = append(g.peers, transfers[i].peer)
@@ -144,12 +145,12 @@ func (g Group) transfer(ctx context.Context, op string, transfers []Transfer, ag
 		return err
 	}
 	if g.host != nil {
-		return g.began(ctx, op, func() error { return g.host.transfer(ctx, transfers, agreed) })
+		return g.began(ctx, op, func() error { return g.host.transfer(ctx, call, agrees, transfers) })
 	}
 	if err := g.gpu.order(transfers); err != nil {
 		return g.invalid(op, err)
 	}
-	return g.began(ctx, op, func() error { return g.gpu.runTransfers(agreed, g.stream) })
+	return g.began(ctx, op, func() error { return g.gpu.runTransfers(call, agrees, g.launch) })
 }
 
 func (t *Transfer) label() channel.Label {

@@ -26,9 +26,19 @@
   X(cuFuncSetAttribute, "", (CUfunction, CUfunction_attribute, int)) \
   X(cuGetErrorName, "", (CUresult, const char**)) \
   X(cuGetErrorString, "", (CUresult, const char**)) \
+  X(cuGraphAddDependencies, "_v2", (CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, size_t)) \
+  X(cuGraphAddEventRecordNode, "", (CUgraphNode*, CUgraph, const CUgraphNode*, size_t, CUevent)) \
+  X(cuGraphAddEventWaitNode, "", (CUgraphNode*, CUgraph, const CUgraphNode*, size_t, CUevent)) \
+  X(cuGraphDestroy, "", (CUgraph)) \
+  X(cuGraphExecDestroy, "", (CUgraphExec)) \
+  X(cuGraphInstantiate, "WithFlags", (CUgraphExec*, CUgraph, unsigned long long)) \
+  X(cuGraphLaunch, "", (CUgraphExec, CUstream)) \
+  X(cuGraphRemoveDependencies, "_v2", (CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, \
+                                       size_t)) \
+  X(cuGraphRetainUserObject, "", (CUgraph, CUuserObject, unsigned, unsigned)) \
+  X(cuGraphUpload, "", (CUgraphExec, CUstream)) \
   X(cuInit, "", (unsigned)) \
-  X(cuLaunchKernel, "", (CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
-                         CUstream, void**, void**)) \
+  X(cuLaunchKernelEx, "", (const CUlaunchConfig*, CUfunction, void**, void**)) \
   X(cuMemAddressFree, "", (CUdeviceptr, size_t)) \
   X(cuMemAddressReserve, "", (CUdeviceptr*, size_t, size_t, CUdeviceptr, unsigned long long)) \
   X(cuMemAlloc, "_v2", (CUdeviceptr*, size_t)) \
@@ -58,13 +68,20 @@
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor, "", (int*, CUfunction, int, size_t)) \
   X(cuPointerGetAttribute, "", (void*, CUpointer_attribute, CUdeviceptr)) \
   X(cuPointerGetAttributes, "", (unsigned, CUpointer_attribute*, void**, CUdeviceptr)) \
+  X(cuStreamBeginCapture, "_v2", (CUstream, CUstreamCaptureMode)) \
   X(cuStreamCreateWithPriority, "", (CUstream*, unsigned, int)) \
   X(cuStreamDestroy, "_v2", (CUstream)) \
+  X(cuStreamEndCapture, "", (CUstream, CUgraph*)) \
+  X(cuStreamGetCaptureInfo, "_v3", (CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode**, \
+                                    const CUgraphEdgeData**, size_t*)) \
   X(cuStreamGetId, "", (CUstream, unsigned long long*)) \
+  X(cuStreamIsCapturing, "", (CUstream, CUstreamCaptureStatus*)) \
   X(cuStreamQuery, "", (CUstream)) \
   X(cuStreamSynchronize, "", (CUstream)) \
   X(cuStreamWaitEvent, "", (CUstream, CUevent, unsigned)) \
-  X(cuThreadExchangeStreamCaptureMode, "", (CUstreamCaptureMode*))
+  X(cuThreadExchangeStreamCaptureMode, "", (CUstreamCaptureMode*)) \
+  X(cuUserObjectCreate, "", (CUuserObject*, void*, void (*)(void*), unsigned, unsigned)) \
+  X(cuUserObjectRelease, "", (CUuserObject, unsigned))
 
 // Those that a driver may lack.
 #define CUDA_OPTIONAL_CALLS(X) \

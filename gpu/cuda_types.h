@@ -4,15 +4,21 @@
 #define IBCHAN_GPU_CUDA_TYPES_H_
 
 #include <stddef.h>
+#include <stdint.h>
 
+typedef uint64_t cuuint64_t;
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
 typedef unsigned long long CUmemGenericAllocationHandle;
 typedef struct CUctx_st* CUcontext;
 typedef struct CUevent_st* CUevent;
 typedef struct CUfunc_st* CUfunction;
+typedef struct CUgraph_st* CUgraph;
+typedef struct CUgraphExec_st* CUgraphExec;
+typedef struct CUgraphNode_st* CUgraphNode;
 typedef struct CUmod_st* CUmodule;
 typedef struct CUstream_st* CUstream;
+typedef struct CUuserObject_st* CUuserObject;
 
 // Enumerations in cuda.h.
 typedef int CUresult;
@@ -21,16 +27,19 @@ typedef int CUflushGPUDirectRDMAWritesScope;
 typedef int CUflushGPUDirectRDMAWritesTarget;
 typedef int CUfunction_attribute;
 typedef int CUjit_option;
+typedef int CUlaunchAttributeID;
 typedef int CUmemAllocationGranularity_flags;
 typedef int CUmemAllocationHandleType;
 typedef int CUmemRangeHandleType;
 typedef int CUmulticastGranularity_flags;
 typedef int CUpointer_attribute;
 typedef int CUstreamCaptureMode;
+typedef int CUstreamCaptureStatus;
 
 enum {
   CUDA_SUCCESS = 0,
   CUDA_ERROR_INVALID_VALUE = 1,
+  CUDA_ERROR_OUT_OF_MEMORY = 2,
   CUDA_ERROR_NOT_FOUND = 500,
   CUDA_ERROR_NOT_READY = 600,
   CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
@@ -52,10 +61,15 @@ enum {
   CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX = 0,
   CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER = 100,
   CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES = 1,
+  CU_FUNC_ATTRIBUTE_PTX_VERSION = 5,
   CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
   CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER = 100,
+  CU_GRAPH_USER_OBJECT_MOVE = 1,
   CU_JIT_ERROR_LOG_BUFFER = 5,
   CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6,
+  CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2,
+  CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
+  CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
   CU_LAUNCH_PARAM_END_AS_INT = 0,
   CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT = 1,
   CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT = 2,
@@ -81,7 +95,9 @@ enum {
   CU_POINTER_ATTRIBUTE_MAPPING_SIZE = 18,
   CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR = 19,
   CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+  CU_STREAM_CAPTURE_STATUS_NONE = 0,
   CU_STREAM_NON_BLOCKING = 1,
+  CU_USER_OBJECT_NO_DESTRUCTOR_SYNC = 1,
 };
 
 typedef struct {
@@ -117,5 +133,40 @@ typedef struct {
   unsigned long long handleTypes;
   unsigned long long flags;
 } CUmulticastObjectProp;
+
+typedef struct {
+  unsigned char from_port;
+  unsigned char to_port;
+  unsigned char type;
+  unsigned char reserved[5];
+} CUgraphEdgeData;
+
+typedef union {
+  _Alignas(8) char pad[64];
+  int cooperative;
+  int programmaticStreamSerializationAllowed;
+  struct {
+    unsigned x, y, z;
+  } clusterDim;
+} CUlaunchAttributeValue;
+
+typedef struct {
+  CUlaunchAttributeID id;
+  char pad[4];
+  CUlaunchAttributeValue value;
+} CUlaunchAttribute;
+
+typedef struct {
+  unsigned gridDimX;
+  unsigned gridDimY;
+  unsigned gridDimZ;
+  unsigned blockDimX;
+  unsigned blockDimY;
+  unsigned blockDimZ;
+  unsigned sharedMemBytes;
+  CUstream hStream;
+  CUlaunchAttribute* attrs;
+  unsigned numAttrs;
+} CUlaunchConfig;
 
 #endif  // IBCHAN_GPU_CUDA_TYPES_H_

@@ -1,25 +1,16 @@
 #include "driver.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <time.h>
 
-#include "cuda_calls.h"
+#include "scope.h"
 
-#define ALL_CALLS(X) CUDA_CALLS(X) CUDA_OPTIONAL_CALLS(X)
-#define POINTER(name, suffix, parameters) CUresult(*name) parameters;
-#define INDEX(name, suffix, parameters) call_##name,
 #define ENTRY(name, suffix, parameters) {#name, #name suffix, &cu.name},
-#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
-static struct {
-  ALL_CALLS(POINTER)
-} cu;
-
-enum { CUDA_CALLS(INDEX) REQUIRED_CALLS, LAST_REQUIRED = REQUIRED_CALLS - 1, CUDA_OPTIONAL_CALLS(INDEX) };
+struct ibgpu_entry_points ibgpu_entry_points;
+pthread_mutex_t ibgpu_turn = PTHREAD_MUTEX_INITIALIZER;
+atomic_ullong ibgpu_used_streams[USED_STREAMS];
 
 static const struct {
   const char *name, *symbol;
@@ -53,70 +44,6 @@ const char* ibgpu_error_name(CUresult code) {
 const char* ibgpu_error_text(CUresult code) {
   const char* s = NULL;
   return cu.cuGetErrorString(code, &s) == CUDA_SUCCESS ? s : NULL;
-}
-
-// A run of driver calls that stops at the first failure.
-typedef struct {
-  ibgpu_result result;
-  bool pushed, relaxed, has_turn;
-  CUstreamCaptureMode mode;
-} scope;
-
-static bool ok(const scope* s) { return s->result.code == CUDA_SUCCESS; }
-
-static bool note(scope* s, int call, CUresult code) {
-  if (ok(s)) s->result = (ibgpu_result){.code = code, .call = call};
-  return code == CUDA_SUCCESS;
-}
-
-// TRY calls the driver unless the scope has failed; ALWAYS calls it regardless. Both are true on success.
-#define ALWAYS(s, name, ...) note(&(s), call_##name, cu.name(__VA_ARGS__))
-#define TRY(s, name, ...) (ok(&(s)) ? ALWAYS(s, name, __VA_ARGS__) : false)
-
-// Unless this thread's capture mode is relaxed, a query or a wait here would fail, and spoil the graph,
-// whenever any other thread of the process was capturing one.
-static scope enter(ibgpu_handle context) {
-  scope s = {.mode = CU_STREAM_CAPTURE_MODE_RELAXED};
-  s.pushed = TRY(s, cuCtxPushCurrent, (CUcontext)context);
-  s.relaxed = TRY(s, cuThreadExchangeStreamCaptureMode, &s.mode);
-  return s;
-}
-
-// The driver gives a stream its hardware queue at first use, and may pick one that another thread is filling
-// at that moment. The two streams then wait for each other's work, which deadlocks kernels that wait for a
-// peer or a copy. So first uses, and copies, take turns.
-static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
-
-// The wait is bounded, because a launch into a full stream blocks until its peer has launched.
-static void take_turn(scope* s) {
-  struct timespec limit;
-  clock_gettime(CLOCK_REALTIME, &limit);
-  limit.tv_sec++;
-  s->has_turn = pthread_mutex_timedlock(&turn, &limit) == 0;
-}
-
-static void end_turn(scope* s) {
-  if (s->has_turn) pthread_mutex_unlock(&turn);
-  s->has_turn = false;
-}
-
-// Enters a scope that enqueues work on a stream. Unlike handles, ids are never reused.
-static scope enter_stream(ibgpu_handle context, ibgpu_handle stream) {
-  static atomic_ullong used[1021];
-  scope s = enter(context);
-  unsigned long long id = 0;
-  if (TRY(s, cuStreamGetId, (CUstream)stream, &id) && atomic_exchange(&used[id % COUNT(used)], id) != id)
-    take_turn(&s);
-  return s;
-}
-
-static ibgpu_result leave(scope* s, uint64_t value) {
-  CUcontext popped;
-  end_turn(s);
-  if (s->relaxed) ALWAYS(*s, cuThreadExchangeStreamCaptureMode, &s->mode);
-  if (s->pushed) ALWAYS(*s, cuCtxPopCurrent, &popped);
-  s->result.value = value;
-  return s->result;
 }
 
 static size_t min(size_t a, size_t b) { return a < b ? a : b; }
@@ -198,12 +125,6 @@ ibgpu_result ibgpu_pop(void) {
   scope s = {.pushed = true};
   return leave(&s, 0);
 }
-
-// The body of a function that makes one call and yields nothing.
-#define RETURN_IN(context, name, ...) \
-  scope s = enter(context);           \
-  TRY(s, name, __VA_ARGS__);          \
-  return leave(&s, 0)
 
 ibgpu_result ibgpu_free_bytes(ibgpu_handle context) {
   scope s = enter(context);
@@ -478,27 +399,6 @@ ibgpu_result ibgpu_stream_copy(ibgpu_handle context, ibgpu_handle stream, CUdevi
   return leave(&s, 0);
 }
 
-ibgpu_result ibgpu_event_create(ibgpu_handle context) {
-  scope s = enter(context);
-  CUevent event = NULL;
-  TRY(s, cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
-  return leave(&s, (ibgpu_handle)event);
-}
-
-ibgpu_result ibgpu_event_destroy(ibgpu_handle context, ibgpu_handle event) {
-  RETURN_IN(context, cuEventDestroy, (CUevent)event);
-}
-
-ibgpu_result ibgpu_event_record(ibgpu_handle context, ibgpu_handle event, ibgpu_handle stream) {
-  scope s = enter_stream(context, stream);
-  TRY(s, cuEventRecord, (CUevent)event, (CUstream)stream);
-  return leave(&s, 0);
-}
-
-ibgpu_result ibgpu_event_query(ibgpu_handle context, ibgpu_handle event) {
-  RETURN_IN(context, cuEventQuery, (CUevent)event);
-}
-
 ibgpu_result ibgpu_load(ibgpu_handle context, const char* image, char* log, size_t log_size) {
   scope s = enter(context);
   CUjit_option options[] = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
@@ -549,15 +449,9 @@ ibgpu_result ibgpu_occupancy(ibgpu_handle context, ibgpu_handle function, int th
   return leave(&s, blocks);
 }
 
-ibgpu_result ibgpu_launch(ibgpu_launch_args l, uint8_t* arg, size_t n) {
-  scope s = enter_stream(l.context, l.stream);
-  CUstream stream = (CUstream)l.stream;
-  // Unlike a list of parameters, this form tells the driver how much it may read.
-  void* extra[] = {(void*)CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, arg,
-                   (void*)CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, &n, (void*)CU_LAUNCH_PARAM_END_AS_INT};
-  if (l.after) TRY(s, cuStreamWaitEvent, stream, (CUevent)l.after, 0);
-  TRY(s, cuLaunchKernel, (CUfunction)l.function, l.blocks, 1, 1, l.threads, 1, 1, l.shared_bytes, stream,
-      NULL, n ? extra : NULL);
-  if (l.done) TRY(s, cuEventRecord, (CUevent)l.done, stream);
-  return leave(&s, 0);
+ibgpu_result ibgpu_ptx_version(ibgpu_handle context, ibgpu_handle function) {
+  scope s = enter(context);
+  int version = 0;
+  TRY(s, cuFuncGetAttribute, &version, CU_FUNC_ATTRIBUTE_PTX_VERSION, (CUfunction)function);
+  return leave(&s, version);
 }

@@ -7,7 +7,8 @@ type (
 	cuDevice   int32
 	cuContext  uint64
 	cuMemory   uint64 // physical memory, mapped or not
-	cuEvent    uint64
+	cuEvent    uint64 // with what launch.c keeps of it
+	cuGraph    uint64
 	cuModule   uint64
 	cuFunction uint64
 	hostAddr   uint64
@@ -39,6 +40,7 @@ type lane struct {
 type launchArgs struct {
 	function                     cuFunction
 	stream                       StreamHandle
-	after, done                  cuEvent
+	chain                        cuEvent
 	blocks, threads, sharedBytes int
+	cohort, early                bool
 }

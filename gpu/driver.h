@@ -37,8 +37,9 @@ typedef struct {
 } ibgpu_lane;
 
 typedef struct {
-  ibgpu_handle context, function, stream, after, done;
+  ibgpu_handle context, function, stream, chain;
   unsigned blocks, threads, shared_bytes;
+  bool cohort, early;
 } ibgpu_launch_args;
 
 // Opens the library and finds every required entry point, or says why it could not.
@@ -101,11 +102,18 @@ ibgpu_result ibgpu_event_create(ibgpu_handle context);
 ibgpu_result ibgpu_event_destroy(ibgpu_handle context, ibgpu_handle event);
 ibgpu_result ibgpu_event_record(ibgpu_handle context, ibgpu_handle event, ibgpu_handle stream);
 ibgpu_result ibgpu_event_query(ibgpu_handle context, ibgpu_handle event);
+int ibgpu_event_graphs(ibgpu_handle event);
+
+ibgpu_result ibgpu_capture_begin(ibgpu_handle context, ibgpu_handle stream);
+ibgpu_result ibgpu_capture_end(ibgpu_handle context, ibgpu_handle stream, bool keep);
+ibgpu_result ibgpu_graph_launch(ibgpu_handle context, ibgpu_handle graph, ibgpu_handle stream);
+ibgpu_result ibgpu_graph_destroy(ibgpu_handle context, ibgpu_handle graph);
 
 ibgpu_result ibgpu_load(ibgpu_handle context, const char* image, char* log, size_t log_size);
 ibgpu_result ibgpu_symbol_size(ibgpu_handle context, ibgpu_handle module, const char* name);  // 0: none
 ibgpu_result ibgpu_function(ibgpu_handle context, ibgpu_handle module, const char* name, int shared_bytes);
 ibgpu_result ibgpu_param_size(ibgpu_handle context, ibgpu_handle function);  // 0: there is none
+ibgpu_result ibgpu_ptx_version(ibgpu_handle context, ibgpu_handle function);
 ibgpu_result ibgpu_occupancy(ibgpu_handle context, ibgpu_handle function, int threads, size_t shared_bytes);
 ibgpu_result ibgpu_launch(ibgpu_launch_args l, uint8_t* arg, size_t n);
 

@@ -210,6 +210,24 @@ func (c cuContext) queryEvent(e cuEvent) (bool, error) {
 	return finished(C.ibgpu_event_query(c.c(), e.c()))
 }
 
+func (e cuEvent) graphs() int { return int(C.ibgpu_event_graphs(e.c())) }
+
+func (c cuContext) beginCapture(s StreamHandle) error {
+	return status(C.ibgpu_capture_begin(c.c(), s.c()))
+}
+
+func (c cuContext) endCapture(s StreamHandle, keep bool) (cuGraph, error) {
+	return value[cuGraph](C.ibgpu_capture_end(c.c(), s.c(), C.bool(keep)))
+}
+
+func (c cuContext) launchGraph(g cuGraph, s StreamHandle) error {
+	return status(C.ibgpu_graph_launch(c.c(), C.ibgpu_handle(g), s.c()))
+}
+
+func (c cuContext) destroyGraph(g cuGraph) error {
+	return status(C.ibgpu_graph_destroy(c.c(), C.ibgpu_handle(g)))
+}
+
 func (c cuContext) load(image []byte) (cuModule, error) {
 	// The copy is aligned, ends in the NUL that PTX needs, and lives as long as the module, which may load lazily.
 	text := C.CString(string(image))
@@ -242,6 +260,10 @@ func (c cuContext) paramSize(f cuFunction) (int, error) {
 	return value[int](C.ibgpu_param_size(c.c(), f.c()))
 }
 
+func (c cuContext) ptxVersion(f cuFunction) (int, error) {
+	return value[int](C.ibgpu_ptx_version(c.c(), f.c()))
+}
+
 func (c cuContext) occupancy(f cuFunction, threads, sharedBytes int) (int, error) {
 	return value[int](C.ibgpu_occupancy(c.c(), f.c(), C.int(threads), C.size_t(sharedBytes)))
 }
@@ -251,10 +273,11 @@ func (c cuContext) launch(l launchArgs, arg []byte) error {
 		context:      c.c(),
 		function:     l.function.c(),
 		stream:       l.stream.c(),
-		after:        l.after.c(),
-		done:         l.done.c(),
+		chain:        l.chain.c(),
 		blocks:       C.unsigned(l.blocks),
 		threads:      C.unsigned(l.threads),
 		shared_bytes: C.unsigned(l.sharedBytes),
+		cohort:       C.bool(l.cohort),
+		early:        C.bool(l.early),
 	}, first(arg), C.size_t(len(arg))))
 }

@@ -58,3 +58,10 @@ func (cuContext) function(cuModule, string, int) (cuFunction, error) { return 0,
 func (cuContext) paramSize(cuFunction) (int, error)                  { return 0, errNoCgo }
 func (cuContext) occupancy(cuFunction, int, int) (int, error)        { return 0, errNoCgo }
 func (cuContext) launch(launchArgs, []byte) error                    { return errNoCgo }
+func (cuContext) ptxVersion(cuFunction) (int, error)                 { return 0, errNoCgo }
+func (cuContext) beginCapture(StreamHandle) error                    { return errNoCgo }
+func (cuContext) endCapture(StreamHandle, bool) (cuGraph, error)     { return 0, errNoCgo }
+func (cuContext) launchGraph(cuGraph, StreamHandle) error            { return errNoCgo }
+func (cuContext) destroyGraph(cuGraph) error                         { return errNoCgo }
+
+func (cuEvent) graphs() int { return 0 }

@@ -1,4 +1,5 @@
-// Package gpu is the part of the CUDA driver API that ibchan needs: devices, memory, streams, events and kernels.
+// Package gpu is the part of the CUDA driver API that ibchan needs: devices, memory, streams, events, kernels
+// and graphs.
 // [Compile] makes kernels from source, with NVRTC.
 //
 // The driver is opened at run time, as libcuda.so.1 or the path in $IBCHAN_LIBCUDA, and must support CUDA 13.0

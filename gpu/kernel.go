@@ -66,7 +66,8 @@ type Kernel struct {
 	module   *Module
 	name     string
 	handle   cuFunction
-	argBytes int // negative if the driver cannot say
+	argBytes int  // negative if the driver cannot say
+	canWait  bool // it was compiled for a GPU that can start kernels early
 }
 
 // Kernel returns the kernel with the given symbol name, which must take one parameter at most.
@@ -101,6 +102,11 @@ func (k *Kernel) load() (err error) {
 	if k.handle, err = m.context.function(m.handle, k.name, m.device.props.sharedBytes); err != nil {
 		return err
 	}
+	version, err := m.context.ptxVersion(k.handle)
+	if err != nil {
+		return err
+	}
+	k.canWait = version >= 90
 	// No second parameter is asked for: compute-sanitizer would report the refusal as an error.
 	k.argBytes = -1
 	if n, err := m.context.paramSize(k.handle); err == nil {
@@ -123,8 +129,15 @@ type Launch struct {
 	Blocks, Threads int
 	SharedBytes     int    // dynamic shared memory for each block
 	Stream          Stream // on the kernel's device
-	After           *Event // if not nil, the stream waits for it first
-	Done            *Event // if not nil, it is recorded behind the kernel; it may be After
+	// Chain, if not nil, puts the kernel behind what the event marks, and has the event mark the kernel. That holds
+	// across streams, and at each replay of a graph that captures the launch. Launches that share it take turns.
+	Chain *Event
+	// Cohort has all blocks start together, once the device has room for them all.
+	Cohort bool
+	// Early lets the kernel start while the one before it in the stream still runs, if that one allows it. The kernel
+	// must then wait for that one itself, as ibchan::begin does. Early does nothing to code for GPUs before sm_90, nor
+	// outside a graph to a cohort of over 8 blocks. In a graph, the kernel before waits for Chain too.
+	Early bool
 }
 
 // Launch enqueues the kernel with a copy of arg as its parameter; see [Arg].
@@ -144,19 +157,15 @@ func (k *Kernel) Launch(l Launch, arg []byte) error {
 	args := launchArgs{
 		function: k.handle, stream: l.Stream.handle,
 		blocks: l.Blocks, threads: l.Threads, sharedBytes: l.SharedBytes,
+		cohort: l.Cohort, early: l.Early && k.canWait,
 	}
-	if l.After != nil {
-		if args.after, err = l.After.live(); err != nil {
-			return err
-		}
-	}
-	if l.Done != nil {
-		if args.done, err = l.Done.live(); err != nil {
+	if l.Chain != nil {
+		if args.chain, err = l.Chain.live(); err != nil {
 			return err
 		}
 		// The driver would find this out only after the kernel had been enqueued.
-		if l.Done.device != d {
-			return k.failed(fmt.Errorf("the Done event is on GPU %d, not %d", l.Done.device.ordinal, d.ordinal))
+		if l.Chain.device != d {
+			return k.failed(fmt.Errorf("the event is on GPU %d, not %d", l.Chain.device.ordinal, d.ordinal))
 		}
 	}
 	return k.failed(c.launch(args, arg))

@@ -102,13 +102,12 @@ func TestLaunchRefuses(t *testing.T) {
 		launch gpu.Launch
 		want   string
 	}{
-		{gpu.Launch{Blocks: 1, Threads: 1, Stream: s, After: own(other.NewEvent())(t)}, "cuLaunchKernel: operation not supported"},
+		{gpu.Launch{Blocks: 1, Threads: 1, Stream: s}, "cuLaunchKernelEx: operation not supported"},
 		{gpu.Launch{Blocks: 1, Threads: 1}, "no stream"},
 		{gpu.Launch{Blocks: 1, Threads: 1, Stream: other.Stream(0)}, "stream is on GPU 0, not 1"},
 		{gpu.Launch{Blocks: 1, Threads: 1, Stream: closed}, os.ErrClosed.Error()},
-		{gpu.Launch{Blocks: 1, Threads: 1, Stream: s, After: gone}, os.ErrClosed.Error()},
-		{gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Done: gone}, os.ErrClosed.Error()},
-		{gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Done: own(other.NewEvent())(t)}, "event is on GPU 0, not 1"},
+		{gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Chain: gone}, os.ErrClosed.Error()},
+		{gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Chain: own(other.NewEvent())(t)}, "event is on GPU 0, not 1"},
 		{gpu.Launch{Blocks: 0, Threads: 1, Stream: s}, "out of range"},
 		{gpu.Launch{Blocks: 1<<32 + 1, Threads: 1, Stream: s}, "out of range"},
 		{gpu.Launch{Blocks: 1, Threads: 1, SharedBytes: -1, Stream: s}, "out of range"},
@@ -151,8 +150,8 @@ func TestEventsOrderStreams(t *testing.T) {
 	require.True(t, must(e.Done())(t), "never recorded")
 	require.NoError(t, out.Write(stamped(1, 1)))
 
-	s := spin(t, gpu.Launch{Blocks: 1, Threads: 32, Stream: first, Done: e})
-	require.NoError(t, k.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: second, After: e, Done: e}, gpu.Arg(&stampArg{out.Ptr, 7})))
+	s := spin(t, gpu.Launch{Blocks: 1, Threads: 32, Stream: first, Chain: e})
+	require.NoError(t, k.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: second, Chain: e}, gpu.Arg(&stampArg{out.Ptr, 7})))
 	require.NoError(t, last.Record(second))
 	time.Sleep(50 * time.Millisecond) // room for a kernel that does not wait to show itself
 	for _, done := range []func() (bool, error){e.Done, last.Done, first.Done, second.Done} {
@@ -187,7 +186,7 @@ func TestCopiesReleaseASpinningKernel(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			empty := kernel(t, d, "empty")
-			s := spin(t, gpu.Launch{Blocks: c.blocks, Threads: 256, Stream: c.stream, Done: own(d.NewEvent())(t)})
+			s := spin(t, gpu.Launch{Blocks: c.blocks, Threads: 256, Stream: c.stream, Chain: own(d.NewEvent())(t)})
 			// Work queued behind the spinner is what blocks a hardware queue.
 			require.NoError(t, empty.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: c.stream}, nil))
 			for n := 1; n <= len(data); n *= 8 { // the driver copies each size in its own way
@@ -234,7 +233,7 @@ func TestHotCallsAllocateNothing(t *testing.T) {
 		var err error
 		assert.Zero(t, testing.AllocsPerRun(100, func() {
 			arg := stampArg{m.Ptr, 1}
-			err = errors.Join(err, k.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: s, After: e, Done: e}, gpu.Arg(&arg)))
+			err = errors.Join(err, k.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Chain: e}, gpu.Arg(&arg)))
 		}))
 		require.NoError(t, errors.Join(err, s.Sync()))
 	})
@@ -254,7 +253,7 @@ func BenchmarkCalls(b *testing.B) {
 		{"Write1MiB", func() error { return m.Write(data) }},
 		{"CopyFrom1MiB", func() error { return m.CopyFrom(m.Slice(1<<20, 1<<20)) }},
 		{"Launch", func() error { return k.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: s}, nil) }},
-		{"LaunchWithEvents", func() error { return k.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: s, After: e, Done: e}, nil) }},
+		{"LaunchWithEvents", func() error { return k.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Chain: e}, nil) }},
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			b.ReportAllocs()

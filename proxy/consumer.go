@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"github.com/ibchan/ibchan/ib"
 )
@@ -32,6 +33,7 @@ type consumer struct {
 	rest       Descriptor // what is left to post of next
 	retired    uint64     // Completed, where no producer can change it
 	tickets    []ticket   // of the descriptors from retired to next, indexed like slots
+	reports    []Done     // likewise, if the pool has an OnDone
 	lanes      []*lane
 	worker     *worker
 	peer       int
@@ -65,6 +67,9 @@ func newConsumer(w *worker, r ring, cfg QueueConfig) (*consumer, error) {
 		watched: r.slot(cfg.Origin), next: cfg.Origin, retired: cfg.Origin,
 		ring: r, tickets: make([]ticket, cfg.Depth), worker: w, peer: cfg.Peer,
 		kernel: cfg.Kernel, expendable: cfg.Expendable, flusher: flusher{call: cfg.Flush},
+	}
+	if w.pool.cfg.OnDone != nil {
+		c.reports = make([]Done, cfg.Depth)
 	}
 	// Room for a write and a signal from every descriptor, within reason.
 	depth := min(max(2*cfg.Depth, shareRequests), maxQPDepth)
@@ -143,6 +148,9 @@ func (c *consumer) take() bool {
 	default:
 		c.begun = true
 		c.worker.stats.Descriptors++
+		if c.reports != nil {
+			c.reports[c.next%c.depth()] = Done{c.peer, c.lanes[d.Lane].channel, d.Bytes, time.Now()}
+		}
 	}
 	return c.begun
 }
@@ -195,6 +203,9 @@ func (c *consumer) retire() {
 		}
 	}
 	if n != c.retired && !c.failed.Load() {
+		for i := c.retired; c.reports != nil && i != n; i++ {
+			c.worker.pool.cfg.OnDone(c.reports[i%c.depth()])
+		}
 		c.retired = n
 		atomic.StoreUint64(&c.head.Completed, n)
 	}

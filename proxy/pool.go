@@ -22,6 +22,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ibchan/ibchan/ib"
 )
@@ -43,6 +44,17 @@ type Config struct {
 	// keeps workers from parking until they have had no work for 100 ms. Several
 	// may call it at once. It must not block: the caller's queues wait meanwhile.
 	Busy func() bool
+	// OnDone, if set, is told of each descriptor that has taken effect. Several may
+	// call it at once. It must neither block nor call the pool.
+	OnDone func(Done)
+}
+
+// Done tells of a descriptor that has taken effect.
+type Done struct {
+	Peer, Channel int
+	Bytes         uint64
+	// Taken is when a worker took it from its queue.
+	Taken time.Time
 }
 
 // An Error tells why a queue failed.

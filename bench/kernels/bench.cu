@@ -19,7 +19,7 @@ struct PutArgs {
   u64 base, bytes, piece, steps;
   u32 calls;
 };
-static_assert(sizeof(PutArgs) == 160, "putArgs in Go");
+static_assert(sizeof(PutArgs) == 168, "putArgs in Go");
 
 namespace {
 

@@ -21,7 +21,7 @@ struct Args {
   u32 send_threads;
   Op op;
 };
-static_assert(sizeof(Args) == 152);
+static_assert(sizeof(Args) == 160);
 
 // Starts the first bytes of each input chunk on their way to L2, while the channels' state is being read.
 __device__ inline void prefetch(const Args& args, Tiles tiles, u32 chunks) {
@@ -33,18 +33,29 @@ __device__ inline void prefetch(const Args& args, Tiles tiles, u32 chunks) {
 }
 
 template <class Send, class Recv>
-__device__ inline void exchange(const Args& args, u32 input_chunks, Send send, Recv recv) {
+__device__ inline void exchange(const Args& args, u32 input_chunks, Meter::Phase receiving, Send send,
+                                Recv recv) {
   __shared__ Pipeline outbound, inbound;
+  __shared__ Meter meter;
+  const Comm& comm = args.comm;
   const int channel = blockIdx.x;
   const Tiles tiles = {u64{args.tile_bytes} * channel, u64{args.tile_bytes} * gridDim.x, args.shard_bytes,
                        args.tile_bytes};
+  begin(comm);
   prefetch(args, tiles, input_chunks);
+  meter.start(comm);
+  bool ok;
   if (threadIdx.x < args.send_threads) {
-    outbound.send(args.comm, Group(0, args.send_threads, 1), channel, tiles, send);
-    return;
+    ok = outbound.send(comm, Group(0, args.send_threads, 1), channel, tiles, [&](Worker& worker, Step step) {
+      meter.time(comm, Meter::kCopying, [&] { send(worker, step); });
+    });
+  } else {
+    ok = inbound.recv(
+        comm, Group(args.send_threads, blockDim.x - args.send_threads, 2), channel, tiles,
+        [&](Worker& worker, Step step) { meter.time(comm, receiving, [&] { recv(worker, step); }); },
+        [&] { return channel != 0 || agree(comm, args.call); });
   }
-  inbound.recv(args.comm, Group(args.send_threads, blockDim.x - args.send_threads, 2), channel, tiles, recv,
-               [&] { return channel != 0 || agree(args.comm, args.call); });
+  meter.stop(comm, args.call, gridDim.x, blockDim.x / kWarp - 2 * Pipeline::kControlWarps, ok);
 }
 
 // Calls f(peer) for each peer. Each channel starts at another, so that the links are evenly loaded.
@@ -89,7 +100,7 @@ template <class Policy, class Element>
 __device__ inline void reduce_scatter(const Args& args) {
   const Comm& comm = args.comm;
   exchange(
-      args, comm.size,
+      args, comm.size, Meter::kReducing,
       [&](Worker& worker, Step step) {
         each_peer(comm, [&](u32 peer) {
           each_piece(worker, step, [&](u32 pos, u32 bytes) {
@@ -113,7 +124,7 @@ __device__ inline void reduce_scatter(const Args& args) {
 __device__ inline void all_gather(const Args& args) {
   const Comm& comm = args.comm;
   exchange(
-      args, 1,
+      args, 1, Meter::kCopying,
       [&](Worker& worker, Step step) {
         each_piece(worker, step, [&](u32 pos, u32 bytes) {
           const char* src = args.src + step.offset + pos;

@@ -69,6 +69,7 @@ __device__ inline void post(const Job& job, Board& board, Stages stages, u32 gro
 // for that, which also tells them that those buffers are ready.
 __device__ inline bool agree_on(const Job& job) {
   if (blockIdx.x == 0) {
+    if (job.gates != nullptr) detail::fence();  // Earlier writes to the buffers before the fingerprint.
     if (!agree(job.comm, job.call, job.peers, job.peer_count)) return false;
     if (job.gates == nullptr) return true;
     for (u32 block = 1 + lane_id(); block < gridDim.x; block += kWarp)
@@ -95,6 +96,9 @@ template <class Element>
 __device__ inline void execute(const Job& job) {
   extern __shared__ __align__(IBCHAN_LINE) uint4 shared[];
   __shared__ Board board;
+  __shared__ Meter meter;
+  begin(job.comm);
+  meter.start(job.comm);
   Desk* const desks = reinterpret_cast<Desk*>(shared);
   const u32 warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   // All of this waits for caches, so different warps do it at once. Each line of the argument is a miss.
@@ -119,7 +123,7 @@ __device__ inline void execute(const Job& job) {
   const Stages stages(desks[group].stages);
   const u32 index = warp - crew.first_warp;
   if (index < crew.workers) {
-    work<Element>(job, stages, Worker(index, crew.workers), shared + crew.staging / sizeof(uint4));
+    work<Element>(job, meter, stages, Worker(index, crew.workers), shared + crew.staging / sizeof(uint4));
   } else if (index == crew.workers && crew.trade == Trade::kMappedSends) {
     Waiter<Trade::kMappedSends>(job, board, desks[group], group).run();
   } else if (index == crew.workers && crew.trade == Trade::kMappedReceives) {
@@ -131,6 +135,9 @@ __device__ inline void execute(const Job& job) {
     if (group + 1 == job.groups) Board::set(agree_on(job) ? board.agreed : board.failed, 1);
     post(job, board, stages, group);
   }
+  // A warp that fails the block sees so itself.
+  meter.stop(job.comm, job.call, gridDim.x * job.channels, blockDim.x / kWarp - 2 * job.groups,
+             job.comm.trace == 0 || board.ok());
 }
 
 #define EXECUTOR(name, Element)                                                                     \

@@ -143,6 +143,6 @@ struct Job {
   Op op;
   Crew crews[kMaxGroups];
 };
-static_assert(sizeof(Job) == 464);
+static_assert(sizeof(Job) == 472);
 
 }  // namespace ibchan::kernels

@@ -60,10 +60,12 @@ struct Board {
     asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(address(word)), "r"(value) : "memory");
   }
 
+  __device__ bool ok() const { return get(failed) == 0; }
+
   // Waits until word reaches want. It needs no deadline: those who raise it have one, or fail the block.
   __device__ bool await(const u32& word, u32 want) const {
     while (static_cast<int>(get(word) - want) < 0) {
-      if (get(failed) != 0) return false;
+      if (!ok()) return false;
       __nanosleep(20);
     }
     return true;

@@ -22,7 +22,7 @@ struct Args {
   u32 agrees, count, groups, padding;
   Transfer transfers[kMaxTransfers];
 };
-static_assert(sizeof(Args) == 3200);
+static_assert(sizeof(Args) == 3208);
 
 // Calls move(offset, bytes) on this channel's tiles.
 template <class Move>
@@ -35,34 +35,52 @@ __device__ inline bool each_tile(const Comm& comm, u64 total, Move move) {
   return true;
 }
 
-__device__ inline bool carry(const Comm& comm, Group group, const Transfer& t) {
+// Takes the next slot of an end, and has move(slot) fill or read it.
+template <class End, class Move>
+__device__ inline bool pass(End& end, Meter& meter, u32 bytes, Move move) {
+  char* slot = end.acquire();
+  if (slot == nullptr) return false;
+  meter.time(end.comm(), Meter::kCopying, [&] { move(slot); });
+  end.release(bytes);
+  return true;
+}
+
+__device__ inline bool carry(const Comm& comm, Meter& meter, Group group, const Transfer& t) {
   if (t.peer == comm.rank) {
     return each_tile(comm, t.bytes, [&](u64 offset, u64 bytes) {
-      copy(group, t.data + offset, reinterpret_cast<const char*>(t.type) + offset, bytes);
+      meter.time(comm, Meter::kCopying, [&] {
+        copy(group, t.data + offset, reinterpret_cast<const char*>(t.type) + offset, bytes);
+      });
       return true;
     });
   }
   const Label label = {t.bytes / t.element_bytes, t.type};
   if (t.receives) {
     Receiver from(comm, group, t.peer, blockIdx.x);
-    return (blockIdx.x != 0 || from.expect(label)) &&
-           each_tile(comm, t.bytes, [&](u64 offset, u64 bytes) { return from.recv(t.data + offset, bytes); });
+    return (blockIdx.x != 0 || from.expect(label)) && each_tile(comm, t.bytes, [&](u64 offset, u64 bytes) {
+             return pass(from, meter, bytes, [&](char* slot) { copy(group, t.data + offset, slot, bytes); });
+           });
   }
   Sender to(comm, group, t.peer, blockIdx.x);
-  return (blockIdx.x != 0 || to.announce(label)) &&
-         each_tile(comm, t.bytes, [&](u64 offset, u64 bytes) { return to.send(t.data + offset, bytes); });
+  return (blockIdx.x != 0 || to.announce(label)) && each_tile(comm, t.bytes, [&](u64 offset, u64 bytes) {
+           return pass(to, meter, bytes, [&](char* slot) { copy(group, slot, t.data + offset, bytes); });
+         });
 }
 
 extern "C" __global__ __launch_bounds__(512) void transfer(const __grid_constant__ Args args) {
-  if (args.agrees && blockIdx.x == 0) {
-    if (!__syncthreads_and(threadIdx.x >= kWarp || agree(args.comm, args.call))) return;
-  }
+  __shared__ Meter meter;
+  begin(args.comm);
+  meter.start(args.comm);
+  bool ok = true;
+  if (args.agrees && blockIdx.x == 0)
+    ok = __syncthreads_and(threadIdx.x >= kWarp || agree(args.comm, args.call));
   const u32 threads = blockDim.x / args.groups, mine = threadIdx.x / threads;
   const Group group(mine * threads, threads, 1 + mine);
 #pragma unroll 1
-  for (u32 i = 0; i < args.count; ++i) {
-    if (args.transfers[i].group == mine && !carry(args.comm, group, args.transfers[i])) return;
+  for (u32 i = 0; ok && i < args.count; ++i) {
+    ok = args.transfers[i].group != mine || carry(args.comm, meter, group, args.transfers[i]);
   }
+  meter.stop(args.comm, args.call, gridDim.x, blockDim.x / kWarp, ok);
 }
 
 }  // namespace ibchan::kernels

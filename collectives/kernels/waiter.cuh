@@ -148,10 +148,11 @@ class Waiter {
       stage.channel = channel;
     }
     stage.from[me].kind = stage.to[me].kind = Duty::kNone;
-    stage.to[me].bytes = lane.whole_parts * job_.cut.tile + job_.cut.bytes(lane.to_bytes, offset);
+    const u32 bytes = stage.to[me].bytes =
+        lane.whole_parts * job_.cut.tile + job_.cut.bytes(lane.to_bytes, offset);
 
     bool ok = lane.source_kind != Resolved::kLost && lane.target_kind != Resolved::kLost;
-    ok = ok && (!sends || send(lane.to, in, stage.to[me]));
+    ok = ok && (!sends || send(lane.to, in, bytes, stage.to[me]));
     if (active && in.has(kFollows)) ok = ok && await_steps(in.index - run_.first, iteration);
     ok = ok && (!receives || receive(lane.from, in, stage.from[me]));
     if (!__all_sync(kAllLanes, ok)) return false;
@@ -171,7 +172,7 @@ class Waiter {
     return from_.ok();
   }
 
-  __device__ bool send(Usage end, const Instruction& in, Duty& duty) {
+  __device__ bool send(Usage end, const Instruction& in, u32 bytes, Duty& duty) {
     const bool fills = end.use == Use::kSlot || end.use == Use::kPost;
     // A mapped peer needs no flush: the poster's later releases cover the workers' stores.
     const u32 outstanding = fills ? job_.comm.depth : end.use == Use::kFlush ? 1 : job_.comm.queue_depth;
@@ -180,6 +181,7 @@ class Waiter {
     if (in.has(kPassesOn) && end.use != Use::kFlush) {
       duty.mark = fills ? to_.mark() : to_.mark_put(end.signal);
       duty.kind = to_.mapped() ? Duty::kStore : Duty::kPost;
+      if (to_.ok() && to_.mapped()) to_.count(fills ? bytes : 0);
       if (fills) to_.advance();
     }
     return to_.ok();

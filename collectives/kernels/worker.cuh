@@ -72,16 +72,27 @@ __device__ inline void copy_piece(const Job& job, const Stage& stage, const Work
 
 // A warp takes a run of a stage's pieces, and so has few of its moves to look up. Runs differ in length, and
 // go round the warps from stage to stage.
-__device__ inline void copy(const Job& job, const Stage& stage, const Heading& heading, u32 seat, u32 seats) {
-  const u32 all = heading.moves * heading.pieces, first = all * seat / seats;
-  u32 left = all * (seat + 1) / seats - first, move = first / heading.pieces, piece = first % heading.pieces;
+struct Share {
+  __device__ Share(const Heading& heading, u32 seat, u32 seats) {
+    const u32 all = heading.moves * heading.pieces, first = all * seat / seats;
+    pieces = all * (seat + 1) / seats - first;
+    move = first / heading.pieces;
+    piece = first % heading.pieces;
+  }
+
+  u32 pieces, move, piece;  // How many, and the first.
+};
+
+__device__ inline void copy(const Job& job, const Stage& stage, const Heading& heading, Share share,
+                            Work work) {
 #pragma unroll 1
-  for (; left != 0; ++move, piece = 0) {
-    const Work work = whole(stage.work[move]);
+  for (; share.pieces != 0; share.piece = 0) {
+    const Work next = whole(stage.work[++share.move % kWarp]);  // Ahead of the loads and stores.
 #pragma unroll 1
-    for (; left != 0 && piece < heading.pieces; --left, ++piece) {
-      if (piece * kCopyBytes < work.bytes) copy_piece(job, stage, work, piece * kCopyBytes);
+    for (; share.pieces != 0 && share.piece < heading.pieces; --share.pieces, ++share.piece) {
+      if (share.piece * kCopyBytes < work.bytes) copy_piece(job, stage, work, share.piece * kCopyBytes);
     }
+    work = next;
   }
 }
 
@@ -89,8 +100,8 @@ __device__ inline void copy(const Job& job, const Stage& stage, const Heading& h
 struct Bytes {};
 
 template <class Element>
-__device__ inline void reduce(const Job& job, const Stage& stage, u32 move, Worker& worker, uint4* staging) {
-  const Work work = whole(stage.work[move]);
+__device__ inline void reduce(const Job& job, const Stage& stage, const Work& work, Worker& worker,
+                              uint4* staging) {
   const u32 divisor = job.op == Op::kAvg && work.move.action == Action::kReduce ? job.comm.size : 1;
   const PlannedReduction r = {
       stage, work, staging, work.move.sources, work.bytes, divisor, job.misalignment == 0};
@@ -98,25 +109,36 @@ __device__ inline void reduce(const Job& job, const Stage& stage, u32 move, Work
 }
 
 template <>
-__device__ inline void reduce<Bytes>(const Job&, const Stage&, u32, Worker&, uint4*) {}
+__device__ inline void reduce<Bytes>(const Job&, const Stage&, const Work&, Worker&, uint4*) {}
 
 template <class Element>
-__device__ inline void work(const Job& job, Stages stages, Worker worker, uint4* staging) {
-  u32 seat = worker.index();
+__device__ inline void work(const Job& job, Meter& meter, Stages stages, Worker worker, uint4* staging) {
+  // Stages mostly repeat, so the move that the warp would start at in another like the last is read beside
+  // the heading, and not after it.
+  u32 seat = worker.index(), guess = 0;
   for (bool last = false; !last; stages.advance()) {
     Stage& stage = stages.stage();
     stage.cleared.wait(stages.phase());
     const Heading heading = whole(stage.heading);
+    Work work = whole(stage.work[guess]);
     if (!heading.ok) return;
     last = heading.last;
-    if (heading.pieces != 0) {
-      copy(job, stage, heading, seat, worker.count());
+    if (heading.pieces != 0 && heading.moves != 0) {
+      const Share share(heading, seat, worker.count());
+      if (share.move != guess) work = whole(stage.work[share.move]);
+      meter.time(job.comm, Meter::kCopying, [&] { copy(job, stage, heading, share, work); });
+      stage.worked.arrive();
       if (++seat == worker.count()) seat = 0;
-    } else {
+      guess = Share(heading, seat, worker.count()).move;
+      continue;
+    }
 #pragma unroll 1
-      for (u32 m = 0; m < heading.moves; ++m) reduce<Element>(job, stage, m, worker, staging);
+    for (u32 m = 0; m < heading.moves; ++m) {
+      if (m != 0 || guess != 0) work = whole(stage.work[m]);
+      meter.time(job.comm, Meter::kReducing, [&] { reduce<Element>(job, stage, work, worker, staging); });
     }
     stage.worked.arrive();
+    guess = 0;
   }
 }
 

@@ -8,7 +8,7 @@ import (
 )
 
 // tellTime is how long a failure waits for a link that is backed up.
-const tellTime = 50 * time.Millisecond
+const tellTime = 100 * time.Millisecond
 
 // Kind says what sort of failure happened. Values other than [Lost] are the
 // caller's.
@@ -48,34 +48,37 @@ func errLeft(rank int) error { return fmt.Errorf("rank %d %w", rank, ErrLeft) }
 
 // Fail tells every rank of f, unless the mesh has failed or closed already.
 // Blocked and later calls on every rank return f. Close, or the end of the
-// process, may follow at once: Fail returns when the news is out, or after 50 ms.
+// process, may follow at once: Fail returns when the news is out, or after 100 ms.
 func (m *Mesh) Fail(f Failure) { m.fail(f) }
 
 func (m *Mesh) fail(f Failure) (first bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.err() != nil {
-		return false
+	if first = m.err() == nil; first {
+		m.failure = &f
+		for l := range m.links {
+			l.shed()
+		}
+		m.flood(f.frame())
+		m.changed.Broadcast()
 	}
-	m.failure = &f
-	for l := range m.links {
-		l.shed()
-	}
-	m.flood(f.frame())
-	m.changed.Broadcast()
+	m.awaitTold()
+	return first
+}
 
-	// If the program ended first, peers would blame this rank.
+// awaitTold waits until a failure has left the process. If the program ended first, peers
+// would blame this rank. It needs m.mu.
+func (m *Mesh) awaitTold() {
 	ctx, cancel := context.WithTimeout(m.life, tellTime)
 	defer cancel()
 	_ = m.wait(ctx, func() bool {
 		for l := range m.links {
-			if l.welcomed && (l.writing || len(l.queue) > 0) {
+			if m.failure != nil && l.welcomed && (l.writing || len(l.queue) > 0) {
 				return false
 			}
 		}
 		return true
 	})
-	return true
 }
 
 // AwaitFailure returns the mesh's failure if it has one within limit.
@@ -87,6 +90,7 @@ func (m *Mesh) AwaitFailure(limit time.Duration) (Failure, bool) {
 	if _ = m.wait(ctx, func() bool { return m.err() != nil }); m.failure == nil {
 		return Failure{}, false
 	}
+	m.awaitTold()
 	return *m.failure, true
 }
 

@@ -33,6 +33,7 @@ func (m *Mesh) Muster() (string, error) {
 	ctx, cancel := context.WithDeadline(m.life, m.muster.began.Add(answerTime+hearsayTime))
 	defer cancel()
 	_ = m.wait(ctx, func() bool { return m.err() != nil || m.muster.counted && m.cfg.Size <= fullMeshRanks })
+	m.awaitTold()
 	if len(m.muster.silent) == 0 {
 		return "no rank is stopped or cut off from the control links", m.err()
 	}

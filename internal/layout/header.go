@@ -20,6 +20,7 @@ func Header() []byte {
 		{"Line", Line},
 		{"SmallJob", SmallJob},
 		{"CountBits", CountBits},
+		{"CohortTickets", CohortTickets},
 		{"FaultTimeout", uint32(FaultTimeout)},
 		{"FaultPeerLeft", uint32(FaultPeerLeft)},
 		{"FaultMismatch", uint32(FaultMismatch)},
@@ -40,7 +41,8 @@ func Header() []byte {
 		reflect.TypeFor[Comm](), reflect.TypeFor[Endpoint](), reflect.TypeFor[Keys](),
 		reflect.TypeFor[Window](), reflect.TypeFor[QueueHead](), reflect.TypeFor[Descriptor](),
 		reflect.TypeFor[Fingerprint](), reflect.TypeFor[Mailbox](), reflect.TypeFor[State](),
-		reflect.TypeFor[Status](), reflect.TypeFor[WorkQueue](),
+		reflect.TypeFor[Status](), reflect.TypeFor[WorkQueue](), reflect.TypeFor[Tally](),
+		reflect.TypeFor[TraceHead](), reflect.TypeFor[CallRecord](), reflect.TypeFor[BlockRecord](),
 	} {
 		fmt.Fprintf(&decls, "\n%s {\n", cType(t))
 		fmt.Fprintf(&checks, "static_assert(sizeof(%s) == %d, \"size\");\n", cType(t), t.Size())

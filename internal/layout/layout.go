@@ -21,8 +21,11 @@ type Comm struct {
 	// Endpoints is the address of Size rows of 2*Channels+1 endpoints: each
 	// channel's sender and receiver, and then the mail endpoint.
 	Endpoints uint64
-	// State is the address of a State in GPU memory.
+	// State is the address of a State in GPU memory, which Size rows of Channels+1
+	// tallies follow: the mail endpoint's, and then each channel's.
 	State uint64
+	// Trace is the address of a TraceHead in GPU memory, or zero without a profiler.
+	Trace uint64
 	// Status is the address of a Status in host memory, which a 32-bit flag for
 	// each rank follows, set when that rank has left.
 	Status       uint64
@@ -150,7 +153,8 @@ type Label struct {
 	Type  [8]byte
 }
 
-// Mailbox holds a peer's fingerprint. A pair of ranks alternates between two.
+// Mailbox holds a peer's fingerprint. A pair of ranks alternates between two. Kernels
+// that map each other use it otherwise: see call.cuh.
 type Mailbox struct {
 	Fingerprint Fingerprint
 	// Stamp numbers the next fingerprint that this box will get.
@@ -164,6 +168,18 @@ type State struct {
 	Failed uint32
 	// Calls counts the collectives begun.
 	Calls uint32
+	_     [Line - 8]byte
+	// Blocks counts those that have started, whether or not they may go ahead.
+	Blocks uint64
+	_      [Line - 8]byte
+}
+
+// Tally counts what has happened on one channel to one peer.
+type Tally struct {
+	Bytes  uint64
+	Posts  uint64
+	Stalls uint64
+	_      [8]byte
 }
 
 // Status carries errors between the host and kernels.

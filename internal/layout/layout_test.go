@@ -27,7 +27,7 @@ func TestCAgreesWithGo(t *testing.T) {
 		t.Skipf("needs a C compiler: %v", err)
 	}
 	compile := func(source []byte) (string, error) {
-		cc := exec.CommandContext(t.Context(), "cc", "-std=c11", "-fsyntax-only", "-x", "c", "-")
+		cc := exec.CommandContext(t.Context(), "cc", "-std=c11", "-fsyntax-only", "-I../../device/include", "-x", "c", "-")
 		cc.Stdin = bytes.NewReader(source)
 		output, err := cc.CombinedOutput()
 		return string(output), err

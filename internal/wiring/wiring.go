@@ -44,6 +44,20 @@ type Link struct {
 	Queues []Queue
 	// Keys is by NIC.
 	Keys []layout.Keys
+	// Tallies is by column, for host memory.
+	Tallies []Tally
+}
+
+// A Tally is a [layout.Tally] that goroutines keep, on a cache line of its own.
+type Tally struct {
+	Bytes, Posts, Stalls atomic.Uint64
+	_                    [40]byte
+}
+
+// Count tallies a slot, a put or a signal.
+func (t *Tally) Count(bytes uint64) {
+	t.Bytes.Add(bytes)
+	t.Posts.Add(1)
 }
 
 // A Queue takes an endpoint's descriptors: a *proxy.Queue or an *ibgda.Queue.

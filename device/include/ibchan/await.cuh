@@ -17,6 +17,11 @@ struct Place {
   int channel;
 };
 
+__device__ inline ibchan_tally* tally(const Comm& comm, Place place) {
+  return at<ibchan_tally>(comm.state + sizeof(ibchan_state)) +
+         (place.peer * (comm.channels + 1) + place.channel + 1);
+}
+
 // Fails the communicator. The first thread to do so calls explain(status) and tells the host.
 template <class Explain>
 __device__ inline void fail(const Comm& comm, u32 fault, Place place, Explain explain) {
@@ -32,7 +37,7 @@ __device__ inline void fail(const Comm& comm, u32 fault, Place place, Explain ex
 // its time fetching instructions.
 
 __device__ __noinline__ inline void fail(u64 state, u64 status, u32 fault, Place place, u32 awaited) {
-  fail(Comm{0, state, status}, fault, place, [=](ibchan_status& s) { s.awaited = awaited; });
+  fail(Comm{0, state, 0, status}, fault, place, [=](ibchan_status& s) { s.awaited = awaited; });
 }
 
 __device__ inline void fail(const Comm& comm, u32 fault, Place place) {
@@ -79,8 +84,9 @@ __device__ inline bool await(const Comm& comm, Place place, u32 awaited, Done do
   for (u32 polls = 1;; ++polls) {
     if (done()) return true;
     if (patience.fault != 0) break;  // Only after one more poll: a peer may deliver and then leave.
-    if (polls % kPollsPerCheck == 0)
-      patience = review(comm.state, comm.status, comm.timeout_nanos, place.peer, patience.start);
+    if (polls % kPollsPerCheck != 0) continue;
+    if (polls == kPollsPerCheck) atomicAdd(&tally(comm, place)->stalls, 1);
+    patience = review(comm.state, comm.status, comm.timeout_nanos, place.peer, patience.start);
   }
   fail(comm.state, comm.status, patience.fault, place, awaited);  // Only the first failure counts.
   return false;

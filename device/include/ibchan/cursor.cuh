@@ -174,9 +174,19 @@ class SendCursor : public Cursor {
 
   // Hands the filled slot to the peer.
   __device__ void publish(u32 bytes) const {
-    if (mapped()) return store(mark());
+    if (mapped()) {
+      store(mark());
+      return count(bytes);
+    }
     const ibchan_keys k = keys(slot_lane());
     post_slot(e_.ring + slot_offset(), k.local_ring, bytes, k);
+  }
+
+  // Tallies a slot, a put or a signal. It comes after the release, which would wait for it.
+  __device__ void count(u64 bytes) const {
+    ibchan_tally* t = tally(comm_, place_);
+    atomicAdd(&t->bytes, bytes);
+    atomicAdd(&t->posts, 1);
   }
 
   // Has the NIC fill the peer's slot from this rank's part of a window.
@@ -203,7 +213,7 @@ class SendCursor : public Cursor {
     e_.signals += signal;
     if (mapped()) {
       if (signal) store_release(at<u64>(e_.signal), e_.signals);  // Earlier puts before the signal.
-      return;
+      return count(bytes);
     }
     // A channel's puts and signals share one lane, so a signal is behind them all.
     const u32 lane = place_.channel % e_.lanes, nic = lane % e_.nics;
@@ -216,6 +226,7 @@ class SendCursor : public Cursor {
     }
     post(d);
     ++e_.posted;
+    count(bytes);
   }
 
   // Waits until all that was posted has taken effect.
@@ -229,6 +240,7 @@ class SendCursor : public Cursor {
     const u32 lane = slot_lane();
     post({local, e_.peer_ring + slot_offset(), bytes, e_.peer_counter + lane * IBCHAN_LINE, e_.lanes,
           local_key, k.remote_ring, k.remote_control, lane});
+    count(bytes);
   }
 };
 

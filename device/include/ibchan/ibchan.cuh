@@ -4,7 +4,9 @@
 // that can wait returns false once the communicator has failed; the kernel should then return.
 #pragma once
 
+#include <ibchan/begin.cuh>
 #include <ibchan/call.cuh>
 #include <ibchan/channel.cuh>
+#include <ibchan/meter.cuh>
 #include <ibchan/multicast.cuh>
 #include <ibchan/pipeline.cuh>

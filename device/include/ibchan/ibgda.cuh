@@ -16,7 +16,7 @@ __device__ __noinline__ inline u64 poll_nic(u64 work_queues, u64 posted, u64 sta
   ibchan_work_queue* lanes = at<ibchan_work_queue>(work_queues);
   if (const u32 failure = ibchan_mlx5_poll(lanes, posted)) {
     // By value: the address of a kernel's argument would move it to local memory.
-    fail(Comm{0, state, status}, IBCHAN_FAULT_COMPLETION, place,
+    fail(Comm{0, state, 0, status}, IBCHAN_FAULT_COMPLETION, place,
          [=](ibchan_status& s) { s.failure = failure; });
   }
   return lanes->completed;

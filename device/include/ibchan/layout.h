@@ -7,6 +7,7 @@ enum {
   IBCHAN_LINE = 128,
   IBCHAN_SMALL_JOB = 32,
   IBCHAN_COUNT_BITS = 48,
+  IBCHAN_COHORT_TICKETS = 65536,
   IBCHAN_FAULT_TIMEOUT = 1,
   IBCHAN_FAULT_PEER_LEFT = 2,
   IBCHAN_FAULT_MISMATCH = 3,
@@ -23,6 +24,7 @@ enum {
 struct ibchan_comm {
   unsigned long long endpoints;
   unsigned long long state;
+  unsigned long long trace;
   unsigned long long status;
   unsigned long long timeout_nanos;
   unsigned int rank;
@@ -109,6 +111,9 @@ struct ibchan_mailbox {
 struct ibchan_state {
   unsigned int failed;
   unsigned int calls;
+  unsigned char padding_8[120];
+  unsigned long long blocks;
+  unsigned char padding_136[120];
 };
 
 struct ibchan_status {
@@ -145,22 +150,55 @@ struct ibchan_work_queue {
   unsigned char padding_108[20];
 };
 
+struct ibchan_tally {
+  unsigned long long bytes;
+  unsigned long long posts;
+  unsigned long long stalls;
+  unsigned char padding_24[8];
+};
+
+struct ibchan_trace_head {
+  unsigned long long tickets;
+  unsigned long long slots;
+  unsigned char padding_16[112];
+};
+
+struct ibchan_call_record {
+  struct ibchan_fingerprint call;
+  unsigned short blocks;
+  unsigned short channels;
+  unsigned int stamp;
+};
+
+struct ibchan_block_record {
+  unsigned long long start;
+  unsigned long long stop;
+  unsigned long long ticks;
+  unsigned int copying;
+  unsigned int reducing;
+  unsigned int workers;
+  unsigned int failed;
+  unsigned int stamp;
+  unsigned char padding_44[4];
+};
+
 // NVRTC has no standard headers; it lays structs out as nvcc does.
 #ifndef __CUDACC_RTC__
 #include <assert.h>
 #include <stddef.h>
 
-static_assert(sizeof(struct ibchan_comm) == 56, "size");
+static_assert(sizeof(struct ibchan_comm) == 64, "size");
 static_assert(offsetof(struct ibchan_comm, endpoints) == 0, "offset");
 static_assert(offsetof(struct ibchan_comm, state) == 8, "offset");
-static_assert(offsetof(struct ibchan_comm, status) == 16, "offset");
-static_assert(offsetof(struct ibchan_comm, timeout_nanos) == 24, "offset");
-static_assert(offsetof(struct ibchan_comm, rank) == 32, "offset");
-static_assert(offsetof(struct ibchan_comm, size) == 36, "offset");
-static_assert(offsetof(struct ibchan_comm, channels) == 40, "offset");
-static_assert(offsetof(struct ibchan_comm, depth) == 44, "offset");
-static_assert(offsetof(struct ibchan_comm, slot_bytes) == 48, "offset");
-static_assert(offsetof(struct ibchan_comm, queue_depth) == 52, "offset");
+static_assert(offsetof(struct ibchan_comm, trace) == 16, "offset");
+static_assert(offsetof(struct ibchan_comm, status) == 24, "offset");
+static_assert(offsetof(struct ibchan_comm, timeout_nanos) == 32, "offset");
+static_assert(offsetof(struct ibchan_comm, rank) == 40, "offset");
+static_assert(offsetof(struct ibchan_comm, size) == 44, "offset");
+static_assert(offsetof(struct ibchan_comm, channels) == 48, "offset");
+static_assert(offsetof(struct ibchan_comm, depth) == 52, "offset");
+static_assert(offsetof(struct ibchan_comm, slot_bytes) == 56, "offset");
+static_assert(offsetof(struct ibchan_comm, queue_depth) == 60, "offset");
 static_assert(sizeof(struct ibchan_endpoint) == 128, "size");
 static_assert(offsetof(struct ibchan_endpoint, ring) == 0, "offset");
 static_assert(offsetof(struct ibchan_endpoint, counter) == 8, "offset");
@@ -220,9 +258,12 @@ static_assert(sizeof(struct ibchan_mailbox) == 128, "size");
 static_assert(offsetof(struct ibchan_mailbox, fingerprint) == 0, "offset");
 static_assert(offsetof(struct ibchan_mailbox, stamp) == 56, "offset");
 static_assert(offsetof(struct ibchan_mailbox, padding_64) == 64, "offset");
-static_assert(sizeof(struct ibchan_state) == 8, "size");
+static_assert(sizeof(struct ibchan_state) == 256, "size");
 static_assert(offsetof(struct ibchan_state, failed) == 0, "offset");
 static_assert(offsetof(struct ibchan_state, calls) == 4, "offset");
+static_assert(offsetof(struct ibchan_state, padding_8) == 8, "offset");
+static_assert(offsetof(struct ibchan_state, blocks) == 128, "offset");
+static_assert(offsetof(struct ibchan_state, padding_136) == 136, "offset");
 static_assert(sizeof(struct ibchan_status) == 264, "size");
 static_assert(offsetof(struct ibchan_status, failed) == 0, "offset");
 static_assert(offsetof(struct ibchan_status, padding_4) == 4, "offset");
@@ -253,4 +294,28 @@ static_assert(offsetof(struct ibchan_work_queue, lanes) == 96, "offset");
 static_assert(offsetof(struct ibchan_work_queue, depth) == 100, "offset");
 static_assert(offsetof(struct ibchan_work_queue, expendable) == 104, "offset");
 static_assert(offsetof(struct ibchan_work_queue, padding_108) == 108, "offset");
+static_assert(sizeof(struct ibchan_tally) == 32, "size");
+static_assert(offsetof(struct ibchan_tally, bytes) == 0, "offset");
+static_assert(offsetof(struct ibchan_tally, posts) == 8, "offset");
+static_assert(offsetof(struct ibchan_tally, stalls) == 16, "offset");
+static_assert(offsetof(struct ibchan_tally, padding_24) == 24, "offset");
+static_assert(sizeof(struct ibchan_trace_head) == 128, "size");
+static_assert(offsetof(struct ibchan_trace_head, tickets) == 0, "offset");
+static_assert(offsetof(struct ibchan_trace_head, slots) == 8, "offset");
+static_assert(offsetof(struct ibchan_trace_head, padding_16) == 16, "offset");
+static_assert(sizeof(struct ibchan_call_record) == 64, "size");
+static_assert(offsetof(struct ibchan_call_record, call) == 0, "offset");
+static_assert(offsetof(struct ibchan_call_record, blocks) == 56, "offset");
+static_assert(offsetof(struct ibchan_call_record, channels) == 58, "offset");
+static_assert(offsetof(struct ibchan_call_record, stamp) == 60, "offset");
+static_assert(sizeof(struct ibchan_block_record) == 48, "size");
+static_assert(offsetof(struct ibchan_block_record, start) == 0, "offset");
+static_assert(offsetof(struct ibchan_block_record, stop) == 8, "offset");
+static_assert(offsetof(struct ibchan_block_record, ticks) == 16, "offset");
+static_assert(offsetof(struct ibchan_block_record, copying) == 24, "offset");
+static_assert(offsetof(struct ibchan_block_record, reducing) == 28, "offset");
+static_assert(offsetof(struct ibchan_block_record, workers) == 32, "offset");
+static_assert(offsetof(struct ibchan_block_record, failed) == 36, "offset");
+static_assert(offsetof(struct ibchan_block_record, stamp) == 40, "offset");
+static_assert(offsetof(struct ibchan_block_record, padding_44) == 44, "offset");
 #endif

@@ -47,6 +47,22 @@ __device__ inline u32 load_relaxed(const u32* p) {
   return v;
 }
 
+__device__ inline u64 load_relaxed(const u64* p) {
+  u64 v;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(v) : "l"(p) : "memory");
+  return v;
+}
+
+// Each word of a pair is whole, but the two may be seen apart.
+
+__device__ inline void load_relaxed(const u64* p, u64& a, u64& b) {
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(a), "=l"(b) : "l"(p) : "memory");
+}
+
+__device__ inline void store_relaxed(u64* p, u64 a, u64 b) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(p), "l"(a), "l"(b) : "memory");
+}
+
 __device__ inline void store_relaxed(u64* p, u64 v) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(p), "l"(v) : "memory");
 }

@@ -240,7 +240,36 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const char* functio
   return cuFuncLoad(function);
 }
 
-int cuLaunchKernel(const char* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                   unsigned bz, unsigned shared, stream* s, void** parameters, void** extra) {
-  return cuStreamQuery(s) ?: function == TRIAL ? standin_multicast_trial(extra) : NOT_SUPPORTED;
+typedef struct {
+  unsigned shape[7];
+  stream* stream;
+} launch_config;
+
+int cuLaunchKernelEx(const launch_config* config, const char* function, void** parameters, void** extra) {
+  return cuStreamQuery(config->stream) ?: function == TRIAL ? standin_multicast_trial(extra) : NOT_SUPPORTED;
 }
+
+int cuStreamIsCapturing(stream* s, int* status) {
+  *status = 0;
+  return cuStreamQuery(s);
+}
+
+// Nothing can be captured.
+#define UNSUPPORTED(name) \
+  int name(void) { return NOT_SUPPORTED; }
+
+UNSUPPORTED(cuGraphAddDependencies_v2)
+UNSUPPORTED(cuGraphAddEventRecordNode)
+UNSUPPORTED(cuGraphAddEventWaitNode)
+UNSUPPORTED(cuGraphDestroy)
+UNSUPPORTED(cuGraphExecDestroy)
+UNSUPPORTED(cuGraphInstantiateWithFlags)
+UNSUPPORTED(cuGraphLaunch)
+UNSUPPORTED(cuGraphRemoveDependencies_v2)
+UNSUPPORTED(cuGraphRetainUserObject)
+UNSUPPORTED(cuGraphUpload)
+UNSUPPORTED(cuStreamBeginCapture_v2)
+UNSUPPORTED(cuStreamEndCapture)
+UNSUPPORTED(cuStreamGetCaptureInfo_v3)
+UNSUPPORTED(cuUserObjectCreate)
+UNSUPPORTED(cuUserObjectRelease)

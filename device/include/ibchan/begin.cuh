@@ -1,0 +1,17 @@
+// The start of a kernel that may be launched early.
+#pragma once
+
+#include <ibchan/memory.cuh>
+
+namespace ibchan {
+
+// Counts the block as started, and waits until the kernels before this one have ended and their writes are
+// visible. If a launch is Early, every thread must call it before it touches buffers or channels.
+__device__ inline void begin(const Comm& comm) {
+  if (threadIdx.x == 0) atomicAdd(&detail::at<ibchan_state>(comm.state)->blocks, 1);
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace ibchan

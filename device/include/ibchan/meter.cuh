@@ -1,0 +1,76 @@
+// Events for the communicator's profiler. Without one, each call here is a branch not taken.
+#pragma once
+
+#include <ibchan/await.cuh>
+
+namespace ibchan {
+
+// A Meter lives in shared memory, and times its block. A launch in which all blocks use one is a call to the
+// profiler. Block b stands for an equal share of the call's channels, from the b'th on.
+class Meter {
+ public:
+  enum Phase { kCopying, kReducing };
+
+  // Every thread of the block calls start, after begin.
+  __device__ void start(const Comm& comm) {
+    if (comm.trace == 0) return;
+    if (keeps_time()) {
+      start_ = detail::nanoseconds();
+      first_tick_ = ticks();
+      spent_[kCopying] = spent_[kReducing] = 0;
+    }
+    __syncthreads();
+    if (!keeps_time()) return;
+    // The sum reaches the next multiple only with the launch's last block, in whatever order they come.
+    ibchan_trace_head* head = detail::at<ibchan_trace_head>(comm.trace);
+    const u64 slots = head->slots, share = blockIdx.x == 0 ? IBCHAN_COHORT_TICKETS - (gridDim.x - 1) : 1;
+    const u64 number = atomicAdd(&head->tickets, share) / IBCHAN_COHORT_TICKETS;
+    stamp_ = number + 1;
+    slot_ = number & (slots - 1);
+  }
+
+  // A whole warp calls work, and the time counts towards the phase. All other time counts as waiting.
+  template <class Work>
+  __device__ void time(const Comm& comm, Phase phase, Work work) {
+    if (comm.trace != 0) add(phase, -ticks());
+    work();
+    if (comm.trace != 0) add(phase, ticks());
+  }
+
+  // Every thread of the block calls stop, last of all. workers is how many of its warps call time.
+  __device__ void stop(const Comm& comm, const Fingerprint& call, u32 channels, u32 workers, bool ok) {
+    if (comm.trace == 0) return;
+    ok = __syncthreads_and(ok);
+    if (!keeps_time() || blockIdx.x >= comm.channels) return;
+    const u64 slot = comm.trace + sizeof(ibchan_trace_head) +
+                     u64{slot_} * (sizeof(ibchan_call_record) + comm.channels * sizeof(ibchan_block_record));
+    if (blockIdx.x == 0) {
+      *detail::at<ibchan_call_record>(slot) = {call, static_cast<unsigned short>(gridDim.x),
+                                               static_cast<unsigned short>(channels), stamp_};
+    }
+    detail::at<ibchan_block_record>(slot + sizeof(ibchan_call_record))[blockIdx.x] = {start_,
+                                                                                      detail::nanoseconds(),
+                                                                                      ticks() - first_tick_,
+                                                                                      spent_[kCopying],
+                                                                                      spent_[kReducing],
+                                                                                      workers,
+                                                                                      !ok,
+                                                                                      stamp_};
+  }
+
+ private:
+  // Not of the first or last warps, which have the most to do at first.
+  __device__ static bool keeps_time() { return threadIdx.x == blockDim.x / 4; }
+
+  // So coarse that 32 bits hold some minutes of a warp's work.
+  __device__ static u64 ticks() { return clock64() >> 6; }
+
+  __device__ void add(Phase phase, u32 n) {
+    if (lane_id() == 0) atomicAdd(&spent_[phase], n);
+  }
+
+  u64 start_, first_tick_;
+  u32 spent_[2], stamp_, slot_;
+};
+
+}  // namespace ibchan

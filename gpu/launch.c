@@ -1,0 +1,207 @@
+// Launches, the events that order them, and graphs.
+#include <stdlib.h>
+
+#include "scope.h"
+
+// An event, and where it was last recorded.
+typedef struct {
+  CUevent event;
+  // The graphs that hold it, and one more until it is destroyed.
+  atomic_int holders;
+  unsigned long long stream_id;
+  // The last capture that it was used in, with the last kernel there and the node that records it.
+  cuuint64_t capture;
+  CUstream capture_stream;
+  CUgraphNode kernel, record;
+} chain;
+
+static void let_go(void* c) {
+  if (atomic_fetch_sub(&((chain*)c)->holders, 1) == 1) free(c);
+}
+
+ibgpu_result ibgpu_event_create(ibgpu_handle context) {
+  scope s = enter(context);
+  chain* c = calloc(1, sizeof *c);
+  if (!c) note(&s, call_cuEventCreate, CUDA_ERROR_OUT_OF_MEMORY);
+  if (TRY(s, cuEventCreate, &c->event, CU_EVENT_DISABLE_TIMING)) {
+    c->holders = 1;
+  } else {
+    free(c);
+    c = NULL;
+  }
+  return leave(&s, (ibgpu_handle)c);
+}
+
+ibgpu_result ibgpu_event_destroy(ibgpu_handle context, ibgpu_handle event) {
+  CUevent e = ((chain*)event)->event;
+  let_go((chain*)event);
+  RETURN_IN(context, cuEventDestroy, e);
+}
+
+ibgpu_result ibgpu_event_record(ibgpu_handle context, ibgpu_handle event, ibgpu_handle stream) {
+  chain* c = (chain*)event;
+  scope s = enter_stream(context, stream);
+  if (TRY(s, cuEventRecord, c->event, (CUstream)stream)) c->stream_id = s.stream_id;
+  return leave(&s, 0);
+}
+
+ibgpu_result ibgpu_event_query(ibgpu_handle context, ibgpu_handle event) {
+  RETURN_IN(context, cuEventQuery, ((chain*)event)->event);
+}
+
+int ibgpu_event_graphs(ibgpu_handle event) { return ((chain*)event)->holders - 1; }
+
+// The most blocks that any GPU with clusters takes in one.
+enum { MAX_CLUSTER = 8 };
+
+// A cooperative launch starts whole, but early only in a graph. A cluster starts whole too.
+static unsigned choose_attributes(ibgpu_launch_args l, bool capturing, CUlaunchAttribute* attributes) {
+  unsigned n = 0;
+  if (l.cohort && l.blocks > 1) {
+    attributes[n++] =
+        l.early && !capturing && l.blocks <= MAX_CLUSTER
+            ? (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {l.blocks, 1, 1}}
+            : (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
+  }
+  if (l.early) {
+    attributes[n++] = (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                          .value.programmaticStreamSerializationAllowed = 1};
+  }
+  return n;
+}
+
+static void launch(scope* s, ibgpu_launch_args l, uint8_t* arg, size_t n) {
+  CUlaunchAttribute attributes[2];
+  CUlaunchConfig config = {l.blocks,
+                           1,
+                           1,
+                           l.threads,
+                           1,
+                           1,
+                           l.shared_bytes,
+                           (CUstream)l.stream,
+                           attributes,
+                           choose_attributes(l, s->capturing, attributes)};
+  // Unlike a list of parameters, this form tells the driver how much it may read.
+  void* extra[] = {(void*)CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, arg,
+                   (void*)CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, &n, (void*)CU_LAUNCH_PARAM_END_AS_INT};
+  TRY(*s, cuLaunchKernelEx, &config, (CUfunction)l.function, NULL, n ? extra : NULL);
+}
+
+// Where a capture has got to. The nodes are valid until it next changes.
+typedef struct {
+  cuuint64_t id;
+  CUgraph graph;
+  const CUgraphNode* nodes;
+  size_t count;
+} frontier;
+
+static frontier frontier_of(scope* s, CUstream stream) {
+  frontier f = {0};
+  CUstreamCaptureStatus status;
+  const CUgraphEdgeData* edges;
+  TRY(*s, cuStreamGetCaptureInfo, stream, &status, &f.id, &f.graph, &f.nodes, &edges, &f.count);
+  return f;
+}
+
+static bool includes(frontier f, CUgraphNode node) {
+  for (size_t i = 0; i < f.count; i++)
+    if (f.nodes[i] == node) return true;
+  return false;
+}
+
+static void join(scope* s, CUgraph graph, CUgraphNode from, CUgraphNode to) {
+  TRY(*s, cuGraphAddDependencies, graph, &from, &to, NULL, 1);
+}
+
+// Has a graph, and all that is made from it, count as a holder.
+static void hold(scope* s, CUgraph graph, chain* c) {
+  CUuserObject object;
+  if (!TRY(*s, cuUserObjectCreate, &object, c, let_go, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)) return;
+  c->holders++;
+  if (!TRY(*s, cuGraphRetainUserObject, graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE))
+    ALWAYS(*s, cuUserObjectRelease, object, 1);
+}
+
+// A graph waits for the event once, ahead of its first kernel, and records it once, behind its last. Both
+// take effect at each replay, which captured calls of the stream's own would not.
+static void capture_in_chain(scope* s, ibgpu_launch_args l, uint8_t* arg, size_t n) {
+  chain* c = (chain*)l.chain;
+  CUstream stream = (CUstream)l.stream;
+  frontier f = frontier_of(s, stream);
+  const bool first = c->record == NULL || f.id != c->capture;
+  CUgraphNode ahead = NULL;
+  if (first) {
+    hold(s, f.graph, c);
+    TRY(*s, cuGraphAddEventWaitNode, &ahead, f.graph, NULL, 0, c->event);
+    // A kernel that waits for the event itself does not start early, so its producers wait instead.
+    if (l.early && (f = frontier_of(s, stream)).count > 0) {
+      for (size_t i = 0; i < f.count; i++) join(s, f.graph, ahead, f.nodes[i]);
+      ahead = NULL;
+    }
+  } else if (stream != c->capture_stream && !includes(f, c->kernel)) {
+    ahead = c->kernel;
+  }
+
+  launch(s, l, arg, n);
+  f = frontier_of(s, stream);
+  if (!ok(s)) return;
+  CUgraphNode kernel = f.nodes[0];
+  if (ahead) join(s, f.graph, ahead, kernel);
+  if (first) {
+    TRY(*s, cuGraphAddEventRecordNode, &c->record, f.graph, &kernel, 1, c->event);
+  } else {
+    TRY(*s, cuGraphRemoveDependencies, f.graph, &c->kernel, &c->record, NULL, 1);
+    join(s, f.graph, kernel, c->record);
+  }
+  c->capture = f.id;
+  c->capture_stream = stream;
+  c->kernel = kernel;
+}
+
+ibgpu_result ibgpu_launch(ibgpu_launch_args l, uint8_t* arg, size_t n) {
+  scope s = enter_stream(l.context, l.stream);
+  chain* c = (chain*)l.chain;
+  if (!c) {
+    launch(&s, l, arg, n);
+  } else if (s.capturing) {
+    capture_in_chain(&s, l, arg, n);
+  } else {
+    // A replay may have recorded the event on any stream.
+    if (c->stream_id != s.stream_id || c->record) TRY(s, cuStreamWaitEvent, (CUstream)l.stream, c->event, 0);
+    launch(&s, l, arg, n);
+    if (TRY(s, cuEventRecord, c->event, (CUstream)l.stream)) c->stream_id = s.stream_id;
+  }
+  return leave(&s, 0);
+}
+
+// Relaxed, since a goroutine may end the capture on another thread.
+ibgpu_result ibgpu_capture_begin(ibgpu_handle context, ibgpu_handle stream) {
+  scope s = enter_stream(context, stream);
+  TRY(s, cuStreamBeginCapture, (CUstream)stream, CU_STREAM_CAPTURE_MODE_RELAXED);
+  return leave(&s, 0);
+}
+
+ibgpu_result ibgpu_capture_end(ibgpu_handle context, ibgpu_handle stream, bool keep) {
+  scope s = enter(context);
+  CUgraph graph = NULL;
+  CUgraphExec ready = NULL;
+  if (TRY(s, cuStreamEndCapture, (CUstream)stream, &graph)) {
+    if (keep && TRY(s, cuGraphInstantiate, &ready, graph, 0)) {
+      take_turn(&s);
+      if (!TRY(s, cuGraphUpload, ready, (CUstream)stream)) ALWAYS(s, cuGraphExecDestroy, ready);
+    }
+    ALWAYS(s, cuGraphDestroy, graph);
+  }
+  return leave(&s, (ibgpu_handle)ready);
+}
+
+ibgpu_result ibgpu_graph_launch(ibgpu_handle context, ibgpu_handle graph, ibgpu_handle stream) {
+  scope s = enter_stream(context, stream);
+  TRY(s, cuGraphLaunch, (CUgraphExec)graph, (CUstream)stream);
+  return leave(&s, 0);
+}
+
+ibgpu_result ibgpu_graph_destroy(ibgpu_handle context, ibgpu_handle graph) {
+  RETURN_IN(context, cuGraphExecDestroy, (CUgraphExec)graph);
+}

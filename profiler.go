@@ -1,0 +1,90 @@
+package ibchan
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"math/bits"
+	"time"
+
+	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/internal/events"
+	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/proxy"
+	"github.com/ibchan/ibchan/trace"
+)
+
+const (
+	// A GPU's ring of events takes up to defaultRingBytes, unless EventSlots says more.
+	defaultEventSlots, maxEventSlots = 4096, 1 << 16
+	defaultRingBytes                 = 8 << 20
+)
+
+// startProfiler comes before anything that makes events.
+func (c *Comm) startProfiler() (err error) {
+	if c.cfg.Profiler == nil {
+		return nil
+	}
+	channels := c.cfg.Geometry.Channels
+	slots := cmp.Or(c.cfg.EventSlots, min(defaultEventSlots, defaultRingBytes/events.SlotBytes(channels)))
+	slots = 1 << bits.Len(uint(slots-1))
+	var ring *events.Ring
+	if k := c.kernels.Load(); k != nil {
+		if ring, err = k.newRing(slots); err != nil {
+			return err
+		}
+	}
+	id := sha256.Sum256(append(c.mesh.Secret(), "id"...))
+	c.events = events.Start(c.cfg.Profiler, trace.Source{Comm: hex.EncodeToString(id[:4]), Rank: c.Rank()}, slots, ring)
+	return nil
+}
+
+func (k *kernels) newRing(slots int) (*events.Ring, error) {
+	c, channels := k.c, k.c.cfg.Geometry.Channels
+	clock, err := events.NewClock(c.device)
+	if err != nil {
+		return nil, err
+	}
+	c.memory.add(clock)
+	memory, err := c.allocPrivate(&c.memory, events.RingBytes(slots, channels))
+	if err != nil {
+		return nil, err
+	}
+	k.view.Trace = memory.addr()
+	return events.NewRing(memory.span, slots, channels, clock, k.busy)
+}
+
+func (n *network) onDone(d proxy.Done) {
+	n.c.events.Post(trace.Post{Peer: d.Peer, Channel: n.publicChannel(d.Channel), Bytes: int(d.Bytes), Start: d.Taken, Stop: time.Now()})
+}
+
+// A Meter times a call on host memory for the profiler: see [Comm.Meter].
+type Meter = events.Meter
+
+// Meter is for authors of collectives on host memory, as ibchan::Meter is for those of
+// kernels. It starts to time a call that uses the first so many channels, and the caller
+// must End it. Without a profiler it returns nil, which is a Meter that does nothing.
+func (c *Comm) Meter(call *channel.Call, channels int) *Meter {
+	if c.events == nil || c.device != nil || call == nil || channels < 1 || channels > c.cfg.Geometry.Channels {
+		return nil
+	}
+	return c.events.Meter(call, channels)
+}
+
+// FlushEvents waits until the profiler has had the events of all work that has ended, or
+// they have been counted as dropped. It works after a failure too. The profiler must not
+// call it.
+func (c *Comm) FlushEvents(ctx context.Context) error {
+	const op = "flush events"
+	if ctx == nil {
+		return fault.NilContext(op, c.Rank())
+	}
+	if c.events == nil {
+		return nil
+	}
+	if err := c.events.Flush(ctx); err != nil {
+		return fault.At(op, c.Rank(), err)
+	}
+	return nil
+}
