@@ -5,7 +5,7 @@
 C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' ':!device/include/ibchan/layout.h')
 SWEEP = --ranks 2 --in-process -b 1K -e 16M -f 4
 
-.PHONY: build run test test-race test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels unchecked-kernels generate clean
+.PHONY: build run test test-race test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
 
 build:
 	go build -o bin/ibchan ./cmd/ibchan
@@ -58,13 +58,14 @@ kernels:
 	go generate ./internal/layout
 	go generate -run fatbin ./...
 
-# The kernels without the comparison of calls, for BenchmarkCheck.
-unchecked-kernels: bin/unchecked/direct.fatbin bin/unchecked/executor.fatbin
-
-bin/unchecked/%.fatbin: collectives/kernels/%.cu collectives/kernels/%.sum collectives/testdata/unchecked.cuh
-	@mkdir -p $(@D)
-	$(if $(CUDA_HOME),$(CUDA_HOME)/bin/)nvcc -ccbin=g++ -fatbin -std=c++17 -O3 -fmad=false -arch=$(if $(CUDA_SM),sm_$(CUDA_SM),native) \
-		-I device/include -include collectives/testdata/unchecked.cuh -o $@ $<
+# The kernels without the comparison of calls, and without the profiler's hooks, for the benchmarks of what those cost.
+bare-kernels:
+	mkdir -p bin/bare
+	for header in unchecked unmetered; do for kernel in direct executor; do \
+		$(if $(CUDA_HOME),$(CUDA_HOME)/bin/)nvcc -ccbin=g++ -fatbin -std=c++17 -O3 -fmad=false \
+			-arch=$(if $(CUDA_SM),sm_$(CUDA_SM),native) -I device/include -include collectives/testdata/$$header.cuh \
+			-o bin/bare/$$header.$$kernel.fatbin collectives/kernels/$$kernel.cu || exit; \
+	done; done
 
 generate: kernels
 	go generate ./internal/reduce

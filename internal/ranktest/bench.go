@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -133,8 +134,8 @@ func (b *Bench) try(trial Trial) error {
 	output, hasOutput := reference.Output(rank)
 	memory := Sentinels(end)
 	copy(memory[from.at:], input)
-	arena.Write(0, memory)
-	copy(memory[to.at:], output)
+	want := slices.Clone(memory)
+	copy(want[to.at:], output)
 	// A buffer that only the root needs may be given or not.
 	if !hasInput && (b.calls+rank)%2 == 0 {
 		src = ibchan.Buffer{}
@@ -142,16 +143,44 @@ func (b *Bench) try(trial Trial) error {
 	if !hasOutput && (b.calls+rank)%2 == 0 {
 		dst = ibchan.Buffer{}
 	}
-	if err := trial.call(ctx, group, dst, src); err != nil {
+	call := func() error { return trial.call(ctx, group, dst, src) }
+	check := func(run func() error) error {
+		arena.Write(0, memory)
+		if err := run(); err != nil {
+			return err
+		}
+		if err := b.Wait(ctx); err != nil {
+			return err
+		}
+		if err := CompareBytes(want, arena.Read(0, end)); err != nil {
+			return fmt.Errorf("%w with dst at %d+%d and src at %d+%d: %w", errWrong, to.at, to.n, from.at, from.n, err)
+		}
+		return nil
+	}
+	if trial.Replays == 0 {
+		return check(call)
+	}
+	return b.replay(trial.Replays, call, check)
+}
+
+// replay has barriers, since making or freeing a graph can wait for another rank's kernel.
+func (b *Bench) replay(times int, call func() error, check func(run func() error) error) error {
+	barrier := func() error {
+		_, err := b.Exchange(b.t.Context(), nil)
 		return err
 	}
-	if err := b.Wait(ctx); err != nil {
+	if err := barrier(); err != nil {
 		return err
 	}
-	if err := CompareBytes(memory, arena.Read(0, end)); err != nil {
-		return fmt.Errorf("%w with dst at %d+%d and src at %d+%d: %w", errWrong, to.at, to.n, from.at, from.n, err)
+	graph, err := b.Stream.Capture(call)
+	if err != nil {
+		return err
 	}
-	return nil
+	errs := []error{barrier()}
+	for range times {
+		errs = append(errs, check(func() error { return graph.Launch(b.Stream) }))
+	}
+	return errors.Join(append(errs, barrier(), graph.Close(), barrier())...)
 }
 
 // Algorithms lists two that every job has for reduce-scatter and allgather.

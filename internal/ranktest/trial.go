@@ -32,6 +32,8 @@ type Trial struct {
 	Unaligned bool
 	// Registered puts the buffers in the bench's window.
 	Registered bool
+	// Replays, unless zero, is how often the call is replayed from a graph, in place of being made.
+	Replays int
 }
 
 func (t Trial) collective() plan.Collective {
@@ -57,6 +59,7 @@ func (t Trial) String() string {
 	note(t.InPlace, "in place")
 	note(t.Unaligned, "unaligned")
 	note(t.Registered, "registered")
+	note(t.Replays != 0, "captured")
 	return s
 }
 

@@ -63,3 +63,12 @@ long foreign_objects(void) { return ((long (*)(void))find("standin_objects"))();
 long foreign_flushes(void) { return ((long (*)(void))find("standin_flushes"))(); }
 int foreign_stall(int on) { return ((int (*)(int))find("standin_stall"))(on); }
 int foreign_retained(int device) { return ((int (*)(int))find("standin_retained"))(device); }
+
+CUresult foreign_follow(uintptr_t stream, uintptr_t leader) {
+  CUevent e;
+  CUresult r = DRIVER(cuEventCreate, CUevent*, unsigned)(&e, CU_EVENT_DISABLE_TIMING);
+  if (r) return r;
+  r = DRIVER(cuEventRecord, CUevent, CUstream)(e, (CUstream)leader);
+  if (!r) r = DRIVER(cuStreamWaitEvent, CUstream, CUevent, unsigned)((CUstream)stream, e, 0);
+  return DRIVER(cuEventDestroy_v2, CUevent)(e) ?: r;
+}

@@ -77,3 +77,8 @@ func status(code C.CUresult) error {
 	}
 	return nil
 }
+
+// Follow puts s behind what leader holds now. In a capture, that forks or joins.
+func Follow(s, leader gpu.Stream) error {
+	return s.Device().Do(func() error { return status(C.foreign_follow(C.uintptr_t(s.Handle()), C.uintptr_t(leader.Handle()))) })
+}

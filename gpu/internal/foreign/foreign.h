@@ -14,6 +14,7 @@ CUresult foreign_pooled(CUdeviceptr* p, size_t n);
 CUresult foreign_segments(CUdeviceptr* p, int n, uint32_t mapped);
 CUresult foreign_begin_capture(uintptr_t stream);
 CUresult foreign_end_capture(uintptr_t stream);
+CUresult foreign_follow(uintptr_t stream, uintptr_t leader);
 long foreign_objects(void);
 long foreign_flushes(void);
 int foreign_stall(int on);

@@ -1,0 +1,123 @@
+package collectives_test
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/gputest"
+	"github.com/ibchan/ibchan/internal/oracle"
+	"github.com/ibchan/ibchan/internal/ranktest"
+)
+
+// ones fills a bench's arena, and returns a reduce-scatter in place whose shards have so many
+// int32s. Its result is then the number of ranks.
+func ones(t *testing.T, j *job, count int) (call func(g *collectives.Group, rank int) error, check func()) {
+	size := len(j.ranks)
+	for _, b := range j.benches {
+		b.Arena.Write(0, slices.Repeat(oracle.Encode(oracle.Int32, 1), size*count))
+	}
+	call = func(g *collectives.Group, rank int) error {
+		a := j.benches[rank].Arena
+		return g.ReduceScatter(t.Context(), a.Buffer(4*rank*count, 4*count, ibchan.Int32), a.Buffer(0, 4*size*count, ibchan.Int32), collectives.Sum)
+	}
+	return call, func() {
+		for rank, b := range j.benches {
+			require.NoError(t, b.Wait(t.Context()))
+			ranktest.RequireBytes(t, slices.Repeat(oracle.Encode(oracle.Int32, float64(size)), count), b.Arena.Read(4*rank*count, 4*count), "result")
+		}
+	}
+}
+
+// Another kernel leaves room for four of the eight blocks.
+func TestBlocksStartTogetherOrNotAtAll(t *testing.T) {
+	const count = 8 << 10
+	j := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 1}, 4*count)
+	b := j.benches[0]
+	hog, blocks := loadNeighbours(t, b.Device()), b.Device().Multiprocessors()-4
+	other, err := b.Device().NewStream()
+	require.NoError(t, err)
+	defer func() { require.NoError(t, other.Close()) }()
+
+	for name, group := range map[string]*collectives.Group{"usual": b.Group, "early": b.Group.Early()} {
+		for _, captured := range []bool{false, true} {
+			t.Run(fmt.Sprint(name, "/captured=", captured), func(t *testing.T) {
+				call, check := ones(t, j, count)
+				run := func() error { return call(group, 0) }
+				if captured {
+					graph := j.capture(t, func(*ranktest.Bench) error { return call(group, 0) })[0]
+					run = func() error { return graph.Launch(b.Stream) }
+				}
+				before, _ := counters(t, b.Rank)
+				clear(hog.flags.Bytes())
+				defer hog.flag(0).Store(1)
+				l := gpu.Launch{Blocks: blocks, Threads: 32, SharedBytes: b.Device().SharedBytes() - 1<<10, Stream: other}
+				require.NoError(t, hog.produce.Launch(l, gpu.Arg(&neighbourArgs{flags: hog.flags.Ptr()})))
+				require.Eventually(t, func() bool { return hog.flag(blocks).Load() == 1 }, 5*time.Second, time.Millisecond)
+
+				require.NoError(t, run())
+				time.Sleep(30 * time.Millisecond)
+				during, _ := counters(t, b.Rank)
+				hog.flag(0).Store(1)
+				check()
+				require.NoError(t, other.Sync())
+				after, _ := counters(t, b.Rank)
+				require.Equal(t, []uint64{0, 8}, []uint64{during - before, after - before})
+			})
+		}
+	}
+}
+
+// The ranks take them in opposite orders, so each communicator's kernel waits behind the other's.
+func TestTwoCommunicatorsOnTwoStreamsRunSideBySide(t *testing.T) {
+	ranktest.Each(t, []ranktest.Path{ranktest.GPUNVL, ranktest.GPUTCP}, func(t *testing.T, path ranktest.Path) {
+		const count = 300_000
+		jobs := []*job{start(t, ranktest.Job{Path: path, Ranks: 2}, 4*count), start(t, ranktest.Job{Path: path, Ranks: 2}, 4*count)}
+		for range 10 {
+			first, checkFirst := ones(t, jobs[0], count)
+			second, checkSecond := ones(t, jobs[1], count)
+			require.NoError(t, errors.Join(
+				first(jobs[0].benches[0].Group, 0), second(jobs[1].benches[1].Group, 1),
+				second(jobs[1].benches[0].Group, 0), first(jobs[0].benches[1].Group, 1)))
+			checkFirst()
+			checkSecond()
+		}
+	})
+}
+
+func TestCohortThatAnotherCommunicatorLeavesNoRoomForIsRefused(t *testing.T) {
+	// A block takes a multiprocessor, so two ranks take two thirds of them.
+	all := gputest.Require(t).Multiprocessors()
+	channels := all / 3
+	spec := ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2, Config: ibchan.Config{Geometry: ibchan.Geometry{Channels: channels, ChannelBytes: 16 << 10}}}
+	count := channels << 10
+	busy, idle := start(t, spec, 4*count), start(t, spec, 4*count)
+	first, checkFirst := ones(t, busy, count)
+	second, checkSecond := ones(t, idle, count)
+	refused := func() {
+		ranktest.RequireError(t, second(idle.benches[0].Group, 0), ibchan.ErrInvalid, fmt.Sprintf(
+			"%d blocks for each of 2 ranks cannot run at once on a GPU that holds %d, while the kernels and graphs of other communicators may take %d",
+			channels, all, 2*channels))
+	}
+
+	require.NoError(t, first(busy.benches[0].Group, 0))
+	refused()
+	require.NoError(t, first(busy.benches[1].Group, 1))
+	checkFirst()
+	t.Run("graph", func(t *testing.T) {
+		busy.capture(t, func(b *ranktest.Bench) error { return first(b.Group, b.Comm.Rank()) })
+		refused()
+	})
+	// The refusals have lost nothing. A graph counts until a moment after it is closed.
+	for rank, b := range idle.benches {
+		require.Eventually(t, func() bool { return second(b.Group, rank) == nil }, 2*time.Second, time.Millisecond)
+	}
+	checkSecond()
+}

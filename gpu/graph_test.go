@@ -1,0 +1,76 @@
+//go:build cgo
+
+package gpu_test
+
+import (
+	"errors"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/gpu/internal/foreign"
+	"github.com/ibchan/ibchan/internal/gputest"
+)
+
+// The capture forks, so nothing but the chain puts its second kernel behind its first.
+func TestChainOrdersAGraphsBranchesAndItsReplays(t *testing.T) {
+	d := gputest.Require(t)
+	stamp, spinKernel := kernel(t, d, "stamp"), kernel(t, d, "spin")
+	main, branch, other := own(d.NewStream())(t), own(d.NewStream())(t), own(d.NewStream())(t)
+	chain, out := own(d.NewEvent())(t), own(d.Alloc(8))(t)
+	flag, report := own(d.AllocShared(8))(t), own(d.AllocPinned(8))(t)
+	on := func(s gpu.Stream) gpu.Launch { return gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Chain: chain} }
+	before := append(stamped(1, 1), stamped(1, 1)...)
+	require.NoError(t, out.Write(before))
+
+	graph := own(main.Capture(func() error {
+		return errors.Join(
+			foreign.Follow(branch, main),
+			spinKernel.Launch(on(main), gpu.Arg(&spinArg{flag.Ptr, report.Ptr(), 10 * time.Second})),
+			stamp.Launch(on(branch), gpu.Arg(&stampArg{out.Ptr, 7})),
+			foreign.Follow(main, branch))
+	}))(t)
+	require.Equal(t, 1, chain.Graphs())
+	require.True(t, must(chain.Done())(t), "a capture runs nothing")
+
+	earlier := spin(t, on(other))
+	require.NoError(t, graph.Launch(main))
+	require.NoError(t, stamp.Launch(on(other), gpu.Arg(&stampArg{out.Ptr + 4, 8})))
+	inGraph := spinner{flag.Span, report.Bytes(), main}
+	time.Sleep(30 * time.Millisecond) // room for a kernel that does not wait to show itself
+	require.True(t, inGraph.reports(make([]byte, 8)), "the replay began before the launch ahead of it ended")
+
+	require.NoError(t, earlier.flag.Write(released))
+	require.Eventually(t, func() bool { return inGraph.reports([]byte{1, 7: 0}) }, 5*time.Second, time.Millisecond)
+	time.Sleep(30 * time.Millisecond)
+	require.False(t, must(chain.Done())(t))
+	requireHolds(t, before, out.Span)
+
+	require.NoError(t, flag.Write(released))
+	inGraph.requireReleased(t)
+	require.NoError(t, other.Sync())
+	requireHolds(t, append(stamped(7, 1), stamped(8, 1)...), out.Span)
+
+	require.NoError(t, graph.Close())
+	require.ErrorIs(t, graph.Launch(main), os.ErrClosed)
+	require.Eventually(t, func() bool { return chain.Graphs() == 0 }, 5*time.Second, time.Millisecond)
+}
+
+func TestFailedCaptureLeavesTheStreamUsable(t *testing.T) {
+	d := gputest.Require(t)
+	s, chain, k, cause := own(d.NewStream())(t), own(d.NewEvent())(t), kernel(t, d, "empty"), errors.New("no more")
+	launch := func() error {
+		return k.Launch(gpu.Launch{Blocks: 2, Threads: 1, Stream: s, Chain: chain, Cohort: true}, nil)
+	}
+	_, err := s.Capture(func() error { return errors.Join(launch(), cause) })
+	require.ErrorIs(t, err, cause)
+	_, err = s.Capture(nil)
+	require.ErrorContains(t, err, "nothing to capture")
+	_, err = d.Stream(0).Capture(launch)
+	require.ErrorContains(t, err, "beginning a capture")
+
+	require.NoError(t, errors.Join(launch(), own(s.Capture(launch))(t).Launch(s), s.Sync()))
+}
