@@ -53,6 +53,12 @@ func (r *runner) run(ctx context.Context) (*Report, error) {
 	if r.Peer == peerNCCL && r.comm.Device() == nil {
 		return nil, badOptions("NCCL needs GPU memory")
 	}
+	if r.Replays > 0 {
+		if r.comm.Device() == nil {
+			return nil, badOptions("graphs (-G) need GPU memory, and this run has host memory")
+		}
+		r.Warmup = max(r.Warmup, 1) // A first call allocates and links, which a graph cannot.
+	}
 	if err := r.checkPeerComm(); err != nil {
 		return nil, err
 	}

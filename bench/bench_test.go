@@ -222,6 +222,7 @@ func TestRefusals(t *testing.T) {
 	for want, set := range map[string]func(*runner){
 		"but rank 1 runs":       func(r *runner) { r.Iters += r.comm.Rank() },
 		"needs 64 TiB of the":   func(r *runner) { r.MinBytes, r.MaxBytes = 16<<40, 16<<40 },
+		"graphs (-G) need GPU":  func(r *runner) { r.Replays = 1 },
 		"NCCL needs GPU memory": func(r *runner) { r.Peer = "nccl" },
 	} {
 		_, err := job(t, ibchan.HostMemory, small(allGather), set)

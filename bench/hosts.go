@@ -40,9 +40,9 @@ func (r *runner) hello() (h hello, err error) {
 	if r.Plan != nil {
 		algorithm = fmt.Sprintf("plan %.80s", r.Plan.Name)
 	}
-	h.Options = fmt.Sprintf("%s -b %d -e %d -i %d -f %d -w %d -n %d -c %d -u %d -r %d -R %t -d %v -o %v, %d rounds, %s, peer %s",
-		r.Collective, r.MinBytes, r.MaxBytes, r.StepBytes, r.StepFactor, r.Warmup, r.Iters, r.Checks, r.Unalign, r.Root, r.Registered,
-		r.Types, r.Ops, r.Rounds, algorithm, cmp.Or(r.Peer, "none"))
+	h.Options = fmt.Sprintf("%s -b %d -e %d -i %d -f %d -w %d -n %d -c %d -G %d -u %d -r %d -R %t -d %v -o %v, %d rounds, %s, peer %s",
+		r.Collective, r.MinBytes, r.MaxBytes, r.StepBytes, r.StepFactor, r.Warmup, r.Iters, r.Checks, r.Replays, r.Unalign, r.Root,
+		r.Registered, r.Types, r.Ops, r.Rounds, algorithm, cmp.Or(r.Peer, "none"))
 	h.Process, h.Machine, h.Need = processID, lookUp("/proc/sys/kernel/random/boot_id", `(.+)`), r.need()
 	if r.Peer == peerNCCL {
 		h.Need += peerBytes
@@ -110,7 +110,7 @@ func (r *runner) meet(ctx context.Context) error {
 		Hosts: slices.Max(r.comm.Topology().Hosts) + 1, Machines: len(distinct(machines)), Root: -1, Registered: r.Registered || r.collective().oneSided(),
 		Memory: memory, Hardware: list(distinct(hardware)), Sharing: mostSharers,
 		Transport: path.Transport, NIC: path.NIC, Rings: path.Rings, Doorbell: path.Doorbell, Modelled: path.Modelled,
-		Geometry: r.comm.Geometry(), Iters: r.Iters, Rounds: r.Rounds, Rows: []Row{},
+		Geometry: r.comm.Geometry(), Iters: r.Iters, Replays: r.Replays, Rounds: r.Rounds, Rows: []Row{},
 	}
 	if r.collective().rooted {
 		r.report.Root = r.Root

@@ -33,6 +33,8 @@ type gpuMemory struct {
 	tables  gpu.Span
 	wrong   gpu.Span // one counter
 	owned   []*gpu.Memory
+	// capturing makes time only enqueue.
+	capturing bool
 }
 
 // open loads all kernels. A later load could deadlock with a rank of this
@@ -117,6 +119,9 @@ func (m *gpuMemory) compare(b ibchan.Buffer, phase int) (int, error) {
 // time makes the context current before the clock starts, since NCCL needs one.
 // Sync has no deadline, but ibchan's kernels do, and NCCL's are watched.
 func (m *gpuMemory) time(ctx context.Context, start func() error) (took time.Duration, err error) {
+	if m.capturing {
+		return 0, start()
+	}
 	err = m.comm.Device().Do(func() error {
 		begin := time.Now()
 		if err := start(); err != nil {
@@ -130,6 +135,20 @@ func (m *gpuMemory) time(ctx context.Context, start func() error) (took time.Dur
 		return 0, err
 	}
 	return took, m.comm.Wait(ctx)
+}
+
+// capture returns a batch of a side's calls as a graph, and runs none of them.
+func (m *gpuMemory) capture(ctx context.Context, run side, b batch) (graph *gpu.Graph, err error) {
+	m.capturing = true
+	defer func() { m.capturing = false }()
+	err = m.comm.Device().Do(func() (err error) {
+		graph, err = m.stream.Capture(func() error {
+			_, err := run(ctx, b.shape, b.calls)
+			return err
+		})
+		return err
+	})
+	return graph, err
 }
 
 func (m *gpuMemory) close() error {

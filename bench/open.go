@@ -75,9 +75,7 @@ func (r *runner) open(ctx context.Context) (err error) {
 	}
 	switch r.Peer {
 	case peerIBRC:
-		if r.theirs, err = enter(r.PeerComm); err == nil {
-			r.theirs.timed, r.theirs.checked = r.theirs.timed.on(r.PeerComm), r.theirs.checked.on(r.PeerComm)
-		}
+		r.theirs, err = enter(r.PeerComm)
 	case peerNCCL:
 		r.theirs, err = r.enterNCCL(ctx, device.stream)
 	}

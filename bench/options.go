@@ -47,6 +47,9 @@ type Options struct {
 	Rounds  int // timed rounds at each size, of which the median counts
 	Checks  int // checked calls at each size
 	Unalign int // elements by which the buffers are shifted
+	// Replays, if above 0, has a round capture its calls in a CUDA graph and replay that
+	// so many times. Checked calls then run from a graph too. It needs GPU memory.
+	Replays int
 
 	Types []ibchan.DataType
 	Ops   []collectives.Op // for collectives that reduce
@@ -111,6 +114,7 @@ func (o Options) Validate(ranks int) error {
 		{"number of iterations", o.Iters, 1, math.MaxInt32},
 		{"number of rounds", o.Rounds, 1, 1000},
 		{"number of checks", o.Checks, 0, math.MaxInt32},
+		{"number of graph replays", o.Replays, 0, math.MaxInt32},
 		{"shift of the buffers", o.Unalign, 0, 1 << 20},
 		{"root", o.Root, 0, ranks - 1},
 	} {

@@ -48,6 +48,7 @@ func TestValidate(t *testing.T) {
 		"take larger steps":                 func(o *Options) { o.MinBytes, o.StepBytes = 8, 0 },
 		"number of iterations is 0":         func(o *Options) { o.Iters = 0 },
 		"number of rounds is -1":            func(o *Options) { o.Rounds = -1 },
+		"graph replays is -1":               func(o *Options) { o.Replays = -1 },
 		"data types":                        func(o *Options) { o.Types = []ibchan.DataType{99} },
 		"operators":                         func(o *Options) { o.Ops = nil },
 		`"mpi": use nccl`:                   func(o *Options) { o.Peer = "mpi" },

@@ -1,11 +1,6 @@
 package bench
 
-import (
-	"context"
-	"time"
-
-	"github.com/ibchan/ibchan"
-)
+import "github.com/ibchan/ibchan"
 
 // checkPeerComm refuses a second communicator that cannot share this rank's buffers.
 func (r *runner) checkPeerComm() error {
@@ -31,16 +26,4 @@ func checkPeerRoute(ours, theirs route) error {
 			ours.NIC, ours.Rings, theirs.Transport, theirs.NIC, theirs.Rings)
 	}
 	return nil
-}
-
-// on makes a side report the errors of comm's kernels. A memory knows only of the
-// first communicator's.
-func (run side) on(comm *ibchan.Comm) side {
-	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
-		took, err := run(ctx, s, n)
-		if err != nil {
-			return 0, err
-		}
-		return took, comm.Wait(ctx)
-	}
 }

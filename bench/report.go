@@ -32,6 +32,7 @@ type Report struct {
 	Modelled bool            `json:"modelled"`
 	Geometry ibchan.Geometry `json:"geometry"`
 	Iters    int             `json:"iters"`
+	Replays  int             `json:"graph_replays"` // of a round's calls; 0 without graphs
 	Rounds   int             `json:"rounds"`
 	Peer     string          `json:"peer,omitempty"`     // "ibrc", or NCCL's name and version
 	PeerEnv  []string        `json:"peer_env,omitempty"` // NCCL's variables on this rank

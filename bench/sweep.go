@@ -156,26 +156,27 @@ func (r *runner) time(ctx context.Context, s shape, entrants []*entrant) ([]floa
 	if r.Collective == signal {
 		ranks &^= 1
 	}
-	// Ranks leave a barrier tens of microseconds apart, as long as many small
-	// calls take. One untimed call of the least size lines them up.
-	least := s
-	least.bytes = r.granule(s.typ)
+	calls := float64(r.Iters) * float64(max(r.Replays, 1))
 	rounds := make([][]float64, len(entrants))
 	for round := range r.Rounds {
 		for i, e := range entrants {
-			batches := []batch{{s, r.Warmup}, {least, 1}, {s, r.Iters}}
-			if round > 0 || r.Warmup == 0 {
-				batches = batches[1:]
+			if round == 0 && r.Warmup > 0 {
+				if _, err := r.turn(ctx, e.timed, i > 0, batch{s, r.Warmup}); err != nil {
+					return nil, err
+				}
 			}
-			took, err := r.turn(ctx, e.timed, i > 0, batches...)
+			took, err := r.round(ctx, s, e, i > 0)
 			if err != nil {
 				return nil, err
+			}
+			if r.comm.Rank() >= ranks {
+				took = 0 // It had no partner, and any graph was empty.
 			}
 			nanos, err := r.total(ctx, int(took))
 			if err != nil {
 				return nil, err
 			}
-			rounds[i] = append(rounds[i], float64(max(nanos, 1))/1e3/float64(ranks*r.Iters))
+			rounds[i] = append(rounds[i], float64(max(nanos, 1))/1e3/float64(ranks)/calls)
 		}
 	}
 	micros := make([]float64, len(entrants))
@@ -186,18 +187,38 @@ func (r *runner) time(ctx context.Context, s shape, entrants []*entrant) ([]floa
 	return micros, nil
 }
 
+// round returns the time of one, on this rank.
+func (r *runner) round(ctx context.Context, s shape, e *entrant, isPeer bool) (time.Duration, error) {
+	// Ranks leave a barrier tens of microseconds apart, as long as many small
+	// calls take. One untimed call of the least size lines them up.
+	lineUp, timed := batch{s, 1}, batch{s, r.Iters}
+	lineUp.shape.bytes = r.granule(s.typ)
+	if r.Replays > 0 {
+		return r.turn(ctx, r.replayed(e.timed, r.Replays, lineUp), isPeer, timed)
+	}
+	return r.turn(ctx, e.timed, isPeer, lineUp, timed)
+}
+
 // A batch is calls that are queued back to back.
 type batch struct {
 	shape shape
 	calls int
 }
 
+// all runs batches, and returns the time of the last.
+func (run side) all(ctx context.Context, batches []batch) (took time.Duration, err error) {
+	for i := 0; i < len(batches) && err == nil; i++ {
+		took, err = run(ctx, batches[i].shape, batches[i].calls)
+	}
+	return took, err
+}
+
 // turn runs batches on a side after a barrier, and returns the time of the last.
 func (r *runner) turn(ctx context.Context, side side, isPeer bool, batches ...batch) (time.Duration, error) {
 	var took time.Duration
 	run := func() (err error) {
-		for i := 0; i < len(batches) && err == nil; i++ {
-			took, err = side(ctx, batches[i].shape, batches[i].calls)
+		if took, err = side.all(ctx, batches); err == nil && isPeer && r.PeerComm != nil {
+			err = r.PeerComm.Wait(ctx) // A memory knows only of the first communicator's kernels.
 		}
 		return err
 	}
@@ -220,10 +241,18 @@ func (r *runner) turn(ctx context.Context, side side, isPeer bool, batches ...ba
 
 // check makes one call on fresh inputs, and returns its wrong elements on all ranks.
 func (r *runner) check(ctx context.Context, s shape, e *entrant, isPeer bool, check int) (int, error) {
+	checked := e.checked
+	if r.Replays > 0 {
+		// No timed call need have been like this one, and a first call cannot be captured.
+		if _, err := r.turn(ctx, checked, isPeer, batch{s, 1}); err != nil {
+			return 0, err
+		}
+		checked = r.replayed(checked, 1)
+	}
 	if err := e.work.prepare(s, check); err != nil {
 		return 0, err
 	}
-	if _, err := r.turn(ctx, e.checked, isPeer, batch{s, 1}); err != nil {
+	if _, err := r.turn(ctx, checked, isPeer, batch{s, 1}); err != nil {
 		return 0, err
 	}
 	wrong, err := e.work.verify(s, check)

@@ -48,6 +48,9 @@ func (r *runner) printHeader() {
 		line("sizes", "%s to %s, %s", formatSize(r.MinBytes), formatSize(r.MaxBytes), step)
 	}
 	line("calls", "%d to warm up, median of %s of %d, %d checked", r.Warmup, counted(r.Rounds, "round", "s"), r.Iters, r.Checks)
+	if r.Replays > 0 {
+		line("graphs", "a round is %s of a graph of its calls; checked calls are replayed too", counted(r.Replays, "replay", "s"))
+	}
 	groups := fmt.Sprintf("#%51s%23s%31s", "", "out-of-place", "in-place")
 	names := fmt.Sprintf(caseColumns, "size", "count", "type", "redop", "root") +
 		strings.Repeat(fmt.Sprintf(resultColumns, "time", "algbw", "busbw", "#wrong"), 2)

@@ -93,6 +93,39 @@ func TestGPUBesideNCCL(t *testing.T) {
 	}
 }
 
+// graphs runs a sweep with -G, in which all that is checked must be right.
+func graphs(t *testing.T, line string, columns int) outcome {
+	t.Helper()
+	o := run(t, 0, "bench "+line+" --memory gpu -G 3 -b 1K -e 1M -f 1024 -n 2 --rounds 2 -T 20 -J out.json")
+	assert.Contains(t, o.stdout, "a round is 3 replays of a graph")
+	assert.Contains(t, o.stdout, "# Out of bounds values : 0 OK\n")
+	r := decode[struct {
+		Replays int `json:"graph_replays"`
+	}](t, o)
+	assert.Equal(t, 3, r.Replays)
+	require.NotEmpty(t, o.rows())
+	for _, row := range o.rows() {
+		assert.Len(t, row, columns)
+	}
+	return o
+}
+
+func TestGPUGraphs(t *testing.T) {
+	gputest.Require(t)
+	t.Run("goroutines", func(t *testing.T) { graphs(t, "all_reduce --ranks 3 --in-process", 13) })
+	// The checked call is a put, and the third rank's timed graphs are empty.
+	t.Run("beside ibrc", func(t *testing.T) { graphs(t, "signal --ranks 3 --transport ibgda --nic sim --vs ibrc", 16) })
+	t.Run("processes", func(t *testing.T) {
+		requireMPS(t)
+		graphs(t, "sendrecv --ranks 2", 13)
+	})
+}
+
+func TestGPUGraphsBesideNCCL(t *testing.T) {
+	requireNCCL(t)
+	assert.Positive(t, *graphs(t, "reduce_scatter --ranks 2 --vs nccl", 16).report(t).Rows[0].PeerTime)
+}
+
 // standIns is gputest.StandIn with one GPU, no MPS, kernels that do nothing, and
 // a stand-in NCCL.
 func standIns(t *testing.T) bool {
@@ -102,7 +135,7 @@ func standIns(t *testing.T) bool {
 	}
 	dir := t.TempDir()
 	for variable, sources := range map[string][]string{
-		"IBCHAN_LIBCUDA": {"testdata/launch.c", "-Wl,--no-as-needed", os.Getenv("IBCHAN_LIBCUDA")},
+		"IBCHAN_LIBCUDA": {"testdata/launch.c", "testdata/graph.c", "-Wl,--no-as-needed", os.Getenv("IBCHAN_LIBCUDA")},
 		"IBCHAN_LIBNCCL": {"testdata/nccl.c"},
 	} {
 		lib := filepath.Join(dir, variable+".so")

@@ -1,0 +1,45 @@
+package main
+
+import (
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+)
+
+// steps lists what the stand-ins say of graphs and of NCCL's allreduce.
+func (o outcome) steps() string {
+	var steps strings.Builder
+	for _, m := range regexp.MustCompile(`(?m)^(?:graph: (\w+)|\d: (allreduce \d+))`).FindAllStringSubmatch(o.stderr, -1) {
+		steps.WriteString(m[1] + m[2] + ", ")
+	}
+	return steps.String()
+}
+
+func TestWhatAGraphHolds(t *testing.T) {
+	if !standIns(t) {
+		return
+	}
+	const (
+		ours          = "begin, end, replay, replay, replay, close, "
+		theirs        = "allreduce 16, begin, allreduce 16, allreduce 16, end, allreduce 1, replay, replay, replay, close, "
+		oursChecked   = "begin, end, replay, close, "
+		theirsChecked = "allreduce 16, begin, allreduce 16, end, replay, close, "
+	)
+	o := run(t, 0, "bench all_reduce --vs nccl -G 3 -n 2 -w 0 --rounds 1 -e 64")
+	assert.Equal(t, ours+theirs+oursChecked+theirsChecked+ours+oursChecked+theirsChecked, o.steps())
+	assert.Contains(t, o.stdout, "1 to warm up")
+}
+
+func TestNoRankMakesOrFreesAGraphDuringAReplay(t *testing.T) {
+	if !standIns(t) {
+		return
+	}
+	// Four timed rounds and a check. In signal the third rank has nothing to time, but must keep step.
+	const want = `^((begin, |end, ){6}(replay, ){6}(close, ){3}){4}(begin, |end, ){6}(replay, ){3}(close, ){3}$`
+	for _, collective := range []string{"put", "signal", "sendrecv"} {
+		o := run(t, 0, "bench "+collective+" --ranks 3 --in-process --channels 1 -G 2 --rounds 4 -e 64 -T 20")
+		assert.Regexp(t, want, o.steps(), collective)
+	}
+}

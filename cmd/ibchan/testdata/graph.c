@@ -1,0 +1,12 @@
+// Linked in front of the stand-in CUDA driver, this makes graphs that only print what is done to them.
+#include <stdio.h>
+
+static int say(const char* step) { return fprintf(stderr, "graph: %s\n", step), 0; }
+
+int cuStreamBeginCapture_v2(void) { return say("begin"); }
+int cuStreamEndCapture(void* stream, void** graph) { return *graph = stream, 0; }
+int cuGraphInstantiateWithFlags(void** ready, void* graph) { return *ready = graph, say("end"); }
+int cuGraphUpload(void) { return 0; }
+int cuGraphDestroy(void) { return 0; }
+int cuGraphLaunch(void) { return say("replay"); }
+int cuGraphExecDestroy(void) { return say("close"); }
