@@ -115,7 +115,9 @@ func (b *benchmark) measure(ctx context.Context) (*bench.Report, error) {
 		wg.Go(func() { reports[i], errs[i] = bench.Run(ctx, comm, options) })
 	}
 	wg.Wait()
-	return reports[0], closeAll(slices.Concat(comms, peers), cmp.Or(errs...))
+	err = cmp.Or(errs...)
+	err = errors.Join(err, b.saveTrace(ctx, comms, err))
+	return reports[0], closeAll(slices.Concat(comms, peers), err)
 }
 
 func (b *benchmark) connect(ctx context.Context, cfg ibchan.Config) ([]*ibchan.Comm, error) {

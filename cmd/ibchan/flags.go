@@ -15,6 +15,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/bench"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/trace"
 )
 
 // A benchmark is what the flags of ibchan bench ask for.
@@ -27,6 +28,8 @@ type benchmark struct {
 	model     bool
 	json      string
 	plot      string
+	trace     string
+	recorder  *trace.Recorder // of this process's ranks; nil without --trace
 
 	// As typed, until resolve.
 	types, ops, algo, plan, nic string
@@ -97,6 +100,7 @@ func benchCommand() *cobra.Command {
 	f.StringVar(&o.Peer, "vs", "", "run a `peer` in turns: nccl, or ibrc beside --transport ibgda")
 	f.StringVarP(&b.json, "output_file", "J", "", "write the report to `FILE.json`")
 	f.StringVar(&b.plot, "plot", "", "draw the sweep in `FILE`.png or FILE.svg")
+	f.StringVar(&b.trace, "trace", "", "write all ranks' timeline for Perfetto to `FILE.json`, and name the slowest rank")
 	return cmd
 }
 
@@ -161,6 +165,10 @@ func (b *benchmark) resolve(given func(flag string) bool) (err error) {
 		return fmt.Errorf("a rank has one GPU: for -g %d, use --ranks %[1]d --in-process", b.gpus)
 	case !(b.seconds >= 0 && b.seconds <= math.MaxInt32):
 		return fmt.Errorf("-T %v is not a number of seconds", b.seconds)
+	}
+	if b.trace != "" {
+		b.recorder = new(trace.Recorder)
+		c.Profiler = b.recorder
 	}
 	o.Timeout = time.Duration(b.seconds * float64(time.Second))
 	c.Timeout, o.Table, o.Progress = o.Timeout, os.Stdout, os.Stderr

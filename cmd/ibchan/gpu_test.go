@@ -126,6 +126,16 @@ func TestGPUGraphsBesideNCCL(t *testing.T) {
 	assert.Positive(t, *graphs(t, "reduce_scatter --ranks 2 --vs nccl", 16).report(t).Rows[0].PeerTime)
 }
 
+func TestGPUTrace(t *testing.T) {
+	gputest.Require(t)
+	t.Run("goroutines", func(t *testing.T) { traceSweep(t, "--memory gpu --in-process --nic tcp", eagerCalls, true) })
+	t.Run("graphs", func(t *testing.T) {
+		requireMPS(t)
+		// A round has three times the calls, and a check an eager one as well.
+		traceSweep(t, "--memory gpu -G 3", 2*(1+2*(1+3*4)+2), false)
+	})
+}
+
 // standIns is gputest.StandIn with one GPU, no MPS, kernels that do nothing, and
 // a stand-in NCCL.
 func standIns(t *testing.T) bool {

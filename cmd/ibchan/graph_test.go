@@ -32,6 +32,15 @@ func TestWhatAGraphHolds(t *testing.T) {
 	assert.Contains(t, o.stdout, "1 to warm up")
 }
 
+func TestGraphTimeIsForACall(t *testing.T) {
+	if !standIns(t) {
+		return
+	}
+	micros := run(t, 0, "bench sendrecv -G 100 -n 4 --rounds 1 -c 0 -e 64 -J out.json").report(t).Rows[0].Time
+	assert.GreaterOrEqual(t, micros, 1000.0/4)
+	assert.Less(t, micros, 100*1000.0/4)
+}
+
 func TestNoRankMakesOrFreesAGraphDuringAReplay(t *testing.T) {
 	if !standIns(t) {
 		return

@@ -84,9 +84,11 @@ type report struct {
 
 func (o outcome) report(t *testing.T) report { return decode[report](t, o) }
 
-func decode[T any](t *testing.T, o outcome) (r T) {
+func decode[T any](t *testing.T, o outcome) T { return decodeFile[T](t, o, "out.json") }
+
+func decodeFile[T any](t *testing.T, o outcome, name string) (r T) {
 	t.Helper()
-	text, err := os.ReadFile(filepath.Join(o.dir, "out.json"))
+	text, err := os.ReadFile(filepath.Join(o.dir, name))
 	require.NoError(t, err)
 	require.NoError(t, json.Unmarshal(text, &r))
 	return r
@@ -156,6 +158,9 @@ func TestBadUsage(t *testing.T) {
 		bench + "--channels 0":                            "--channels must be 1 or more",
 		bench + "--channel-bytes 100":                     "ChannelBytes",
 		bench + "-J out.txt":                              "must end in .json",
+		bench + "--trace out.txt":                         "--trace out.txt: the name must end in .json",
+		bench + "--ranks 2 --trace absent/out.json":       "cannot create a file in absent",
+		bench + "--trace out.json -J ./out.json":          "both name out.json",
 		bench + "--plot absent/out.png":                   "cannot create a file in absent",
 		bench + "--ranks 2 -b 16384G":                     "needs 48 TiB of the host memory",
 		"run -n 2 SELF bench put --nic sim":               "cannot span",
@@ -173,7 +178,7 @@ func TestGPUThatIsNotThere(t *testing.T) {
 }
 
 func TestInterruptedSweepKeepsItsRows(t *testing.T) {
-	cmd := command(t, "bench all_gather --memory host --ranks 2 -b 1K -e 32M -i 64 -J out.json")
+	cmd := command(t, "bench all_gather --memory host --ranks 2 -b 1K -e 32M -i 64 -J out.json --trace trace.json")
 	pipe, err := cmd.StdoutPipe()
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
@@ -191,6 +196,7 @@ func TestInterruptedSweepKeepsItsRows(t *testing.T) {
 	r := outcome{dir: cmd.Dir}.report(t)
 	assert.NotEmpty(t, r.Rows)
 	assert.NotEmpty(t, r.Error)
+	assert.NotZero(t, outcome{dir: cmd.Dir}.traced(t)[0].calls)
 }
 
 func TestRun(t *testing.T) {

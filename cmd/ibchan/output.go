@@ -17,7 +17,17 @@ import (
 
 // checkOutputs finds out before the sweep whether its files can be written.
 func (b *benchmark) checkOutputs() error {
-	return errors.Join(checkOutput("-J", b.json, "json"), checkOutput("--plot", b.plot, "png", "svg"))
+	if b.trace != "" && sameEntry(b.trace, b.json) {
+		return fmt.Errorf("-J and --trace both name %s: give each a file of its own", b.trace)
+	}
+	return errors.Join(checkOutput("-J", b.json, "json"), checkOutput("--plot", b.plot, "png", "svg"), checkOutput("--trace", b.trace, "json"))
+}
+
+// sameEntry reports whether two paths, which need not exist, are one name in one folder.
+func sameEntry(a, b string) bool {
+	dirA, errA := os.Stat(filepath.Dir(a))
+	dirB, errB := os.Stat(filepath.Dir(b))
+	return errA == nil && errB == nil && os.SameFile(dirA, dirB) && filepath.Base(a) == filepath.Base(b)
 }
 
 func checkOutput(flag, path string, formats ...string) error {

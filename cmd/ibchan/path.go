@@ -88,6 +88,7 @@ func (b *benchmark) needsVerbs() bool {
 func (b *benchmark) peerConfig() ibchan.Config {
 	cfg := b.config
 	cfg.Transport, cfg.Doorbell, cfg.NIC = ibchan.IBRC, "", newFabric(cmp.Or(b.nic, "verbs"))
+	cfg.Profiler = nil
 	return cfg
 }
 

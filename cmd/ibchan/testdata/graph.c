@@ -1,5 +1,7 @@
-// Linked in front of the stand-in CUDA driver, this makes graphs that only print what is done to them.
+// Linked in front of the stand-in CUDA driver, this makes graphs that print what is done to them.
+// A replay takes a millisecond.
 #include <stdio.h>
+#include <unistd.h>
 
 static int say(const char* step) { return fprintf(stderr, "graph: %s\n", step), 0; }
 
@@ -8,5 +10,5 @@ int cuStreamEndCapture(void* stream, void** graph) { return *graph = stream, 0; 
 int cuGraphInstantiateWithFlags(void** ready, void* graph) { return *ready = graph, say("end"); }
 int cuGraphUpload(void) { return 0; }
 int cuGraphDestroy(void) { return 0; }
-int cuGraphLaunch(void) { return say("replay"); }
+int cuGraphLaunch(void) { return usleep(1000), say("replay"); }
 int cuGraphExecDestroy(void) { return say("close"); }
