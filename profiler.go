@@ -27,8 +27,8 @@ func (c *Comm) startProfiler() (err error) {
 		return nil
 	}
 	channels := c.cfg.Geometry.Channels
-	slots := cmp.Or(c.cfg.EventSlots, min(defaultEventSlots, defaultRingBytes/events.SlotBytes(channels)))
-	slots = 1 << bits.Len(uint(slots-1))
+	fitting := 1 << (bits.Len(uint(defaultRingBytes/events.SlotBytes(channels))) - 1)
+	slots := 1 << bits.Len(uint(cmp.Or(c.cfg.EventSlots, min(defaultEventSlots, fitting))-1))
 	var ring *events.Ring
 	if k := c.kernels.Load(); k != nil {
 		if ring, err = k.newRing(slots); err != nil {
@@ -73,8 +73,9 @@ func (c *Comm) Meter(call *channel.Call, channels int) *Meter {
 }
 
 // FlushEvents waits until the profiler has had the events of all work that has ended, or
-// they have been counted as dropped. It works after a failure too. The profiler must not
-// call it.
+// they have been counted as dropped. On a GPU call [Comm.Wait] first: the last call to have
+// started is held back while any launch is pending. It works after a failure too. The
+// profiler must not call it.
 func (c *Comm) FlushEvents(ctx context.Context) error {
 	const op = "flush events"
 	if ctx == nil {

@@ -24,7 +24,9 @@ type streamKey struct {
 func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, agrees bool, transfers []Transfer) (err error) {
 	longest, g := 1, e.comm.Geometry()
 	for i := range transfers {
-		longest = max(longest, transfers[i].buffer.Len())
+		if t := &transfers[i]; t.peer != e.comm.Rank() { // A copy to itself is timed as channel 0's.
+			longest = max(longest, t.buffer.Len())
+		}
 	}
 	e.meter = e.comm.Meter(call, min(ceilDiv(longest, g.SlotBytes()), g.Channels))
 	defer func() { e.meter.End(err) }()

@@ -32,7 +32,7 @@ type Clock struct {
 	memory *gpu.Pinned
 	word   *atomic.Uint64 // zero while a kernel has yet to store there
 
-	offset int64 // nanoseconds
+	offset time.Duration
 	set    time.Time
 }
 
@@ -64,29 +64,30 @@ func (c *Clock) reset(limit time.Duration) error {
 	c.set = time.Now()
 	for i := range readings {
 		c.word.Store(0)
-		to := c.memory.Ptr()
+		// From before the launch: the kernel may run while this goroutine has no core.
+		to, launched := c.memory.Ptr(), time.Now()
 		if err := c.kernel.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: c.stream}, gpu.Arg(&to)); err != nil {
 			return err
 		}
-		launched := time.Now()
 		for c.word.Load() == 0 && time.Since(launched) < limit {
 		}
 		now := time.Now()
 		if now.Sub(launched) >= limit {
 			return errors.New("the GPU has no room for a kernel")
 		}
-		if offset := now.UnixNano() - int64(c.word.Load()); i == 0 || offset < c.offset {
+		if offset := now.Sub(time.Unix(0, int64(c.word.Load()))); i == 0 || offset < c.offset {
 			c.offset = offset
 		}
 	}
 	return nil
 }
 
-func (c *Clock) toHost(gpuNanos uint64) time.Time {
+// current returns what to add to a time of the GPU's.
+func (c *Clock) current() time.Duration {
 	if time.Since(c.set) > resetEvery && c.word.Load() != 0 {
 		_ = c.reset(promptReading) // The old offset will do.
 	}
-	return time.Unix(0, int64(gpuNanos)+c.offset)
+	return c.offset
 }
 
 // Close frees the clock's memory, which waits for all kernels.

@@ -17,6 +17,8 @@ const (
 	pollEvery = wait.MaxNap / 16
 	// postsPerCall sizes the ring of proxies' events.
 	postsPerCall = 8
+	// endLimit bounds the wait for a Meter that its user may never end.
+	endLimit = time.Second
 )
 
 // A Collector delivers one communicator's events. Its methods may be called concurrently.
@@ -61,6 +63,9 @@ func (c *Collector) run() {
 			c.deliver()
 			close(flushed)
 		case <-c.stop:
+			c.deliver()
+			// A call that Close has ended lets go of its channels before it ends its Meter.
+			wait.Until(endLimit, func() bool { return len(c.free)+len(c.ended) >= int(min(c.made.Load(), int64(c.slots))) })
 			c.deliver()
 			return
 		}

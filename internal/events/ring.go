@@ -13,18 +13,13 @@ import (
 // A Ring is the host's end of a [layout.TraceHead] and its slots. It lies in GPU memory and
 // is copied from there, since a kernel that wrote to the host would end a microsecond later.
 type Ring struct {
-	memory Memory
-	clock  interface {
-		toHost(gpuNanos uint64) time.Time
-	}
+	memory           func(at int, p []byte) error
+	offset           func() time.Duration // from the GPU's clock to the host's
 	running          func() bool
 	slots, slotBytes int
 	next             uint64 // the first call not yet read
 	buffer           []byte
 }
-
-// Memory reads a ring from an offset.
-type Memory func(offset int, p []byte) error
 
 var headBytes, callBytes, blockBytes = layout.SizeOf[layout.TraceHead](), layout.SizeOf[layout.CallRecord](), layout.SizeOf[layout.BlockRecord]()
 
@@ -38,8 +33,8 @@ func RingBytes(slots, channels int) int { return headBytes + slots*SlotBytes(cha
 func NewRing(span gpu.Span, slots, channels int, clock *Clock, running func() bool) (*Ring, error) {
 	fresh := make([]byte, span.Len)
 	copy(fresh, layout.AsBytes([]layout.TraceHead{{Slots: uint64(slots)}}))
-	read := func(offset int, p []byte) error { return span.Slice(offset, len(p)).Read(p) }
-	return &Ring{memory: read, clock: clock, running: running, slots: slots, slotBytes: SlotBytes(channels)}, span.Write(fresh)
+	read := func(at int, p []byte) error { return span.Slice(at, len(p)).Read(p) }
+	return &Ring{memory: read, offset: clock.current, running: running, slots: slots, slotBytes: SlotBytes(channels)}, span.Write(fresh)
 }
 
 // begun counts the calls of which any block has started.
@@ -70,11 +65,13 @@ func (r *Ring) read() (calls []trace.Call, dropped uint64) {
 		return nil, 0
 	}
 
+	// One offset for all, so that a call's channels and the calls keep their order.
+	offset := r.offset()
 	dropped = first - r.next
 	for r.next = first; r.next < ended; r.next++ {
-		call, whole := r.decode(r.next, r.buffer[int(r.next-first)*r.slotBytes:][:r.slotBytes])
+		call, whole := decode(r.next, r.buffer[int(r.next-first)*r.slotBytes:][:r.slotBytes], offset)
 		switch {
-		case !whole && r.next+1 == begun:
+		case !whole && r.next+1 == last:
 			return calls, dropped // It started before its launch was known to be running.
 		case !whole || r.next+slots < begun:
 			dropped++
@@ -101,11 +98,11 @@ func (r *Ring) copySlots(first, end uint64) error {
 }
 
 // decode reports whether a slot holds all of a call.
-func (r *Ring) decode(number uint64, slot []byte) (call trace.Call, whole bool) {
+func decode(number uint64, slot []byte, offset time.Duration) (call trace.Call, whole bool) {
 	records, blocks := make([]layout.CallRecord, 1), make([]layout.BlockRecord, (len(slot)-callBytes)/blockBytes)
 	copy(layout.AsBytes(blocks), slot[copy(layout.AsBytes(records), slot):])
 	record, stamp := &records[0], uint32(number+1)
-	if record.Stamp != stamp || record.Blocks == 0 || int(max(record.Blocks, record.Channels)) > len(blocks) {
+	if record.Stamp != stamp || min(record.Blocks, record.Channels) == 0 || int(max(record.Blocks, record.Channels)) > len(blocks) {
 		return call, false
 	}
 	f, name := &record.Call, func(b []byte) string { return string(bytes.TrimRight(b, "\x00")) }
@@ -118,7 +115,7 @@ func (r *Ring) decode(number uint64, slot []byte) (call trace.Call, whole bool) 
 		if b.Stamp != stamp {
 			return call, false
 		}
-		c := r.channelOf(b)
+		c := channelOf(b, offset)
 		if i == 0 || c.Start.Before(call.Start) {
 			call.Start = c.Start
 		}
@@ -130,12 +127,12 @@ func (r *Ring) decode(number uint64, slot []byte) (call trace.Call, whole bool) 
 	return call, true
 }
 
-func (r *Ring) channelOf(b *layout.BlockRecord) trace.Channel {
-	span := time.Duration(b.Stop - b.Start)
+func channelOf(b *layout.BlockRecord, offset time.Duration) trace.Channel {
+	span := max(time.Duration(b.Stop-b.Start), 0) // The driver may set the clock back.
 	share := func(ticks uint32) time.Duration {
 		return time.Duration(float64(span) * float64(ticks) / float64(max(b.Ticks*uint64(b.Workers), 1)))
 	}
-	c := trace.Channel{Start: r.clock.toHost(b.Start), Copying: min(share(b.Copying), span)}
+	c := trace.Channel{Start: time.Unix(0, int64(b.Start)).Add(offset), Copying: min(share(b.Copying), span)}
 	c.Stop, c.Reducing = c.Start.Add(span), min(share(b.Reducing), span-c.Copying)
 	c.Waiting = span - c.Copying - c.Reducing
 	return c
