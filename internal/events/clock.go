@@ -69,13 +69,15 @@ func (c *Clock) reset(limit time.Duration) error {
 		if err := c.kernel.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: c.stream}, gpu.Arg(&to)); err != nil {
 			return err
 		}
-		for c.word.Load() == 0 && time.Since(launched) < limit {
+		var told uint64
+		for told == 0 && time.Since(launched) < limit {
+			told = c.word.Load()
 		}
 		now := time.Now()
 		if now.Sub(launched) >= limit {
 			return errors.New("the GPU has no room for a kernel")
 		}
-		if offset := now.Sub(time.Unix(0, int64(c.word.Load()))); i == 0 || offset < c.offset {
+		if offset := now.Sub(time.Unix(0, int64(told))); i == 0 || offset < c.offset {
 			c.offset = offset
 		}
 	}

@@ -122,8 +122,8 @@ func (c *Collector) Flush(ctx context.Context) error {
 	}
 }
 
-// Stop, which may be called once, has the goroutine deliver what is left and end. The
-// result is closed when it has.
+// Stop has the goroutine deliver what is left and end, and its result is closed when it
+// has. It may be called once.
 func (c *Collector) Stop() <-chan struct{} {
 	close(c.stop)
 	return c.done
