@@ -118,7 +118,7 @@ type Config struct {
 	// Profiler, if set, is told of each call and of what proxies post.
 	Profiler trace.Profiler
 	// EventSlots is how many calls' events may wait for the profiler, up to 65,536. It is
-	// rounded up to a power of two. The default is 4,096, or fewer with over 40 channels.
+	// rounded up to a power of two. The default is 4,096, or fewer with over 41 channels.
 	EventSlots int
 
 	// localRank is nil unless the launcher gave one.

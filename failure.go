@@ -115,6 +115,8 @@ func newSpan() span {
 	return span{ctx, end}
 }
 
+func (s span) ended() bool { return s.Err() != nil }
+
 // bound returns a context that ends with ctx or with the span.
 func (s span) bound(ctx context.Context) (_ context.Context, release func()) {
 	ctx, cancel := context.WithCancel(ctx)

@@ -101,14 +101,14 @@ func (c *Comm) allocPrivate(owner *closers, n int) (block, error) {
 
 // release frees memory that kernels or goroutines are done with.
 func (c *Comm) release(memory io.Closer) error {
-	if c.device != nil && c.unclosed.Err() != nil {
+	switch {
+	case c.device == nil:
+		return memory.Close()
+	case c.unclosed.ended():
 		c.memory.add(memory) // Graphs may yet use it.
 		return nil
 	}
-	if c.device != nil {
-		return launches.free(memory)
-	}
-	return memory.Close()
+	return launches.free(memory)
 }
 
 // closers are closed last first. They may be added to concurrently.

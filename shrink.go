@@ -33,7 +33,7 @@ func (c *Comm) Shrink(ctx context.Context, exclude ...int) (_ *Comm, survivors [
 	switch {
 	case slices.Contains(exclude, c.Rank()):
 		return nil, nil, c.invalid(opShrink, "a rank cannot exclude itself; one that is leaving calls Close")
-	case c.unclosed.Err() != nil:
+	case c.unclosed.ended():
 		return nil, nil, fault.At(opShrink, c.Rank(), errClosed)
 	case c.shrunk.Swap(true):
 		return nil, nil, c.invalid(opShrink, "the communicator has been shrunk before")
@@ -52,7 +52,7 @@ func (c *Comm) Shrink(ctx context.Context, exclude ...int) (_ *Comm, survivors [
 		return s.next, s.members, nil
 	}
 	s.discard()
-	if c.unclosed.Err() != nil {
+	if c.unclosed.ended() {
 		err = errClosed
 	} else if errors.Is(err, bootstrap.ErrLeftOut) {
 		err = fault.New(ErrAborted, "%w", err)

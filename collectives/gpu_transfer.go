@@ -88,18 +88,22 @@ func (e *gpuExecutor) runTransfers(call *channel.Call, agrees bool, launch gpu.L
 		if agrees {
 			args.agrees = 1
 		}
-		longest := 1
+		launch.Blocks, launch.Threads = 1, transferThreads
 		for i, t := range left[:n] {
-			args.transfers[i], longest = t, max(longest, int(t.bytes))
+			args.transfers[i], launch.Blocks = t, max(launch.Blocks, channelsOf(int(t.bytes), e.comm.Geometry()))
 		}
-		g := e.comm.Geometry()
-		launch.Blocks, launch.Threads = min(ceilDiv(longest, min(pieceBytes, g.SlotBytes())), g.Channels), transferThreads
 		if err := e.comm.Launch(e.transfer, launch, gpu.Arg(&args)); err != nil {
 			return err
 		}
 		left = left[n:]
 	}
 	return nil
+}
+
+// channelsOf counts the channels that each_tile gives a share of a transfer.
+func channelsOf(bytes int, g ibchan.Geometry) int {
+	tile := min(roundUp(ceilDiv(max(bytes, 1), g.Channels), pieceBytes), g.SlotBytes())
+	return min(ceilDiv(bytes, tile), g.Channels)
 }
 
 // deal gives each peer and direction to a group, and returns how many there are. No

@@ -62,7 +62,7 @@ class Meter {
   // Not of the first or last warps, which have the most to do at first.
   __device__ static bool keeps_time() { return threadIdx.x == blockDim.x / 4; }
 
-  // So coarse that 32 bits hold some minutes of a warp's work.
+  // So coarse that 32 bits hold ten seconds of 16 warps' work.
   __device__ static u64 ticks() { return clock64() >> 6; }
 
   __device__ void add(Phase phase, u32 n) {
