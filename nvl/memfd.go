@@ -3,7 +3,9 @@ package nvl
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
@@ -21,8 +23,21 @@ const (
 
 // CheckRoom returns an error that wraps ENOMEM if the host or a cgroup has no room
 // for n more bytes of host memory.
-func CheckRoom(n int) error {
-	if room, limit := headroom(os.DirFS("/")); int64(n) > room {
+func CheckRoom(n int) error { return hostRoom.check(os.DirFS("/"), int64(n)) }
+
+var hostRoom allowance
+
+// An allowance is room that the last look at [headroom] left over, up to recheckStep.
+// A look costs more than a small allocation, so those share one.
+type allowance struct{ left atomic.Int64 }
+
+func (a *allowance) check(root fs.FS, n int64) error {
+	if n <= recheckStep && a.left.Add(-n) >= 0 {
+		return nil
+	}
+	room, limit := headroom(root)
+	a.left.Store(min(room-n, recheckStep))
+	if n > room {
 		return fmt.Errorf("%w: %s has room for only %d", unix.ENOMEM, limit, room)
 	}
 	return nil

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"testing"
+	"testing/fstest"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -26,4 +27,20 @@ func TestReserveStopsWhenOthersTakeTheRoom(t *testing.T) {
 	info, err := f.Stat()
 	require.NoError(t, err)
 	require.EqualValues(t, recheckStep, info.Size())
+}
+
+func TestSmallAllocationsShareALookAtTheRoom(t *testing.T) {
+	host := func(mib int) fstest.MapFS {
+		return fstest.MapFS{"proc/meminfo": {Data: fmt.Appendf(nil, "MemAvailable: %d kB\n", mib<<10)}}
+	}
+	for room, unchecked := range map[int]int{1: 0, 5: 4, 1000: 32} {
+		var a allowance
+		require.NoError(t, a.check(host(room), 1<<20))
+		for range unchecked {
+			require.NoError(t, a.check(host(0), 1<<20), "it looked again, with %d MiB", room)
+		}
+		for range 2 {
+			require.ErrorIs(t, a.check(host(0), 1<<20), unix.ENOMEM, "with %d MiB", room)
+		}
+	}
 }
