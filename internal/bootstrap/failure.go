@@ -7,8 +7,13 @@ import (
 	"time"
 )
 
-// tellTime is how long a failure waits for a link that is backed up.
-const tellTime = 100 * time.Millisecond
+const (
+	// tellTime is how long a failure waits for a link that is backed up.
+	tellTime = 100 * time.Millisecond
+	// A busy host may keep the process from running for all of that time. It passes
+	// in steps, so that such a pause uses up only one, and the writers get their turn.
+	tellSteps = 10
+)
 
 // Kind says what sort of failure happened. Values other than [Lost] are the
 // caller's.
@@ -69,16 +74,23 @@ func (m *Mesh) fail(f Failure) (first bool) {
 // awaitTold waits until a failure has left the process. If the program ended first, peers
 // would blame this rank. It needs m.mu.
 func (m *Mesh) awaitTold() {
-	ctx, cancel := context.WithTimeout(m.life, tellTime)
-	defer cancel()
-	_ = m.wait(ctx, func() bool {
-		for l := range m.links {
-			if m.failure != nil && l.welcomed && (l.writing || len(l.queue) > 0) {
-				return false
-			}
+	for range tellSteps {
+		ctx, cancel := context.WithTimeout(m.life, tellTime/tellSteps)
+		err := m.wait(ctx, m.told)
+		if cancel(); err == nil {
+			return
 		}
-		return true
-	})
+	}
+}
+
+// told reports that no link has a failure still to write. It needs m.mu.
+func (m *Mesh) told() bool {
+	for l := range m.links {
+		if m.failure != nil && l.welcomed && (l.writing || len(l.queue) > 0) {
+			return false
+		}
+	}
+	return true
 }
 
 // AwaitFailure returns the mesh's failure if it has one within limit.
