@@ -132,45 +132,50 @@ func testRevokedRegion(r *rig) {
 	oldDst.requireHolds(blank(8))
 }
 
-// A region closes under a stream of writes and is then overwritten by its owner.
-// The NIC must neither disturb the new contents nor send them.
-func testRevokedInFlight(r *rig) {
-	const count = 24
-	n := r.fit(1 << 20)
-	data := pattern(1, n)
-	revoke := func(revoked, other *buffer) []ib.Completion {
-		r.a.cq.Poll(nil)
-		require.NoError(r, revoked.Close())
-		revoked.store(0, blank(n))
-		completions := r.a.completions(count)
-		require.NoError(r, other.Close())
-		revoked.requireHolds(blank(n))
-		other.requireHolds(data)
-		return completions
-	}
+// revokedWrites is how many writes are in flight when their region closes.
+const revokedWrites = 24
 
+// revoke closes one of two regions that hold data under a stream of writes, and overwrites
+// it as its owner may. The NIC must neither disturb the new contents nor send them.
+func (r *rig) revoke(revoked, other *buffer, data []byte) []ib.Completion {
+	r.Helper()
+	r.a.cq.Poll(nil)
+	require.NoError(r, revoked.Close())
+	revoked.store(0, blank(len(data)))
+	completions := r.a.completions(revokedWrites)
+	require.NoError(r, other.Close())
+	revoked.requireHolds(blank(len(data)))
+	other.requireHolds(data)
+	return completions
+}
+
+func testRevokedInFlight(r *rig) {
+	data := pattern(1, r.fit(1<<20))
 	src, dst := r.a.buffer(data, 0), r.b.buffer(data, ib.RemoteWrite)
-	r.post(r.qp(count), slices.Repeat([]ib.WorkRequest{signaled(0, write(dst, 0, src, 0, n))}, count)...)
+	r.post(r.qp(revokedWrites), slices.Repeat([]ib.WorkRequest{signaled(0, write(dst, 0, src, 0, len(data)))}, revokedWrites)...)
 	failed := false
-	for _, c := range revoke(dst, src) {
+	for _, c := range r.revoke(dst, src, data) {
 		if failed {
 			require.Equal(r, ib.Flushed, c.Status)
 		} else if failed = c.Status != ib.Success; failed {
 			require.Equal(r, ib.RemoteAccessError, c.Status)
 		}
 	}
+}
 
-	// Soft-RoCE has its own status for a lost source, and stalls if an earlier
-	// request is then unacknowledged. So each of these has a queue pair to itself.
-	src, dst = r.a.buffer(data, 0), r.b.buffer(data, ib.RemoteWrite)
-	var qps [count]ib.QP
+// Soft-RoCE has its own status for a lost source, and stalls if an earlier
+// request is then unacknowledged. So each write has a queue pair to itself.
+func testSourceRevokedInFlight(r *rig) {
+	data := pattern(1, r.fit(1<<20))
+	src, dst := r.a.buffer(data, 0), r.b.buffer(data, ib.RemoteWrite)
+	var qps [revokedWrites]ib.QP
 	for i := range qps {
 		qps[i] = r.qp(1)
 	}
 	for _, qp := range qps {
-		r.post(qp, signaled(0, write(dst, 0, src, 0, n)))
+		r.post(qp, signaled(0, write(dst, 0, src, 0, len(data))))
 	}
-	for _, c := range revoke(src, dst) {
+	for _, c := range r.revoke(src, dst, data) {
 		require.Contains(r, []ib.Status{ib.Success, ib.LocalProtectionError, ib.LocalOperationError}, c.Status)
 	}
 }

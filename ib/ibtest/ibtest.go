@@ -26,6 +26,7 @@ var memoryCases = []testCase{
 	{"BadRequests", testBadRequests},
 	{"RevokedRegion", testRevokedRegion},
 	{"RevokedInFlight", testRevokedInFlight},
+	{"SourceRevokedInFlight", testSourceRevokedInFlight},
 }
 
 var queueCases = []testCase{

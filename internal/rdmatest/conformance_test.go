@@ -26,8 +26,13 @@ func TestRDMAConformanceBetweenProcesses(t *testing.T) {
 			if lossy && slices.Contains(lastWords, name) {
 				ports[1].spare(t)
 			}
-			// Its many queue pairs wait for each other for longer than brisk allows.
-			if fabric.settings = brisk(); name == "RevokedInFlight" {
+			// Soft-RoCE may never complete a request that loses both a packet and its source.
+			if lossy && name == "SourceRevokedInFlight" {
+				ports[0].spare(t)
+				ports[1].spare(t)
+			}
+			// Their many writes wait for each other for longer than brisk allows.
+			if fabric.settings = brisk(); strings.HasSuffix(name, "RevokedInFlight") {
 				fabric.settings = patient()
 			}
 			// A message of megabytes can lose more than six rounds.
