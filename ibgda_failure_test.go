@@ -123,7 +123,10 @@ func TestIBGDACloseDoesNotHideAnErrorCompletion(t *testing.T) {
 	eachDoorbell(t, func(t *testing.T, path ranktest.Path) {
 		d := failingDuet(t, path)
 		d.fabric.Fail(0, 2, refusedKey.status)
+		completions := d.model.Stats().CQEs
 		_ = d.sender.Play(putSignal) // It fails only if the watcher was quick.
+		// On a busy host the model may take longer than Close waits.
+		require.Eventually(t, func() bool { return d.model.Stats().CQEs > completions }, 15*time.Second, time.Millisecond)
 		require.NoError(t, d.sender.Close())
 		refusedKey.requireFound(t, d.sender.Err(), 0, "sim1")
 		refusedKey.requireHeard(t, d.receiver.Failure(t), 0)

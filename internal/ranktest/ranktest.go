@@ -101,9 +101,19 @@ func (job Job) connect(t *testing.T, cfg ibchan.Config) []*ibchan.Comm {
 }
 
 func runRanks(t *testing.T, job Job, comms []*ibchan.Comm, body func(*testing.T, Rank)) {
-	var ranks sync.WaitGroup
+	var ranks, working sync.WaitGroup
+	working.Add(len(comms))
 	for _, comm := range comms {
-		ranks.Go(func() { runRank(t, job, comm, body) })
+		ranks.Go(func() {
+			finish := sync.OnceFunc(working.Done)
+			defer finish()
+			runRank(t, job, comm, body, func() {
+				// Among so many busy ranks, a goodbye may take longer than Close allows.
+				if finish(); len(comms) > 32 {
+					working.Wait()
+				}
+			})
+		})
 	}
 	ranks.Wait()
 }
@@ -121,13 +131,14 @@ func (job Job) config(t testing.TB) ibchan.Config {
 	return cfg
 }
 
-func runRank(t *testing.T, job Job, comm *ibchan.Comm, body func(*testing.T, Rank)) {
+func runRank(t *testing.T, job Job, comm *ibchan.Comm, body func(*testing.T, Rank), beforeClose func()) {
 	r := Rank{Comm: comm, job: t}
 	t.Run(fmt.Sprint("rank", comm.Rank()), func(t *testing.T) {
 		defer func() {
 			if t.Failed() {
 				comm.Abort(errors.New("the test failed here"))
 			}
+			beforeClose()
 			require.NoError(t, comm.Close())
 		}()
 		require.Equal(t, job.Ranks, comm.Size())
