@@ -121,6 +121,9 @@ func TestReceiverNeedsNoCreditsFromAClosedSender(t *testing.T) {
 func TestRanksMayCloseInAnyOrder(t *testing.T) {
 	ranktest.Each(t, ranktest.HostPaths, func(t *testing.T, path ranktest.Path) {
 		for round := range 20 {
+			if ranktest.Brief() && round%5 != 1 {
+				continue
+			}
 			cfg := small
 			cfg.Geometry.QueueDepth = 4
 			if path.NIC == "sim" {

@@ -24,8 +24,9 @@ func linked(r ranktest.Rank) (peers []int) {
 }
 
 func TestLargeRingLinksOnlyNeighbours(t *testing.T) {
-	requireNoLeaks(t, "256 ranks", func(t *testing.T) {
-		const size = 256
+	// Package collectives runs a ring of 256.
+	requireNoLeaks(t, "40 ranks", func(t *testing.T) {
+		const size = 40
 		fabric, cfg := sim.New(sim.Config{}), single
 		cfg.NIC = fabric
 		ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.HostSim, Ranks: size, Config: cfg})

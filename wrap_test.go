@@ -17,8 +17,12 @@ import (
 // Counters start just under each width that one could have been cut to.
 func TestCountersPassEveryWidth(t *testing.T) {
 	for _, bits := range []int{16, 24, 32, 63} {
+		paths := ranktest.AllPaths
+		if ranktest.Brief() && bits != 32 {
+			paths = ranktest.GPUPaths
+		}
 		t.Run(fmt.Sprint(bits, "-bits"), func(t *testing.T) {
-			ranktest.Each(t, ranktest.AllPaths, func(t *testing.T, path ranktest.Path) {
+			ranktest.Each(t, paths, func(t *testing.T, path ranktest.Path) {
 				boundary := uint64(1) << bits
 				origin := boundary - 11
 				// A depth that is no power of two shows a cut in a slot's index.

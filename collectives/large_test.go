@@ -121,7 +121,12 @@ func TestEveryCollectiveInALargeJob(t *testing.T) {
 	const ranks = 33
 	j, d := start(t, ranktest.Job{Path: ranktest.HostSim, Ranks: ranks, Config: narrow}, 4*40), dealer{ranks: ranks}
 	for _, m := range methods(collectives.Auto) {
-		j.run(t, d.deal(m, bytesOf(4*40)))
+		if !ranktest.Brief() || m.collective == plan.AllReduce {
+			j.run(t, d.deal(m, bytesOf(4*40)))
+		}
+	}
+	if ranktest.Brief() {
+		return // The rest link all pairs, which takes long.
 	}
 	// These keep their order at any scale.
 	for _, trial := range []ranktest.Trial{
