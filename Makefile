@@ -16,12 +16,22 @@ run: build
 	bin/ibchan bench all_gather $(SWEEP) --transport ibrc
 	bin/ibchan bench all_gather $(SWEEP) --transport ibgda --nic tcp
 
-# One package at a time: several of them hold gigabytes, or fill the GPU.
+# How many packages to test at once. Several of them fill a GPU, and on a crowded host deadlines pass.
+TEST_JOBS ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),1,2)
+
+# `lint` runs go vet.
 test:
-	go test -p 1 ./...
+	go test -p $(TEST_JOBS) -vet=off ./...
+
+# These packages have no concurrency.
+SEQUENTIAL = collectives/plan/... internal/fabric/... internal/fatbin/... internal/oracle internal/reduce
+# These tests are of builds, scripts, tables, limits and the system's resources, or repeat the sweeps of package bench.
+UNRACED := BuildsQuietly|ValidationReadsTheReports|AutoChooses|InputsReduceAlike|CheckAllBuiltins|BadUsage|LimitsOfAPlan
+UNRACED := $(UNRACED)|IdleOnHostMemory|EightRanksOnTwoCores|SmallAndFullShm|KilledJobsLeaveNoFiles|Sweeps$$|EveryTypeAndOperator$$
 
 test-race:
-	go test -p 1 -race ./...
+	go test -p $(TEST_JOBS) -race -vet=off -skip '^Test($(UNRACED))' \
+		$(filter-out $(shell go list $(SEQUENTIAL:%=./%)),$(shell go list ./...))
 
 # The tests named TestRDMA*, on real verbs in a guest with two Soft-RoCE devices.
 test-rdma:
