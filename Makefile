@@ -26,7 +26,7 @@ test:
 # These packages have no concurrency.
 SEQUENTIAL = collectives/plan/... internal/fabric/... internal/fatbin/... internal/oracle internal/reduce
 # These tests are of builds, scripts, tables, limits and the system's resources, or repeat the sweeps of package bench.
-UNRACED := BuildsQuietly|ValidationReadsTheReports|AutoChooses|InputsReduceAlike|CheckAllBuiltins|BadUsage|LimitsOfAPlan
+UNRACED := BuildsQuietly|ValidationReadsTheReports|AutoChooses|InputsReduceAlike|CheckAllBuiltins|BadUsage|LimitsOfAPlan|LargeJob$$
 UNRACED := $(UNRACED)|IdleOnHostMemory|EightRanksOnTwoCores|SmallAndFullShm|KilledJobsLeaveNoFiles|Sweeps$$|EveryTypeAndOperator$$
 
 test-race:
