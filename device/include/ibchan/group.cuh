@@ -20,15 +20,15 @@ class Group {
   __device__ int warp() const { return rank() / kWarp; }
   __device__ bool leader() const { return rank() == 0; }
 
-  __device__ void sync() const {
-    asm volatile("barrier.sync %0, %1;" ::"r"(barrier_), "r"(size_) : "memory");
-  }
+  // The threads of a warp must all reach the same call. The barrier that allows otherwise has trapped on an
+  // H100, in a loop where the leader polled while its warp went ahead.
+  __device__ void sync() const { asm volatile("bar.sync %0, %1;" ::"r"(barrier_), "r"(size_) : "memory"); }
 
   // Like sync, and returns whether every thread passed true.
   __device__ bool all(bool mine) const {
     u32 result;
     asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
         : "=r"(result)
         : "r"(barrier_), "r"(size_), "r"(static_cast<u32>(mine))
         : "memory");
