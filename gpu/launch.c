@@ -82,6 +82,14 @@ static void launch(scope* s, ibgpu_launch_args l, uint8_t* arg, size_t n) {
                            (CUstream)l.stream,
                            attributes,
                            choose_attributes(l, s->capturing, attributes)};
+  if (s->capturing && l.cohort && l.blocks > 1) {
+    // A graph takes a cooperative kernel's parameters only as a list, of which the driver reads one for each.
+    size_t offset, size;
+    if (cu.cuFuncGetParamInfo((CUfunction)l.function, 1, &offset, &size) == CUDA_SUCCESS)
+      note(s, call_cuLaunchKernelEx, CUDA_ERROR_INVALID_VALUE);
+    TRY(*s, cuLaunchKernelEx, &config, (CUfunction)l.function, (void*[]){arg}, NULL);
+    return;
+  }
   // Unlike a list of parameters, this form tells the driver how much it may read.
   void* extra[] = {(void*)CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, arg,
                    (void*)CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, &n, (void*)CU_LAUNCH_PARAM_END_AS_INT};
