@@ -90,6 +90,7 @@ type roster struct {
 	nonce    nonce
 	addrs    []netip.AddrPort // of every rank's listener
 	listener net.Listener     // this rank's
+	meeting  net.Conn         // a visitor's, on which rank 0 has yet to say that all have the roster
 }
 
 type nonce [32]byte
@@ -134,7 +135,7 @@ func Join(ctx context.Context, cfg Config) (*Mesh, error) {
 	}
 	met := time.Now()
 	m := newMesh(cfg, r)
-	if err := m.linkUp(ctx, r.listener); err != nil {
+	if err := m.linkUp(ctx, r); err != nil {
 		_ = m.Close()
 		return nil, err
 	}

@@ -36,11 +36,14 @@ func (m *Mesh) dials(rank int) bool {
 }
 
 // linkUp returns when every rank is linked to its neighbours.
-func (m *Mesh) linkUp(ctx context.Context, l net.Listener) error {
+func (m *Mesh) linkUp(ctx context.Context, r roster) error {
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
-	m.bound = addrOf(l.Addr()).Addr()
-	m.server = auth.Serve(l, m.secret, linkPurpose, m.admit)
+	m.bound = addrOf(r.listener.Addr()).Addr()
+	m.server = auth.Serve(r.listener, m.secret, linkPurpose, m.admit)
+	if r.meeting != nil {
+		m.running.Go(func() { m.awaitAdjournment(r.meeting) })
+	}
 
 	m.mu.Lock()
 	var missing []int

@@ -61,6 +61,7 @@ func host(ctx context.Context, cfg Config) (roster, error) {
 	for _, a := range r.addrs {
 		g.answer.body = appendAddr(g.answer.body, a)
 	}
+	g.unsent.Add(cfg.Size - 1)
 	close(g.answered)
 	return r, nil
 }

@@ -213,7 +213,7 @@ func TestDeathBetweenMeetingAndLinking(t *testing.T) {
 		if err != nil {
 			return err
 		}
-		return r.listener.Close()
+		return errors.Join(r.listener.Close(), r.meeting.Close())
 	})
 	require.NoError(t, errs[3])
 	for _, err := range errs[:3] {

@@ -20,6 +20,7 @@ type meeting struct {
 	settled  chan struct{} // closed when all have come, or err is set
 	answered chan struct{} // closed when answer is set
 	answer   frame
+	unsent   sync.WaitGroup // counts the rosters that are still to be written
 	allTold  chan struct{} // takes a token when a failed meeting expects nobody else
 
 	mu         sync.Mutex
@@ -69,6 +70,11 @@ func (g *meeting) greet(ctx, open context.Context, conn net.Conn) {
 	_ = conn.SetWriteDeadline(time.Now().Add(stepTimeout))
 	defer context.AfterFunc(ctx, func() { _ = conn.SetWriteDeadline(time.Now().Add(partingTime)) })()
 	_ = answer.writeTo(conn) // a rank that misses it is missed when linking
+	if answer.kind == frameRoster {
+		g.unsent.Done()
+		g.unsent.Wait()
+		_ = frame{kind: frameAdjourn}.writeTo(conn)
+	}
 }
 
 // arrive gives a visitor its seat, or says why not. The job goes on without a

@@ -12,6 +12,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan/internal/auth"
 )
 
 func startJoin(ctx context.Context, t *testing.T, cfg Config) <-chan error {
@@ -132,4 +134,29 @@ func TestDeathOfRankZero(t *testing.T) {
 	waiting := seat(ctx, t, cfgs[1])
 	require.NoError(t, cmd.Process.Kill())
 	requireLost(t, next(t, waiting), 0, "left the meeting")
+}
+
+// Rank 1 dials only rank 2, which has left for want of a roster.
+func TestRankZeroDiesHavingAnsweredOnlySome(t *testing.T) {
+	ctx, cfgs := testContext(t), configs(t, 3)
+	door, own, err := openDoors(ctx, cfgs[0].Addr, "")
+	require.NoError(t, err)
+	visitors := make(chan net.Conn, 2)
+	server := auth.Serve(door, jobSecret, meetingPurpose, func(conn net.Conn) { visitors <- conn })
+	defer func() { require.NoError(t, errors.Join(server.Close(), own.Close())) }()
+
+	answer := frame{kind: frameRoster, body: appendAddr(make([]byte, len(nonce{})), addrOf(own.Addr()))}
+	var results []<-chan error
+	var conns []net.Conn
+	for _, cfg := range cfgs[1:] {
+		results = append(results, startJoin(ctx, t, cfg))
+		conn := next(t, visitors)
+		f, err := readFrame(conn)
+		require.NoError(t, err)
+		conns, answer.body = append(conns, conn), append(answer.body, f.body[4:]...)
+	}
+	require.NoError(t, errors.Join(answer.writeTo(conns[0]), conns[0].Close(), conns[1].Close()))
+	for _, result := range results {
+		requireLost(t, next(t, result), 0, "left the meeting")
+	}
 }

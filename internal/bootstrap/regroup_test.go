@@ -3,6 +3,7 @@ package bootstrap
 import (
 	"bytes"
 	"context"
+	"errors"
 	"log/slog"
 	"slices"
 	"testing"
@@ -124,13 +125,13 @@ func TestLatecomerToAFailedJoinHearsOfTheCulprit(t *testing.T) {
 			return err
 		}
 		if rank == 3 {
-			return r.listener.Close()
+			return errors.Join(r.listener.Close(), r.meeting.Close())
 		}
 		time.Sleep(latecomerTime / 2)
 		cfgs[1].Logger = slog.New(slog.DiscardHandler)
 		m := newMesh(cfgs[1], r)
 		defer func() { _ = m.Close() }()
-		return m.linkUp(ctx, r.listener)
+		return m.linkUp(ctx, r)
 	})
 	for _, err := range errs[:3] {
 		require.ErrorContains(t, err, "rank 3 was lost")

@@ -20,7 +20,7 @@ const (
 )
 
 // visit attends rank 0's meeting.
-func visit(ctx context.Context, cfg Config) (roster, error) {
+func visit(ctx context.Context, cfg Config) (_ roster, err error) {
 	name, _, err := splitAddr(ctx, cfg.Addr)
 	if err != nil {
 		return roster{}, err
@@ -35,7 +35,11 @@ func visit(ctx context.Context, cfg Config) (roster, error) {
 	if err != nil {
 		return roster{}, err
 	}
-	defer func() { _ = conn.Close() }()
+	defer func() {
+		if err != nil {
+			_ = conn.Close()
+		}
+	}()
 
 	ip := bindIP(name, addrOf(conn.LocalAddr()).Addr())
 	if cfg.Interfaces != "" {
@@ -55,8 +59,22 @@ func visit(ctx context.Context, cfg Config) (roster, error) {
 		}
 		return roster{}, err
 	}
-	r.listener = own
+	r.listener, r.meeting = own, conn
 	return r, nil
+}
+
+// awaitAdjournment names rank 0 if it dies while it hands out the roster. Ranks that
+// got none then leave, and those that dial them would take them for the culprits.
+func (m *Mesh) awaitAdjournment(meeting net.Conn) {
+	defer func() { _ = meeting.Close() }()
+	defer context.AfterFunc(m.life, func() { _ = meeting.Close() })()
+	f, err := readShortFrame(meeting, 0)
+	if err == nil && f.kind != frameAdjourn {
+		err = f.unexpected()
+	}
+	if err != nil {
+		m.heardFailure(errHostLost(err))
+	}
 }
 
 // reach dials rank 0 until it answers.
@@ -116,6 +134,6 @@ func attend(ctx context.Context, conn net.Conn, cfg Config, own netip.AddrPort) 
 	}
 }
 
-func errHostLost(cause error) error {
+func errHostLost(cause error) Failure {
 	return Failure{Rank: 0, Kind: Lost, Text: fmt.Sprintf("it left the meeting before all ranks had joined: %v", cause)}
 }

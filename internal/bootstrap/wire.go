@@ -40,6 +40,7 @@ const (
 	framePending                  // the answer is yet to come
 	frameBallot                   // body: ready, ticket, ranks to leave out
 	frameVerdict                  // body: each survivor's rank, ready, ticket
+	frameAdjourn                  // every visitor has been sent the roster
 	frameKinds
 )
 
