@@ -42,6 +42,15 @@ func isRefused(err error) bool {
 	return ok
 }
 
+// refuse returns a step's failure once a further exchange has shown that the others live.
+// A rank that dies just after its part of a step may fail ours, and is then the better report.
+func refuse(cause, exchange error) error {
+	if exchange != nil {
+		return exchange
+	}
+	return refusedError{cause}
+}
+
 // An outcome is how a step went on one rank.
 type outcome[T any] struct {
 	Value T
@@ -62,7 +71,7 @@ func poll[T any](ctx context.Context, c *Comm, mine T, cause error) ([]T, error)
 	values := make([]T, len(all))
 	for rank, o := range all {
 		if values[rank] = o.Value; o.Error != "" {
-			return nil, refusedError{reported(rank, o.Error)}
+			return nil, refuse(reported(rank, o.Error), c.mesh.Barrier(ctx))
 		}
 	}
 	return values, err
@@ -85,10 +94,7 @@ func swap[T any](ctx context.Context, c *Comm, peer int, mine T, cause error) (T
 	var theirs outcome[T]
 	msg, err := json.Marshal(outcomeOf(mine, cause))
 	if err == nil {
-		err = c.mesh.Send(ctx, peer, linkTag, msg)
-	}
-	if err == nil {
-		msg, err = c.mesh.Recv(ctx, peer, linkTag)
+		msg, err = c.trade(ctx, peer, msg)
 	}
 	if err != nil {
 		return theirs.Value, err
@@ -96,12 +102,20 @@ func swap[T any](ctx context.Context, c *Comm, peer int, mine T, cause error) (T
 	switch err := json.Unmarshal(msg, &theirs); {
 	case err != nil:
 		return theirs.Value, errOutOfStep(peer, err)
-	case cause != nil:
-		return theirs.Value, refusedError{cause}
-	case theirs.Error != "":
-		return theirs.Value, refusedError{reported(peer, theirs.Error)}
+	case cause == nil && theirs.Error == "":
+		return theirs.Value, nil
+	case cause == nil:
+		cause = reported(peer, theirs.Error)
 	}
-	return theirs.Value, nil
+	_, err = c.trade(ctx, peer, nil)
+	return theirs.Value, refuse(cause, err)
+}
+
+func (c *Comm) trade(ctx context.Context, peer int, msg []byte) ([]byte, error) {
+	if err := c.mesh.Send(ctx, peer, linkTag, msg); err != nil {
+		return nil, err
+	}
+	return c.mesh.Recv(ctx, peer, linkTag)
 }
 
 // inStep runs steps at both ends of a pair, until one fails at either.
