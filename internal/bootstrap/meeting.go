@@ -21,7 +21,7 @@ type meeting struct {
 	answered chan struct{} // closed when answer is set
 	answer   frame
 	unsent   sync.WaitGroup // counts the rosters that are still to be written
-	allTold  chan struct{} // takes a token when a failed meeting expects nobody else
+	allTold  chan struct{}  // takes a token when a failed meeting expects nobody else
 
 	mu         sync.Mutex
 	addrs      []netip.AddrPort
