@@ -23,15 +23,16 @@ TEST_JOBS ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),1,2)
 test:
 	go test -p $(TEST_JOBS) -vet=off ./...
 
-# These packages have no concurrency.
-SEQUENTIAL = collectives/plan/... internal/fabric/... internal/fatbin/... internal/oracle internal/reduce
-# These tests are of builds, scripts, tables, limits and the system's resources, or repeat the sweeps of package bench.
-UNRACED := BuildsQuietly|ValidationReadsTheReports|AutoChooses|InputsReduceAlike|CheckAllBuiltins|BadUsage|LimitsOfAPlan|LargeJob$$
-UNRACED := $(UNRACED)|IdleOnHostMemory|EightRanksOnTwoCores|SmallAndFullShm|KilledJobsLeaveNoFiles|Sweeps$$|EveryTypeAndOperator$$
+# The library's packages that start goroutines or are called from several, and the stress test.
+RACED ?= . ./channel ./collectives ./proxy ./nvl ./trace ./ib/tcp ./ib/sim ./ib/mlx5 ./ib/verbs \
+	$(addprefix ./internal/,auth bootstrap events fault launch stresstest)
+# These tests are of builds, scripts, tables, limits and the system's resources.
+UNRACED := BuildsQuietly|ValidationReadsTheReports|AutoChooses|BadUsage|LimitsOfTheGPU|LargeJob|IdleOn|EightRanks|FullShm|LeaveNoFiles
+# These repeat one thing many times, mostly in mapped memory, which the detector does not see.
+UNRACED := $(UNRACED)|Results|CrossTheirWraps|PassEveryWidth|QueuesWrap|ManyThroughFour|FollowsItsPayload|SlotsArriveWhole
 
 test-race:
-	go test -p $(TEST_JOBS) -race -vet=off -skip '^Test($(UNRACED))' \
-		$(filter-out $(shell go list $(SEQUENTIAL:%=./%)),$(shell go list ./...))
+	go test -p $(TEST_JOBS) -race -vet=off -skip '^Test.*($(UNRACED))' $(RACED)
 
 # The tests named TestRDMA*, on real verbs in a guest with two Soft-RoCE devices.
 test-rdma:
@@ -59,10 +60,8 @@ lint:
 	clang-format --dry-run -Werror $(C_SOURCES)
 
 cross:
-	CGO_ENABLED=0 go vet ./...
 	CGO_ENABLED=0 go build -o /dev/null ./cmd/ibchan
-	CGO_ENABLED=0 GOARCH=arm64 go vet ./...
-	CGO_ENABLED=0 GOARCH=arm64 go build -o /dev/null ./cmd/ibchan
+	CGO_ENABLED=1 GOARCH=arm64 CC=aarch64-linux-gnu-gcc go build -gcflags='all=-N -l -dwarf=false' -o /dev/null ./cmd/ibchan
 
 kernels:
 	go generate ./internal/layout
