@@ -42,7 +42,8 @@ func (m *Meter) Now() time.Time {
 	if m == nil {
 		return time.Time{}
 	}
-	return time.Now()
+	// One clock is read, where time.Now would read two.
+	return m.call.Start.Add(time.Since(m.call.Start))
 }
 
 // Copied notes that a channel's data has been copied from since until now.
@@ -63,10 +64,11 @@ func (m *Meter) work(channel int, since time.Time) (*trace.Channel, time.Duratio
 	if m == nil || channel < 0 || channel >= len(m.call.Channels) {
 		return nil, 0
 	}
-	c, now := &m.call.Channels[channel], time.Now()
-	m.worked += now.Sub(since)
+	c, now := &m.call.Channels[channel], m.Now()
+	spent := now.Sub(since)
+	m.worked += spent
 	m.stop(c, now)
-	return c, now.Sub(since)
+	return c, spent
 }
 
 func (m *Meter) stop(c *trace.Channel, now time.Time) {
@@ -78,7 +80,7 @@ func (m *Meter) End(err error) {
 	if m == nil {
 		return
 	}
-	m.call.Stop, m.call.Failed = time.Now(), err != nil
+	m.call.Stop, m.call.Failed = m.Now(), err != nil
 	for i := range m.call.Channels {
 		// Channel 0 is the one that waits for the ranks to agree, as on a GPU.
 		if c := &m.call.Channels[i]; i == 0 || err != nil || c.Stop.IsZero() {
