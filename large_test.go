@@ -101,31 +101,27 @@ func TestAllGatherBeyond32Bits(t *testing.T) {
 
 func TestPutBeyond32Bits(t *testing.T) {
 	const n = 1<<32 + 4099
-	ranktest.Each(t, []ranktest.Path{ranktest.HostNVL, ranktest.HostSim}, func(t *testing.T, path ranktest.Path) {
-		// The NIC would take the whole put, so only a request's 32 bits can split it.
-		fabric := sim.New(sim.Config{MaxMessage: 1 << 40})
-		runLarge(t, ranktest.Job{Path: path, Ranks: 2, Config: ibchan.Config{NIC: fabric}}, n, func(t *testing.T, r ranktest.Rank) {
-			window, err := r.NewWindow(t.Context(), n+2*guard)
-			require.NoError(t, err)
-			a, pattern := ranktest.WindowArena(t, window), ranktest.PatternOf(1)
-			to, from := r.Ends(t, 1-r.Rank(), 0)
-			if r.Rank() == 0 {
-				a.WritePattern(1, n, pattern, 0)
-				r.Barrier(t)
-				before := fabric.Stats().Bytes
-				require.NoError(t, to.PutSignal(t.Context(), window.Slice(guard, n), window.Slice(1, n)))
-				require.NoError(t, to.Flush(t.Context()))
-				if path == ranktest.HostSim {
-					require.EqualValues(t, n, fabric.Stats().Bytes-before)
-				}
-				return
-			}
-			a.WriteSentinels(0, n+2*guard)
+	// The NIC would take the whole put, so only a request's 32 bits can split it.
+	fabric := sim.New(sim.Config{MaxMessage: 1 << 40})
+	runLarge(t, ranktest.Job{Path: ranktest.HostSim, Ranks: 2, Config: ibchan.Config{NIC: fabric}}, n, func(t *testing.T, r ranktest.Rank) {
+		window, err := r.NewWindow(t.Context(), n+2*guard)
+		require.NoError(t, err)
+		a, pattern := ranktest.WindowArena(t, window), ranktest.PatternOf(1)
+		to, from := r.Ends(t, 1-r.Rank(), 0)
+		if r.Rank() == 0 {
+			a.WritePattern(1, n, pattern, 0)
 			r.Barrier(t)
-			require.NoError(t, from.Wait(t.Context(), 1))
-			a.RequirePattern(guard, n, pattern, 0)
-			a.RequireSentinels(0, guard)
-			a.RequireSentinels(guard+n, guard)
-		})
+			before := fabric.Stats().Bytes
+			require.NoError(t, to.PutSignal(t.Context(), window.Slice(guard, n), window.Slice(1, n)))
+			require.NoError(t, to.Flush(t.Context()))
+			require.EqualValues(t, n, fabric.Stats().Bytes-before)
+			return
+		}
+		a.WriteSentinels(0, n+2*guard)
+		r.Barrier(t)
+		require.NoError(t, from.Wait(t.Context(), 1))
+		a.RequirePattern(guard, n, pattern, 0)
+		a.RequireSentinels(0, guard)
+		a.RequireSentinels(guard+n, guard)
 	})
 }

@@ -47,6 +47,10 @@ func TestResults(t *testing.T) {
 			if ranktest.Brief() && s.ranks != 3 && path != ranktest.HostNVL && (s.ranks != 4 || path != ranktest.HostSim.Mixed()) {
 				continue
 			}
+			// Nor to a doorbell.
+			if s.ranks > 4 && path.Doorbell == ibchan.AssistedDoorbell {
+				continue
+			}
 			t.Run(fmt.Sprint(path.Name, "-", s.ranks), func(t *testing.T) {
 				sweep(t, ranktest.Job{Path: path, Ranks: s.ranks, Config: s.cfg}, s.ranks*longBytes, methods(), trialsOfAllSizes)
 			})

@@ -69,10 +69,15 @@ var (
 
 const host, device = ibchan.HostMemory, ibchan.GPUMemory
 
-// Each runs a subtest for each path.
+// Each runs a subtest for each path. If tests are [Brief], it leaves out two host paths
+// whose transports and NICs two others have.
 func Each(t *testing.T, paths []Path, test func(t *testing.T, p Path)) {
 	t.Helper()
+	covered := Brief() && slices.Contains(paths, HostTCP) && slices.Contains(paths, HostGDASim)
 	for _, p := range paths {
+		if covered && (p == HostSim || p == HostGDATCP) {
+			continue
+		}
 		t.Run(p.Name, func(t *testing.T) { test(t, p) })
 	}
 }
