@@ -23,6 +23,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"syscall"
 	"time"
 )
@@ -63,7 +64,7 @@ func Dial(ctx context.Context, secret []byte, purpose string, connect func() (ne
 		began := time.Now()
 		conn, err := connect()
 		if err != nil {
-			return nil, err
+			return nil, ownCause(ctx, err)
 		}
 		if err = Client(ctx, conn, secret, purpose); err == nil {
 			return conn, nil
@@ -74,6 +75,20 @@ func Dial(ctx context.Context, secret []byte, purpose string, connect func() (ne
 			return nil, err
 		}
 	}
+}
+
+// ownCause gives the cause of ctx for a dial that its deadline ended. The socket has
+// a timer of its own, which may fire first, and whose error would pass for our timeout.
+func ownCause(ctx context.Context, err error) error {
+	timedOut := errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, context.DeadlineExceeded)
+	if deadline, ok := ctx.Deadline(); !timedOut || !ok || time.Now().Before(deadline) {
+		return err
+	}
+	<-ctx.Done()
+	if cause := context.Cause(ctx); !errors.Is(err, cause) {
+		return fmt.Errorf("dial: %w", cause)
+	}
+	return err
 }
 
 // Client runs the dialling side of the handshake, for as long as ctx allows.

@@ -5,8 +5,10 @@ import (
 	"context"
 	"crypto/hmac"
 	"crypto/sha256"
+	"errors"
 	"io"
 	"net"
+	"os"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -175,4 +177,24 @@ func TestStrangersStallNobody(t *testing.T) {
 	_, err := silent.Read(make([]byte, 1))
 	require.ErrorIs(t, err, io.EOF)
 	assert.EqualValues(t, 1, admitted.Load())
+}
+
+// An overdue context's deadline has passed, though its timer may not have fired.
+type overdue struct{ context.Context }
+
+func (overdue) Deadline() (time.Time, bool) { return longAgo, true }
+
+func TestDialCutByTheDeadlineGivesTheContextsCause(t *testing.T) {
+	cause := errors.New("the scheduler said so")
+	timeout := func() (net.Conn, error) { return nil, &net.OpError{Op: "dial", Err: os.ErrDeadlineExceeded} }
+	ctx, cancel := context.WithTimeoutCause(t.Context(), 10*time.Millisecond, cause)
+	defer cancel()
+	_, err := Dial(overdue{ctx}, secret, "echo", timeout)
+	require.ErrorIs(t, err, cause)
+	require.NotErrorIs(t, err, os.ErrDeadlineExceeded)
+
+	ctx, cancel = context.WithTimeoutCause(t.Context(), time.Hour, cause)
+	defer cancel()
+	_, err = Dial(ctx, secret, "echo", timeout)
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded, "a timeout before the deadline is the dial's own")
 }

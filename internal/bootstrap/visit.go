@@ -87,7 +87,7 @@ func reach(ctx context.Context, cfg Config) (net.Conn, error) {
 			return conn, nil
 		case errors.Is(err, auth.ErrRefused), errors.Is(err, auth.ErrVersion), errors.Is(err, auth.ErrStranger):
 			return nil, fmt.Errorf("rank 0 at %s: %w", cfg.Addr, err)
-		case last == nil || ctx.Err() == nil && !errors.Is(err, context.DeadlineExceeded):
+		case last == nil || ctx.Err() == nil:
 			last = err
 		}
 		select {
