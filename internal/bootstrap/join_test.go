@@ -30,7 +30,9 @@ func TestJoinLinksAndLeaksNothing(t *testing.T) {
 			assert.Equal(t, job[0].Secret(), m.Secret())
 		}
 		if size > 1 {
-			assert.Equal(t, before+size*(links+1), descriptors(t), "each rank holds its links and one listener")
+			// The meeting's connections may outlast Join.
+			assert.Eventually(t, func() bool { return descriptors(t) == before+size*(links+1) }, patience, time.Millisecond,
+				"each rank holds its links and one listener")
 		}
 		all(t, size, func(i int) error { return job[i].Close() })
 		for _, m := range job {

@@ -5,6 +5,7 @@ import (
 	"net"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -94,7 +95,7 @@ func TestLargeJob(t *testing.T) {
 	require.GreaterOrEqual(t, limit.Cur, uint64(size*(links+4)), "raise the hard limit on descriptors")
 	before := descriptors(t)
 	job, knocks := joinKnockable(t, size)
-	assert.LessOrEqual(t, descriptors(t)-before, size*(links+2))
+	assert.Eventually(t, func() bool { return descriptors(t)-before <= size*(links+2) }, patience, time.Millisecond)
 	ctx := testContext(t)
 	all(t, size, func(rank int) error { return job[rank].Knock(ctx, (rank+3)%size) })
 	for rank, heard := range knocks {
