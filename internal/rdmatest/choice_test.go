@@ -72,7 +72,7 @@ func TestRDMAChoiceOfPath(t *testing.T) {
 
 func TestRDMAIdleUsesNoCPU(t *testing.T) {
 	requireGuest(t)
-	ranks := ranktest.Start(t, verbsJob(2, 2, 1, brisk()))
+	ranks := ranktest.Start(t, verbsJob(2, 2, 1, tireless()))
 	to, _ := ranks[0].Ends(t, 1, 0)
 	_, from := ranks[1].Ends(t, 0, 0)
 	signal := func() {

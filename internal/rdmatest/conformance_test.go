@@ -3,41 +3,36 @@ package rdmatest
 import (
 	"path"
 	"runtime"
-	"slices"
-	"strings"
 	"testing"
 
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/ib/ibtest"
 )
 
-// lastWords are the cases that check the reply after which a queue pair breaks or
-// closes. No NIC can send that one again, so they lose only requests.
-var lastWords = []string{"BadRequests", "RevokedRegion", "RevokedInFlight", "FlushAfterError", "DeliveredBeforeClose"}
-
 // The suite posts from rxe0 in this process to rxe1 in another.
 func TestRDMAConformanceBetweenProcesses(t *testing.T) {
 	requireGuest(t)
-	withAndWithoutLoss(t, func(t *testing.T) {
-		fabric, lossy := newRemote(t, brisk()), strings.HasSuffix(t.Name(), "/lossy")
+	withAndWithoutLoss(t, func(t *testing.T, l *loss) {
+		fabric := newRemote(t, tireless())
 		ibtest.Run(t, func(t *testing.T) ib.Fabric {
 			runtime.GC() // It is off while pages may move.
-			name := path.Base(t.Name())
-			if lossy && slices.Contains(lastWords, name) {
-				ports[1].spare(t)
-			}
-			// Soft-RoCE may never complete a request that loses both a packet and its source.
-			if lossy && name == "SourceRevokedInFlight" {
-				ports[0].spare(t)
-				ports[1].spare(t)
-			}
-			// Their many writes wait for each other for longer than brisk allows.
-			if fabric.settings = brisk(); strings.HasSuffix(name, "RevokedInFlight") {
-				fabric.settings = patient()
-			}
-			// A message of megabytes can lose more than six rounds.
-			if lossy && (name == "BothWays" || name == "Sizes") {
-				fabric.settings.RetryCount = new(7)
+			fabric.settings = tireless()
+			switch path.Base(t.Name()) {
+			case "RevokedInFlight":
+				// Its writes wait for each other, and early resends would lengthen the wait.
+				fabric.settings.Timeout = patient().Timeout
+				fallthrough
+			case "BadRequests", "RevokedRegion", "FlushAfterError", "DeliveredBeforeClose":
+				// They check the reply after which a queue pair breaks or closes, which no NIC can send again.
+				l.spare(t, 1)
+			case "SourceRevokedInFlight":
+				// Soft-RoCE may never complete a request that it resends as the source goes.
+				fabric.settings.Timeout = new(21) // 8.6 s
+				l.spare(t, 0)
+				l.spare(t, 1)
+			case "PeerClosed", "CloseDiscards":
+				// They wait for the NIC to give up, and need only single packets to arrive.
+				fabric.settings.RetryCount = patient().RetryCount
 			}
 			return fabric
 		})

@@ -1,7 +1,6 @@
 package rdmatest
 
 import (
-	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
@@ -41,8 +40,9 @@ func requireGuest(t *testing.T) {
 	}
 }
 
-// brisk resends a lost packet after 67 ms. Soft-RoCE takes a retry count of 7 to mean for ever.
-func brisk() verbs.Settings { return verbs.Settings{Timeout: new(14), RetryCount: new(6)} }
+// tireless resends a lost packet after 67 ms, and on Soft-RoCE for ever. Under loss any
+// other count runs out now and then, even while a long write is making progress.
+func tireless() verbs.Settings { return verbs.Settings{Timeout: new(14), RetryCount: new(7)} }
 
 // patient outlasts a busy emulator's pauses, and gives up on a peer in two seconds.
 func patient() verbs.Settings { return verbs.Settings{Timeout: new(16), RetryCount: new(6)} }
@@ -116,39 +116,6 @@ func requireCrossed(t *testing.T, carried [2]traffic, from, n int) {
 	require.GreaterOrEqual(t, carried[1-from].Received, n/mtu, "packets received by %s", ports[1-from].device)
 }
 
-const lossRate = "2%"
-
-// lose drops some of the packets that each port sends, until the test ends.
-func lose(t *testing.T) {
-	t.Helper()
-	for _, p := range ports {
-		command(t, "tc", "qdisc", "add", "dev", p.link, "root", "netem", "loss", lossRate)
-		t.Cleanup(func() { command(t, "tc", "qdisc", "del", "dev", p.link, "root") })
-	}
-}
-
-// spare suspends a port's losses until the test ends.
-func (p port) spare(t *testing.T) {
-	t.Helper()
-	set := func(rate string) { command(t, "tc", "qdisc", "change", "dev", p.link, "root", "netem", "loss", rate) }
-	set("0%")
-	t.Cleanup(func() { set(lossRate) })
-}
-
-// requireLoss fails unless both links dropped packets, and both devices noticed.
-func requireLoss(t *testing.T, carried [2]traffic) {
-	t.Helper()
-	for i, p := range ports {
-		var queues []struct{ Packets, Drops int }
-		require.NoError(t, json.Unmarshal(command(t, "tc", "-s", "-j", "qdisc", "show", "dev", p.link), &queues))
-		require.Len(t, queues, 1)
-		t.Logf("%s: %+v", p.link, queues[0])
-		require.Positive(t, queues[0].Drops, "packets dropped by %s", p.link)
-		require.Positive(t, carried[i].Resends, "requests resent by %s", p.device)
-		require.Positive(t, carried[1-i].Gaps, "gaps seen by %s", ports[1-i].device)
-	}
-}
-
 // down takes a port's link down until the test ends.
 func (p port) down(t *testing.T) {
 	t.Helper()
@@ -184,29 +151,4 @@ func kill(t *testing.T, cmd *exec.Cmd) {
 	t.Helper()
 	require.NoError(t, cmd.Process.Kill())
 	require.EqualError(t, cmd.Wait(), "signal: killed")
-}
-
-// withAndWithoutLoss runs a test twice, and checks that it sent a mebibyte or
-// more each way between the ports.
-func withAndWithoutLoss(t *testing.T, test func(t *testing.T)) {
-	t.Helper()
-	for _, name := range []string{"plain", "lossy"} {
-		t.Run(name, func(t *testing.T) {
-			if os.Getenv("IBCHAN_RANK") != "" { // The process that started this rank sees to the rest.
-				test(t)
-				return
-			}
-			if name == "lossy" {
-				lose(t)
-			}
-			since := meter(t)
-			test(t)
-			carried := since()
-			requireCrossed(t, carried, 0, 1<<20)
-			requireCrossed(t, carried, 1, 1<<20)
-			if name == "lossy" {
-				requireLoss(t, carried)
-			}
-		})
-	}
 }

@@ -18,10 +18,10 @@ func TestRDMAIBGDAJobOfProcesses(t *testing.T) {
 	requireGuest(t)
 	for _, c := range jobShapes {
 		t.Run(c.name, func(t *testing.T) {
-			job := verbsJob(c.ranks, c.nics, c.qps, brisk())
+			job := verbsJob(c.ranks, c.nics, c.qps, tireless())
 			model := mlx5.NewModel(job.Config.NIC)
 			job.Path, job.Config.NIC, job.Processes = ranktest.HostGDAVerbs, model, true
-			withAndWithoutLoss(t, func(t *testing.T) {
+			withAndWithoutLoss(t, func(t *testing.T, _ *loss) {
 				ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) {
 					checkJob(t, r, c.nics, c.qps)
 					putRounds(t, r, 4, 64) // Its pieces go inline.

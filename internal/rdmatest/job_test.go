@@ -49,9 +49,9 @@ func TestRDMAJobOfProcesses(t *testing.T) {
 	requireGuest(t)
 	for _, c := range jobShapes {
 		t.Run(c.name, func(t *testing.T) {
-			job := verbsJob(c.ranks, c.nics, c.qps, brisk())
+			job := verbsJob(c.ranks, c.nics, c.qps, tireless())
 			job.Processes = true
-			withAndWithoutLoss(t, func(t *testing.T) {
+			withAndWithoutLoss(t, func(t *testing.T, _ *loss) {
 				ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) { checkJob(t, r, c.nics, c.qps) })
 			})
 		})
@@ -93,7 +93,7 @@ func checkCollectives(t *testing.T, r ranktest.Rank) {
 func TestRDMAAllReduceAndZeroCopy(t *testing.T) {
 	requireGuest(t)
 	const shardBytes = 160 << 10
-	job := verbsJob(3, 1, 1, brisk())
+	job := verbsJob(3, 1, 1, tireless())
 	job.Path, job.Processes = job.Path.Mixed(), true
 	ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) {
 		bench := r.NewBench(t, shardBytes)
@@ -189,7 +189,7 @@ func putRounds(t *testing.T, r ranktest.Rank, rounds, n int) {
 
 func TestRDMASignalFollowsPayload(t *testing.T) {
 	requireGuest(t)
-	job := verbsJob(2, 2, 2, brisk())
+	job := verbsJob(2, 2, 2, tireless())
 	job.Processes = true
 	ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) { putRounds(t, r, 500, 20<<10) })
 }
