@@ -7,6 +7,7 @@ import (
 
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/ib/ibtest"
+	"github.com/ibchan/ibchan/ib/verbs"
 )
 
 // The suite posts from rxe0 in this process to rxe1 in another.
@@ -18,11 +19,7 @@ func TestRDMAConformanceBetweenProcesses(t *testing.T) {
 			runtime.GC() // It is off while pages may move.
 			fabric.settings = tireless()
 			switch path.Base(t.Name()) {
-			case "RevokedInFlight":
-				// Its writes wait for each other, and early resends would lengthen the wait.
-				fabric.settings.Timeout = patient().Timeout
-				fallthrough
-			case "BadRequests", "RevokedRegion", "FlushAfterError", "DeliveredBeforeClose":
+			case "BadRequests", "RevokedRegion", "RevokedInFlight", "FlushAfterError", "DeliveredBeforeClose":
 				// They check the reply after which a queue pair breaks or closes, which no NIC can send again.
 				l.spare(t, 1)
 			case "SourceRevokedInFlight":
@@ -32,7 +29,7 @@ func TestRDMAConformanceBetweenProcesses(t *testing.T) {
 				l.spare(t, 1)
 			case "PeerClosed", "CloseDiscards":
 				// They wait for the NIC to give up, and need only single packets to arrive.
-				fabric.settings.RetryCount = patient().RetryCount
+				fabric.settings = verbs.Settings{Timeout: new(14), RetryCount: new(6)}
 			}
 			return fabric
 		})

@@ -40,12 +40,13 @@ func requireGuest(t *testing.T) {
 	}
 }
 
-// tireless resends a lost packet after 67 ms, and on Soft-RoCE for ever. Under loss any
-// other count runs out now and then, even while a long write is making progress.
-func tireless() verbs.Settings { return verbs.Settings{Timeout: new(14), RetryCount: new(7)} }
-
-// patient outlasts a busy emulator's pauses, and gives up on a peer in two seconds.
+// patient resends after 268 ms, which outlasts a busy emulator's pauses, and gives up on a
+// peer in two seconds. An early resend of long writes can break a Soft-RoCE queue pair.
 func patient() verbs.Settings { return verbs.Settings{Timeout: new(16), RetryCount: new(6)} }
+
+// tireless is patient, and on Soft-RoCE never gives up. Under loss any other count runs
+// out now and then, even while a long write is making progress.
+func tireless() verbs.Settings { return verbs.Settings{Timeout: new(16), RetryCount: new(7)} }
 
 func (p port) fabric(s verbs.Settings) verbs.Fabric {
 	s.HCA = "=" + p.device
