@@ -13,6 +13,10 @@ func Require(tb testing.TB) *gpu.Device {
 	tb.Helper()
 	d, err := gpu.Select("", 0)
 	if err == nil && d.Name() != standInName {
+		// On a busy host, making the context takes longer than some tests allow for connecting.
+		if err := d.Do(func() error { return nil }); err != nil {
+			tb.Fatal(err)
+		}
 		return d
 	}
 	why := "the driver is the stand-in"
