@@ -122,9 +122,11 @@ KERNEL(time_posts) {
     if (round != 0) posting += clock64() - start;
     if (!to.flush()) return;
   }
-  if (!group.leader()) return;
-  u64* times = reinterpret_cast<u64*>(args.dst);
-  times[0] = posting;
-  times[1] = clock64() - first_cycle;
-  times[2] = ibchan::detail::nanoseconds() - first_nanosecond;
+  // The others may not return first: the whole warp must reach the sender's destructor together.
+  if (group.leader()) {
+    u64* times = reinterpret_cast<u64*>(args.dst);
+    times[0] = posting;
+    times[1] = clock64() - first_cycle;
+    times[2] = ibchan::detail::nanoseconds() - first_nanosecond;
+  }
 }
