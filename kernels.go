@@ -7,7 +7,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib"
@@ -18,8 +17,9 @@ import (
 	"github.com/ibchan/ibchan/internal/wiring"
 )
 
-// watchEvery is how soon a kernel's error reaches other ranks if nobody asks.
-const watchEvery = 100 * time.Millisecond
+// probeEvery is how soon, if nobody asks, the host finds what takes more than a look at one
+// word: a broken context, or a failed request that its owner has not polled for.
+const probeEvery = 5 * wait.MaxNap
 
 // kernels is the GPU side of a communicator: the state that its kernels use, and
 // the errors that pass between them and the host.
@@ -132,7 +132,7 @@ func (k *kernels) stop() { atomic.StoreUint32(&k.status.Failed, 1) }
 func (k *kernels) collectFault() {
 	k.open.RLock()
 	defer k.open.RUnlock()
-	if k.closed || atomic.LoadUint32((*uint32)(&k.status.Fault)) == 0 {
+	if k.closed || !k.faulted() {
 		return
 	}
 	s, c := k.status, k.c
@@ -164,16 +164,27 @@ func (k *kernels) collectFault() {
 
 // watch passes on what kernels and the host cannot tell each other unasked.
 func (k *kernels) watch() {
-	gone := k.view.Status + uint64(layout.SizeOf[layout.Status]())
-	wait.Every(watchEvery, k.stopWatch, func() {
+	faulted := make(chan struct{}, 1)
+	defer wait.Watch(func() bool {
+		k.markGone()
+		return k.faulted()
+	}, faulted)()
+	wait.Every(probeEvery, k.stopWatch, faulted, func() {
 		k.busy()
 		k.collectFault()
-		for peer := range k.c.Size() {
-			if k.c.word.Gone(peer) {
-				layout.At[atomic.Uint32](gone + 4*uint64(peer)).Store(1)
-			}
-		}
 	})
+}
+
+func (k *kernels) faulted() bool { return atomic.LoadUint32((*uint32)(&k.status.Fault)) != 0 }
+
+// markGone tells the kernels which peers have left.
+func (k *kernels) markGone() {
+	gone := k.view.Status + uint64(layout.SizeOf[layout.Status]())
+	for peer := range k.c.Size() {
+		if k.c.word.Gone(peer) {
+			layout.At[atomic.Uint32](gone + 4*uint64(peer)).Store(1)
+		}
+	}
 }
 
 // close frees memory, which holds the status and the event, once no kernel can

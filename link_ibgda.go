@@ -40,9 +40,7 @@ func (a *ibgdaQueues) create() (err error) {
 		}
 		copy(image[column*stateBytes:], q.State())
 		a.queues, a.Queues = append(a.queues, q), append(a.Queues, q)
-		if q.Assisted() || a.flush(column) != nil {
-			a.n.tend(q, a.worker(column), a.peer, column)
-		}
+		a.n.tend(q, a.worker(column), a.peer, column)
 	}
 	return a.states.write(0, image)
 }

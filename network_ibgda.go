@@ -13,10 +13,6 @@ import (
 	"github.com/ibchan/ibchan/internal/wait"
 )
 
-// inspectEvery is how soon a failed request is found if its owner does not poll.
-// Eight ranks have a thousand queues, so an idle job cannot afford to look often.
-const inspectEvery = 5 * watchEvery
-
 // direct is what a network has beside its NICs if it serves IBGDA.
 type direct struct {
 	nics   []ib.DirectNIC
@@ -83,7 +79,7 @@ func (n *network) reach(memory []byte, register bool) (uint64, error) {
 
 // tend has a proxy ring q's doorbells and answer its requests for a flush.
 func (n *network) tend(q *ibgda.Queue, worker, peer, column int) {
-	n.pool.Watch(worker, func() bool {
+	chore := func() bool {
 		rung, flushed, err := q.Tend()
 		if rung > 0 {
 			n.direct.assisted.Add(uint64(rung))
@@ -92,12 +88,15 @@ func (n *network) tend(q *ibgda.Queue, worker, peer, column int) {
 			n.failed(peer, layout.ChannelOf(column), err)
 		}
 		return rung > 0 || flushed
-	})
+	}
+	for _, request := range q.Requests() {
+		n.pool.Watch(worker, request, chore)
+	}
 }
 
 // watchCompletions reports the failures that no owner has come across.
 func (n *network) watchCompletions() {
-	wait.Every(inspectEvery, n.direct.stopWatch, n.inspect)
+	wait.Every(probeEvery, n.direct.stopWatch, nil, n.inspect)
 }
 
 func (n *network) inspect() {

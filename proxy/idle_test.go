@@ -190,17 +190,18 @@ func TestGoroutinesExistOnlyWhileNeeded(t *testing.T) {
 func TestSlowPollerSlowsDownUntilAWorkerRuns(t *testing.T) {
 	fabric := sim.New(sim.Config{})
 	a := newRank(t, fabric, 0, proxy.Config{})
-	var looks atomic.Int64
-	a.Watch(0, func() bool { looks.Add(1); return false })
+	var looks atomic.Uint64 // Counting a look makes the chore due again.
+	looks.Store(1)
+	a.Watch(0, &looks, func() bool { looks.Add(1); return false })
 	// A loaded host only makes these fewer.
-	looksIn := func(d time.Duration) int64 {
+	looksIn := func(d time.Duration) uint64 {
 		before := looks.Load()
 		time.Sleep(d)
 		return looks.Load() - before
 	}
 	a.settle()
 	time.Sleep(time.Second)
-	assert.LessOrEqual(t, looksIn(200*time.Millisecond), int64(12), "a look every 25 ms")
+	assert.LessOrEqual(t, looksIn(200*time.Millisecond), uint64(12), "a look every 25 ms")
 	await(t, "a look every 5 ms", func() bool {
 		a.Wake()
 		a.settle()

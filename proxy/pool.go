@@ -137,18 +137,18 @@ func NewPool(cfg Config) (*Pool, error) {
 	return p, nil
 }
 
-// Watch has a worker, picked as by [QueueConfig.Worker], call chore in every pass
-// until the pool is closed. It is for other memory that kernels write to ask for
-// something. chore reports whether it found work, and must not use the pool.
-func (p *Pool) Watch(worker int, chore func() bool) {
+// Watch has a worker, picked as by [QueueConfig.Worker], call do whenever word has
+// changed, from zero at first, until the pool is closed. It is for other memory that kernels
+// write to ask for something. do reports whether it found work, and must not use the pool.
+func (p *Pool) Watch(worker int, word *atomic.Uint64, do func() bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.closed.Load() || chore == nil {
+	if p.closed.Load() || word == nil || do == nil {
 		return
 	}
 	w := p.workers[uint(worker)%uint(len(p.workers))]
 	w.mu.Lock()
-	w.chores = append(w.chores, chore)
+	w.chores = append(w.chores, chore{word: word, do: do})
 	w.mu.Unlock()
 	w.start()
 	slow.add(p)

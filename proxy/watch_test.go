@@ -13,7 +13,7 @@ import (
 )
 
 // A chore has work whenever it has been asked for some.
-type chore struct{ asked, done, calls atomic.Int64 }
+type chore struct{ asked, done, calls atomic.Uint64 }
 
 func (c *chore) do() bool {
 	c.calls.Add(1)
@@ -24,21 +24,24 @@ func (c *chore) do() bool {
 func TestEveryPassDoesTheChores(t *testing.T) {
 	r := newRank(t, sim.New(sim.Config{}), 0, proxy.Config{})
 	var first, second chore
-	r.Watch(0, nil)
-	r.Watch(0, first.do)
-	r.Watch(-7, second.do)
-	for round := range int64(100) {
+	r.Watch(0, nil, first.do)
+	r.Watch(0, &first.asked, nil)
+	r.Watch(0, &first.asked, first.do)
+	r.Watch(-7, &second.asked, second.do)
+	for round := range uint64(100) {
 		first.asked.Add(1)
 		second.asked.Add(1)
 		r.Pass()
-		require.Equal(t, []int64{round + 1, round + 1}, []int64{first.done.Load(), second.done.Load()})
+		require.Equal(t, []uint64{round + 1, round + 1}, []uint64{first.done.Load(), second.done.Load()})
+		r.Pass()
+		require.Equal(t, round+1, first.calls.Load(), "a chore ran though its word had not changed")
 	}
 }
 
 func TestHelpServesAPoolThatHasOnlyChores(t *testing.T) {
 	r := newRank(t, sim.New(sim.Config{}), 0, proxy.Config{})
 	var c chore
-	r.Watch(0, c.do)
+	r.Watch(0, &c.asked, c.do)
 	polls := r.settle().Polls
 	// The slow poller does chores too, but makes no pass.
 	await(t, "a pass", func() bool { r.Help(); return r.Stats().Polls > polls })
@@ -47,9 +50,9 @@ func TestHelpServesAPoolThatHasOnlyChores(t *testing.T) {
 func TestSlowPollerWakesTheWorkersForAChore(t *testing.T) {
 	r := newRank(t, sim.New(sim.Config{}), 0, proxy.Config{Workers: 2})
 	var idle, wanted chore
-	r.Watch(0, idle.do)
-	r.Watch(1, wanted.do)
-	for round := range int64(3) {
+	r.Watch(0, &idle.asked, idle.do)
+	r.Watch(1, &wanted.asked, wanted.do)
+	for round := range uint64(3) {
 		parks := r.settle().Parks
 		wanted.asked.Add(1) // as a kernel does, with no call of Wake
 		await(t, "the chore", func() bool { return wanted.done.Load() == round+1 })
@@ -60,12 +63,15 @@ func TestSlowPollerWakesTheWorkersForAChore(t *testing.T) {
 func TestChoresStopAtClose(t *testing.T) {
 	r := newRank(t, sim.New(sim.Config{}), 0, proxy.Config{})
 	var before, after chore
-	r.Watch(0, before.do)
+	before.asked.Add(1)
+	after.asked.Add(1)
+	r.Watch(0, &before.asked, before.do)
 	await(t, "a call", func() bool { return before.calls.Load() > 0 })
 	require.NoError(t, r.Close())
 	calls := before.calls.Load()
 
-	r.Watch(0, after.do)
+	before.asked.Add(1)
+	r.Watch(0, &after.asked, after.do)
 	r.Wake()
 	r.Help()
 	time.Sleep(3 * proxy.WakeTime)

@@ -31,7 +31,7 @@ type worker struct {
 	mu          sync.Mutex
 	consumers   []*consumer
 	flushers    []*consumer // those of them that have a Flush
-	chores      []func() bool
+	chores      []chore
 	lanes       []*lane            // by the high half of a request's ID
 	batches     [][]ib.WorkRequest // by lane of the queue being served
 	failed      []*consumer        // in this pass
@@ -123,9 +123,21 @@ func (w *worker) pass() (worked bool, failures []*Error) {
 	return worked, failures
 }
 
+// A chore is due when its word has changed. Eight ranks have a thousand, so finding
+// that out must touch nothing else.
+type chore struct {
+	word *atomic.Uint64
+	seen uint64
+	do   func() bool
+}
+
 func (w *worker) doChores() (worked bool) {
-	for _, chore := range w.chores {
-		worked = chore() || worked
+	for i := range w.chores {
+		c := &w.chores[i]
+		if now := c.word.Load(); now != c.seen {
+			c.seen = now
+			worked = c.do() || worked
+		}
 	}
 	return worked
 }

@@ -1,6 +1,8 @@
 package mlx5
 
 import (
+	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/ibchan/ibchan/internal/wait"
@@ -22,25 +24,31 @@ func (n *nic) run() {
 		backoff wait.Backoff
 		idle    int
 		armed   bool
-		seen    uint64 // doorbells of the whole model
+		seen    atomic.Uint64 // doorbells of the whole model
 		wake    = make(chan struct{}, 1)
 		rested  time.Time // when it armed
 		nap     = time.NewTimer(0)
+		stirred = make(chan struct{}, 1)
 	)
 	defer nap.Stop()
+	defer wait.Watch(func() bool { return n.model.doorbells.Load() != seen.Load() || n.stirred() }, stirred)()
 	for {
 		if armed {
-			nap.Reset(wait.Tick(wait.Nap(time.Since(rested), wait.MaxSleep/4)))
+			if period := wait.Nap(time.Since(rested), wait.MaxSleep/4); period < wait.MaxNap {
+				nap.Reset(wait.Tick(period))
+			}
 			select {
 			case <-wake:
 				armed = false
+			case <-stirred:
 			case <-nap.C:
 			}
 		}
 		// A peer in this process may be sending here. While it spins, Go hardly looks
 		// at sockets, so an inner NIC left to work in the background would starve.
-		if doorbells := n.model.doorbells.Load(); doorbells != seen {
-			backoff, armed, seen = wait.Backoff{}, false, doorbells
+		if doorbells := n.model.doorbells.Load(); doorbells != seen.Load() {
+			seen.Store(doorbells)
+			backoff, armed = wait.Backoff{}, false
 		}
 		worked, open := n.pass(!armed)
 		switch idle++; {
@@ -62,6 +70,10 @@ func (n *nic) pass(poll bool) (worked, open bool) {
 	if n.closed {
 		return false, false
 	}
+	napping := !poll
+	if napping && n.quiet() {
+		return false, true
+	}
 	for poll {
 		count := n.cq.Poll(n.completions[:])
 		for _, c := range n.completions[:count] {
@@ -82,5 +94,40 @@ func (n *nic) pass(poll bool) (worked, open bool) {
 		worked = worked || q.started+q.retired != before
 		q.resting = q.retired == q.rung && !q.broken
 	}
+	if n.bells = nil; napping {
+		n.bells = n.restingBells()
+	}
 	return worked, true
+}
+
+// A bell is a doorbell, and its value when its queue pair came to rest.
+type bell struct {
+	register []byte
+	seen     header
+}
+
+// restingBells returns all doorbells, or nil unless every queue pair waits for its own.
+func (n *nic) restingBells() []bell {
+	bells := make([]bell, 0, len(n.qps))
+	for _, q := range n.qps {
+		if !q.resting {
+			return nil
+		}
+		bells = append(bells, bell{q.rings.Doorbell, q.doorbell})
+	}
+	return bells
+}
+
+// quiet reports that a pass would find nothing to do, and reads far less memory than one.
+func (n *nic) quiet() bool {
+	return n.bells != nil && !slices.ContainsFunc(n.bells, func(b bell) bool { return header(load64(b.register)) != b.seen })
+}
+
+// stirred reports whether a napping engine may have something to do.
+func (n *nic) stirred() bool {
+	if !n.mu.TryLock() {
+		return true
+	}
+	defer n.mu.Unlock()
+	return n.closed || !n.quiet()
 }

@@ -26,6 +26,7 @@ type nic struct {
 	closed             bool
 	cq                 ib.CQ // nil until the first direct queue pair
 	qps                []*qp
+	bells              []bell // while the engine naps and no queue pair has changed
 	bySerial           map[uint64]*qp
 	records, doorbells pool
 	requests           [turn]ib.WorkRequest
@@ -99,7 +100,7 @@ func (n *nic) newDirectQP(depth int) (*qp, error) {
 	if err := q.open(depth); err != nil {
 		return nil, errors.Join(err, q.close())
 	}
-	n.qps = append(n.qps, q)
+	n.qps, n.bells = append(n.qps, q), nil
 	n.bySerial[q.serial] = q
 	return q, nil
 }

@@ -14,6 +14,19 @@ func (q *Queue) Assisted() bool {
 	return slices.ContainsFunc(q.lanes, func(l *lane) bool { return l.request != 0 })
 }
 
+// Requests returns the words that the owner changes when it wants [Queue.Tend] called.
+func (q *Queue) Requests() (words []*atomic.Uint64) {
+	for _, l := range q.lanes {
+		if l.request != 0 {
+			words = append(words, layout.Counter(l.request))
+		}
+	}
+	if q.cfg.Flush != nil {
+		words = append(words, layout.Atomic(&q.head.FlushWanted))
+	}
+	return words
+}
+
 // Tend does what the owner has asked of the host: it rings doorbells, and counts
 // them, and it flushes. One goroutine at a time may call it.
 func (q *Queue) Tend() (rung int, flushed bool, err error) {

@@ -14,6 +14,9 @@ func Bytes(addr uint64, n int) []byte { return unsafe.Slice(At[byte](addr), n) }
 // Counter returns the counter at an address of this process.
 func Counter(addr uint64) *atomic.Uint64 { return At[atomic.Uint64](addr) }
 
+// Atomic returns a field of a shared structure as a counter.
+func Atomic(field *uint64) *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer(field)) }
+
 // Addr returns the address of b. It stays valid only if b is outside Go's heap.
 func Addr(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
 

@@ -22,14 +22,15 @@ func Nap(idle, least time.Duration) time.Duration {
 	return max(period, least)
 }
 
-// Every calls poll at each [Tick] until stop is closed.
-func Every(period time.Duration, stop <-chan struct{}, poll func()) {
+// Every calls poll at each [Tick], and for each token from early, until stop is closed.
+func Every(period time.Duration, stop, early <-chan struct{}, poll func()) {
 	timer := time.NewTimer(Tick(period))
 	defer timer.Stop()
 	for {
 		select {
 		case <-stop:
 			return
+		case <-early:
 		case <-timer.C:
 		}
 		poll()
