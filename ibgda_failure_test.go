@@ -150,7 +150,7 @@ func TestIBGDAFailedCreditsLoseNothing(t *testing.T) {
 		require.NoError(t, d.receiver.Play(slots(ranktest.Recv, 1, 3)))
 		require.Eventually(t, func() bool { return d.model.Stats().CQEs >= completions+3 }, 15*time.Second, time.Millisecond)
 		require.Equal(t, arrived, d.fabric.Stats().FetchAdds, "the credits must have failed")
-		time.Sleep(150 * time.Millisecond) // until the watcher has seen them
+		time.Sleep(600 * time.Millisecond) // until the watcher has seen them
 		require.NoError(t, errors.Join(d.receiver.Play(slots(ranktest.Recv, 4, 1)), d.receiver.Err()))
 		d.receiver.Window.RequirePattern(0, n, ranktest.PatternOf(1), 0)
 	})

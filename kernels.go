@@ -165,7 +165,7 @@ func (k *kernels) collectFault() {
 // watch passes on what kernels and the host cannot tell each other unasked.
 func (k *kernels) watch() {
 	faulted := make(chan struct{}, 1)
-	defer wait.Watch(func() bool {
+	defer wait.Watch(wait.MaxNap, func() bool {
 		k.markGone()
 		return k.faulted()
 	}, faulted)()

@@ -96,13 +96,27 @@ func (n *network) tend(q *ibgda.Queue, worker, peer, column int) {
 
 // watchCompletions reports the failures that no owner has come across.
 func (n *network) watchCompletions() {
-	wait.Every(probeEvery, n.direct.stopWatch, nil, n.inspect)
+	found := make(chan struct{}, 1)
+	defer wait.Watch(probeEvery, func() (failed bool) {
+		n.eachFailure(func(int, int, error) { failed = true })
+		return failed
+	}, found)()
+	for {
+		select {
+		case <-found:
+			n.inspect()
+		case <-n.direct.stopWatch:
+			return
+		}
+	}
 }
 
-func (n *network) inspect() {
+func (n *network) inspect() { n.eachFailure(n.failed) }
+
+func (n *network) eachFailure(f func(peer, channel int, err error)) {
 	n.c.eachDirectQueue(func(peer, column int, q *ibgda.Queue) {
 		if _, err := q.Inspect(); err != nil && !n.c.word.Left(peer) {
-			n.failed(peer, layout.ChannelOf(column), err)
+			f(peer, layout.ChannelOf(column), err)
 		}
 	})
 }

@@ -31,7 +31,7 @@ func (n *nic) run() {
 		stirred = make(chan struct{}, 1)
 	)
 	defer nap.Stop()
-	defer wait.Watch(func() bool { return n.model.doorbells.Load() != seen.Load() || n.stirred() }, stirred)()
+	defer wait.Watch(wait.MaxNap, func() bool { return n.model.doorbells.Load() != seen.Load() || n.stirred() }, stirred)()
 	for {
 		if armed {
 			if period := wait.Nap(time.Since(rested), wait.MaxSleep/4); period < wait.MaxNap {

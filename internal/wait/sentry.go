@@ -3,10 +3,12 @@ package wait
 import (
 	"slices"
 	"sync"
+	"time"
 )
 
 // A watch is one question that the sentry asks.
 type watch struct {
+	naps int
 	due  func() bool
 	wake chan<- struct{}
 }
@@ -16,14 +18,15 @@ type watch struct {
 var sentry struct {
 	sync.Mutex
 	watches []*watch
+	rounds  int
 	stop    chan struct{}
 }
 
-// Watch asks due once in each [MaxNap], and offers wake a token if it says yes. due
-// must not block, since all watches of the process wait for it. It is not called
-// after stop has returned.
-func Watch(due func() bool, wake chan<- struct{}) (stop func()) {
-	w := &watch{due, wake}
+// Watch asks due once in each period, a multiple of [MaxNap], and offers wake a token if
+// it says yes. due must not block, since all watches of the process wait for it. It is
+// not called after stop has returned.
+func Watch(period time.Duration, due func() bool, wake chan<- struct{}) (stop func()) {
+	w := &watch{int(period / MaxNap), due, wake}
 	sentry.Lock()
 	defer sentry.Unlock()
 	if sentry.watches = append(sentry.watches, w); len(sentry.watches) == 1 {
@@ -44,8 +47,9 @@ func (w *watch) stop() {
 func patrol() {
 	sentry.Lock()
 	defer sentry.Unlock()
+	sentry.rounds++
 	for _, w := range sentry.watches {
-		if w.due() {
+		if sentry.rounds%w.naps == 0 && w.due() {
 			select {
 			case w.wake <- struct{}{}:
 			default:

@@ -15,10 +15,10 @@ func TestWatchWakesOnlyWhoIsDue(t *testing.T) {
 	defer goleak.VerifyNone(t)
 	var refusals atomic.Int64
 	quiet, wanted := make(chan struct{}, 1), make(chan struct{}, 1)
-	stopQuiet := wait.Watch(func() bool { refusals.Add(1); return false }, quiet)
+	stopQuiet := wait.Watch(wait.MaxNap, func() bool { refusals.Add(1); return false }, quiet)
 	// Nobody listens to this one, which must not hold up the next.
-	defer wait.Watch(func() bool { return true }, make(chan struct{}))()
-	defer wait.Watch(func() bool { return true }, wanted)()
+	defer wait.Watch(wait.MaxNap, func() bool { return true }, make(chan struct{}))()
+	defer wait.Watch(wait.MaxNap, func() bool { return true }, wanted)()
 	awaitRound := func() {
 		select {
 		case <-wanted:
@@ -37,4 +37,15 @@ func TestWatchWakesOnlyWhoIsDue(t *testing.T) {
 	awaitRound()
 	awaitRound()
 	require.Equal(t, asked, refusals.Load())
+}
+
+func TestWatchKeepsToItsPeriod(t *testing.T) {
+	var often, seldom int // The sentry's until stop has returned.
+	enough := make(chan struct{}, 1)
+	stopOften := wait.Watch(wait.MaxNap, func() bool { often++; return false }, nil)
+	stopSeldom := wait.Watch(3*wait.MaxNap, func() bool { seldom++; return seldom == 2 }, enough)
+	<-enough
+	stopSeldom()
+	stopOften()
+	require.GreaterOrEqual(t, often, 3*seldom-2)
 }
