@@ -36,7 +36,7 @@ type runner struct {
 
 	mem     memory
 	windows []*channel.Window
-	peer    *peer // NCCL, if that is the peer
+	peer    peer // nil unless that is another library
 	// theirs is nil without a peer.
 	ours, theirs *entrant
 	// tamper lets tests spoil a side.
@@ -52,6 +52,9 @@ func (r *runner) run(ctx context.Context) (*Report, error) {
 	}
 	if r.Peer == peerNCCL && r.comm.Device() == nil {
 		return nil, badOptions("NCCL needs GPU memory")
+	}
+	if r.Peer == peerMPI && r.comm.Device() != nil {
+		return nil, badOptions("MPI needs host memory")
 	}
 	if r.Replays > 0 {
 		if r.comm.Device() == nil {
@@ -130,10 +133,8 @@ func (r *runner) close(ctx context.Context, err error) error {
 	if err != nil {
 		r.abort(err)
 	}
-	if r.peer != nil {
-		if r.peer.abort(); r.peer.stuck {
-			return err // Freeing would wait for its kernels.
-		}
+	if r.peer != nil && r.peer.abort() {
+		return err // Freeing would wait for its kernels, or pull the buffers from under it.
 	}
 	if r.mem != nil {
 		err = cmp.Or(err, r.mem.close())

@@ -7,6 +7,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/mpi"
 	"github.com/ibchan/ibchan/internal/nccl"
 )
 
@@ -40,6 +41,7 @@ type collective struct {
 	ours call
 	// nccl is nil for what NCCL does by grouped sends and receives.
 	nccl func(*nccl.Comm, nccl.Call) error
+	mpi  mpi.Collective
 }
 
 // A seat is a rank's place in a collective.
@@ -63,55 +65,55 @@ type arguments struct {
 }
 
 var catalogue = []collective{{
-	name: reduceScatter, reduces: true, split: true, laps: 1, nccl: (*nccl.Comm).ReduceScatter,
+	name: reduceScatter, reduces: true, split: true, laps: 1, nccl: (*nccl.Comm).ReduceScatter, mpi: mpi.ReduceScatter,
 	origin: func(at seat, _ int) origin { return origin{everyRank, at.rank} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.ReduceScatter(ctx, a.dst, a.src, a.op)
 	},
 }, {
-	name: allGather, split: true, laps: 1, nccl: (*nccl.Comm).AllGather,
+	name: allGather, split: true, laps: 1, nccl: (*nccl.Comm).AllGather, mpi: mpi.AllGather,
 	origin: func(_ seat, block int) origin { return origin{block, 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.AllGather(ctx, a.dst, a.src)
 	},
 }, {
-	name: allReduce, reduces: true, laps: 2, nccl: (*nccl.Comm).AllReduce,
+	name: allReduce, reduces: true, laps: 2, nccl: (*nccl.Comm).AllReduce, mpi: mpi.AllReduce,
 	origin: func(seat, int) origin { return origin{everyRank, 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.AllReduce(ctx, a.dst, a.src, a.op)
 	},
 }, {
-	name: broadcast, rooted: true, nccl: (*nccl.Comm).Broadcast,
+	name: broadcast, rooted: true, nccl: (*nccl.Comm).Broadcast, mpi: mpi.Broadcast,
 	origin: func(at seat, _ int) origin { return origin{at.root, 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.Broadcast(ctx, a.dst, a.src, a.root)
 	},
 }, {
-	name: reduce, reduces: true, rooted: true, nccl: (*nccl.Comm).Reduce,
+	name: reduce, reduces: true, rooted: true, nccl: (*nccl.Comm).Reduce, mpi: mpi.Reduce,
 	origin: func(seat, int) origin { return origin{everyRank, 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.Reduce(ctx, a.dst, a.src, a.op, a.root)
 	},
 }, {
-	name: gather, rooted: true, split: true, laps: 1,
+	name: gather, rooted: true, split: true, laps: 1, mpi: mpi.Gather,
 	origin: func(_ seat, block int) origin { return origin{block, 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.Gather(ctx, a.dst, a.src, a.root)
 	},
 }, {
-	name: scatter, rooted: true, split: true, laps: 1,
+	name: scatter, rooted: true, split: true, laps: 1, mpi: mpi.Scatter,
 	origin: func(at seat, _ int) origin { return origin{at.root, at.rank} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.Scatter(ctx, a.dst, a.src, a.root)
 	},
 }, {
-	name: allToAll, split: true, laps: 1,
+	name: allToAll, split: true, laps: 1, mpi: mpi.AllToAll,
 	origin: func(at seat, block int) origin { return origin{block, at.rank} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.AllToAll(ctx, a.dst, a.src)
 	},
 }, {
-	name:   sendRecv,
+	name: sendRecv, mpi: mpi.SendRecv,
 	origin: func(at seat, _ int) origin { return origin{at.neighbour(-1), 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.SendRecv(ctx, collectives.Send(a.neighbour(1), a.src), collectives.Recv(a.neighbour(-1), a.dst))

@@ -138,9 +138,11 @@ func printable(s string) string {
 	}, s)
 }
 
-// variables returns the settings in the environment whose names start with prefix.
-func variables(prefix string) []string {
-	return distinct(slices.DeleteFunc(os.Environ(), func(v string) bool { return !strings.HasPrefix(v, prefix) }))
+// variables returns the settings in the environment whose names start with a prefix.
+func variables(prefixes ...string) []string {
+	return distinct(slices.DeleteFunc(os.Environ(), func(v string) bool {
+		return !slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(v, prefix) })
+	}))
 }
 
 // lookUp returns the group in the first match of expr in a file, if there is one.

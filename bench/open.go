@@ -1,9 +1,7 @@
 package bench
 
 import (
-	"cmp"
 	"context"
-	"time"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
@@ -78,6 +76,8 @@ func (r *runner) open(ctx context.Context) (err error) {
 		r.theirs, err = enter(r.PeerComm)
 	case peerNCCL:
 		r.theirs, err = r.enterNCCL(ctx, device.stream)
+	case peerMPI:
+		r.theirs, err = r.enterMPI(ctx)
 	}
 	return err
 }
@@ -110,26 +110,6 @@ func (r *runner) enterGroup(ctx context.Context, comm *ibchan.Comm, stream gpu.S
 	run, err := r.groupSide(ctx, b, group)
 	inPlace := r.Collective != sendRecv && (r.Plan == nil || r.Plan.InPlace)
 	return &entrant{work: b, timed: run, checked: run, inPlace: inPlace, algorithm: r.namer(b, group)}, err
-}
-
-func (r *runner) enterNCCL(ctx context.Context, stream gpu.Stream) (*entrant, error) {
-	r.peer = &peer{ours: r.comm, timeout: cmp.Or(r.Timeout, 10*time.Minute)}
-	if err := r.peer.connect(ctx); err != nil {
-		return nil, err
-	}
-	r.report.Peer, r.report.PeerEnv = "NCCL "+r.peer.version.String(), variables("NCCL_")
-	r.report.PeerRegistered = r.Registered
-	b, err := r.workload(func(n int) (store, error) {
-		s, registered, err := r.peer.newWindow(ctx, n)
-		r.report.PeerRegistered = r.report.PeerRegistered && registered
-		return s, err
-	})
-	if err != nil {
-		return nil, err
-	}
-	run := r.peer.side(b, stream.Handle())
-	// Grouped receives would overwrite what has yet to be sent.
-	return &entrant{work: b, timed: run, checked: run, inPlace: r.Collective != allToAll && r.ours.inPlace}, nil
 }
 
 // workload returns an entrant's buffers. All share them, unless each registers its own.

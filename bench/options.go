@@ -1,5 +1,5 @@
 // Package bench measures ibchan over a sweep of sizes and checks every element
-// of its results: alone, beside NCCL, or one transport beside another. Its
+// of its results: alone, beside NCCL or MPI, or one transport beside another. Its
 // options, table and bandwidths are those of nccl-tests.
 package bench
 
@@ -29,6 +29,7 @@ var (
 
 const (
 	peerNCCL = "nccl"
+	peerMPI  = "mpi"
 	peerIBRC = "ibrc"
 )
 
@@ -61,13 +62,14 @@ type Options struct {
 	// Plan, if set, runs in place of a built-in algorithm.
 	Plan *plan.Plan
 
-	// Peer is "nccl" to run that library beside ibchan, "ibrc" to run that transport
-	// beside IBGDA, or empty.
+	// Peer is "nccl" or "mpi" to run that library beside ibchan, "ibrc" to run that
+	// transport beside IBGDA, or empty. For "mpi", Open MPI's mpirun must have started
+	// the ranks in the same order, and a process can run only one such sweep.
 	Peer string
 	// PeerComm is for the peer "ibrc": this rank's second communicator, connected like
 	// the first but with Transport set to IBRC. The caller closes it.
 	PeerComm *ibchan.Comm
-	// Timeout bounds NCCL's start and each of its rounds. Zero means 10 minutes.
+	// Timeout bounds that library's start and each of its rounds. Zero means 10 minutes.
 	Timeout time.Duration
 
 	// Rank 0 writes rows to Table as they finish, and a line to Progress every
@@ -133,14 +135,19 @@ func (o Options) Validate(ranks int) error {
 		return badOptions("the operators %v are none or unknown", o.Ops)
 	case o.Timeout < 0:
 		return badOptions("the timeout, %v, is negative", o.Timeout)
-	case o.Peer != "" && o.Peer != peerNCCL && o.Peer != peerIBRC:
-		return badOptions("unknown peer %q: use %s or %s", o.Peer, peerNCCL, peerIBRC)
+	case !slices.Contains([]string{"", peerNCCL, peerMPI, peerIBRC}, o.Peer):
+		return badOptions("unknown peer %q: use %s, %s or %s", o.Peer, peerNCCL, peerMPI, peerIBRC)
 	case c.oneSided() && o.Peer == peerNCCL:
 		return badOptions("%s has no peer in NCCL: use %s, or the peer %s", o.Collective, sendRecv, peerIBRC)
 	case o.Peer == peerIBRC && ranks < 2:
 		return badOptions("the peer %s needs two ranks or more, not %d", peerIBRC, ranks)
 	case c.oneSided() && ranks < 2:
 		return badOptions("%s needs two ranks or more, not %d", o.Collective, ranks)
+	}
+	if o.Peer == peerMPI {
+		if err := o.validateMPI(c, ranks); err != nil {
+			return err
+		}
 	}
 	return o.validateAlgorithm(ranks)
 }

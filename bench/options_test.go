@@ -51,7 +51,7 @@ func TestValidate(t *testing.T) {
 		"graph replays is -1":               func(o *Options) { o.Replays = -1 },
 		"data types":                        func(o *Options) { o.Types = []ibchan.DataType{99} },
 		"operators":                         func(o *Options) { o.Ops = nil },
-		`"mpi": use nccl`:                   func(o *Options) { o.Peer = "mpi" },
+		`"gloo": use nccl`:                  func(o *Options) { o.Peer = "gloo" },
 		"put needs two ranks":               func(o *Options) { o.Collective = put },
 		"signal has no peer":                func(o *Options) { o.Collective, o.Peer = signal, "nccl" },
 		"the peer ibrc needs two ranks":     func(o *Options) { o.Peer = "ibrc" },

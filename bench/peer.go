@@ -2,154 +2,44 @@ package bench
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"sync/atomic"
 	"time"
-
-	"github.com/ibchan/ibchan"
-	"github.com/ibchan/ibchan/gpu"
-	"github.com/ibchan/ibchan/internal/nccl"
 )
 
-// A peer is NCCL's communicator over the same ranks as ours.
-type peer struct {
-	ours    *ibchan.Comm
-	timeout time.Duration
-	version nccl.Version
-	comm    atomic.Pointer[nccl.Comm] // nil until connected
-	stuck   bool                      // A call never returned, so the GPU may still be busy.
+// A peer is another library's communicator over the same ranks as ours.
+type peer interface {
+	// watch runs f, which may block in the library without end, and gives it up when
+	// the timeout passes or either communicator fails.
+	watch(ctx context.Context, f func() error) error
+	// close is for a run that succeeded on all ranks.
+	close(ctx context.Context) error
+	// abort frees what close has not, and reports whether a call never returned. That
+	// one may still be using the buffers.
+	abort() (stuck bool)
 }
 
 const (
-	watchEvery = 50 * time.Millisecond
-	abortTime  = 5 * time.Second
+	defaultTimeout = 10 * time.Minute
+	watchEvery     = 50 * time.Millisecond
 )
 
-func (p *peer) connect(ctx context.Context) error {
-	lib, err := nccl.Open()
-	if err != nil {
-		return err
-	}
-	p.version = lib.Version
-	var id nccl.ID
-	if p.ours.Rank() == 0 {
-		if id, err = lib.NewID(); err != nil {
-			return err
-		}
-	}
-	ids, err := p.ours.Exchange(ctx, id[:])
-	if err != nil {
-		return err
-	}
-	copy(id[:], ids[0])
-	return p.watch(ctx, func() error {
-		return p.ours.Device().Do(func() error {
-			comm, err := lib.Connect(id, p.ours.Rank(), p.ours.Size(), p.ours.Geometry().Channels)
-			p.comm.Store(comm)
-			return err
-		})
-	})
-}
-
-// newWindow allocates a buffer of NCCL's own, and reports whether it is registered.
-func (p *peer) newWindow(ctx context.Context, n int) (store, bool, error) {
-	var data gpu.Ptr
-	var registered bool
-	comm := p.comm.Load()
-	if err := p.watch(ctx, func() error {
-		return p.ours.Device().Do(func() (err error) {
-			data, registered, err = comm.NewWindow(n)
-			return err
-		})
-	}); err != nil {
-		return nil, false, err
-	}
-	return deviceStore(data, n), registered, nil
-}
-
-// side runs NCCL on the stream that ibchan uses. Call it under watch.
-func (p *peer) side(b *blockwise, stream gpu.StreamHandle) side {
-	comm := p.comm.Load()
-	if b.nccl == nil {
-		return groupedSide(comm, b, stream)
-	}
-	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
-		call := nccl.Call{
-			Count: b.count(s), Type: nccl.Types[string(typeNames[s.typ])], Op: nccl.Ops[string(opNames[s.op])], Root: b.root, Stream: stream,
-		}
-		return b.side(func(_ context.Context, a arguments) error {
-			call.Dst, call.Src = a.dst.Ptr(), a.src.Ptr()
-			return b.nccl(comm, call)
-		})(ctx, s, n)
-	}
-}
-
-func groupedSide(comm *nccl.Comm, b *blockwise, stream gpu.StreamHandle) side {
-	messages := b.messages(b.seat)
-	transfers := make([]nccl.Transfer, len(messages))
-	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
-		count, t := b.count(s), nccl.Types[string(typeNames[s.typ])]
-		return b.side(func(_ context.Context, a arguments) error {
-			for i, m := range messages {
-				data := a.src.Ptr()
-				if m.receives {
-					data = a.dst.Ptr()
-				}
-				transfers[i] = nccl.Transfer{Data: data + gpu.Ptr(m.block*count*s.typ.Size()), Count: count, Peer: m.peer, Receives: m.receives}
-			}
-			return comm.SendRecv(transfers, t, stream)
-		})(ctx, s, n)
-	}
-}
-
-// watch runs f, which may block in NCCL without end. It aborts NCCL when the
-// timeout passes or either communicator fails.
-func (p *peer) watch(ctx context.Context, f func() error) error {
+// oversee runs f and returns its error. If ctx ends, the timeout passes or failure has
+// one first, it returns that error, and where f's will come.
+func oversee(ctx context.Context, f func() error, timeout time.Duration, late error, failure func() error) (running <-chan error, err error) {
 	done := make(chan error, 1)
 	go func() { done <- f() }()
 	tick := time.NewTicker(watchEvery)
 	defer tick.Stop()
-	var cause error
-	for deadline := time.After(p.timeout); cause == nil; {
+	for deadline := time.After(timeout); err == nil; {
 		select {
 		case err := <-done:
-			return err
+			return nil, err
 		case <-ctx.Done():
-			cause = context.Cause(ctx)
+			err = context.Cause(ctx)
 		case <-deadline:
-			cause = fmt.Errorf("NCCL did not finish in %v: raise the timeout, or set NCCL_DEBUG=WARN to hear its side", p.timeout)
+			err = late
 		case <-tick.C:
-			if comm := p.comm.Load(); comm != nil {
-				cause = comm.Err()
-			}
-			cause = errors.Join(cause, p.ours.Err())
+			err = failure()
 		}
 	}
-	p.ours.Abort(cause) // NCCL's abort may wait for the other ranks to do the same.
-	if p.abort(); !p.stuck {
-		p.await(done)
-	}
-	return cause
-}
-
-func (p *peer) abort() {
-	if comm := p.comm.Swap(nil); comm != nil {
-		done := make(chan error, 1)
-		go func() { done <- p.ours.Device().Do(comm.Abort) }()
-		p.await(done)
-	}
-}
-
-func (p *peer) await(done <-chan error) {
-	select {
-	case <-done: // The failure that led here matters more.
-	case <-time.After(abortTime):
-		p.stuck = true
-	}
-}
-
-func (p *peer) close(ctx context.Context) error {
-	comm := p.comm.Swap(nil) // so that watch leaves it alone
-	return p.watch(ctx, func() error { return p.ours.Device().Do(comm.Close) })
+	return done, err
 }

@@ -34,8 +34,8 @@ type Report struct {
 	Iters    int             `json:"iters"`
 	Replays  int             `json:"graph_replays"` // of a round's calls; 0 without graphs
 	Rounds   int             `json:"rounds"`
-	Peer     string          `json:"peer,omitempty"`     // "ibrc", or NCCL's name and version
-	PeerEnv  []string        `json:"peer_env,omitempty"` // NCCL's variables on this rank
+	Peer     string          `json:"peer,omitempty"`     // "ibrc", or a library's name and version
+	PeerEnv  []string        `json:"peer_env,omitempty"` // that library's variables on this rank
 	// PeerRegistered says that the peer's buffers are in windows on this rank.
 	PeerRegistered bool `json:"peer_registered,omitempty"`
 	// Counters is nil if the sweep ended early. PeerCounters is for the peer "ibrc".

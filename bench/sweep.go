@@ -217,6 +217,9 @@ func (run side) all(ctx context.Context, batches []batch) (took time.Duration, e
 func (r *runner) turn(ctx context.Context, side side, isPeer bool, batches ...batch) (time.Duration, error) {
 	var took time.Duration
 	run := func() (err error) {
+		if r.comm.Device() == nil && r.report.Sharing > 1 {
+			moveToCore(r.localRank)
+		}
 		if took, err = side.all(ctx, batches); err == nil && isPeer && r.PeerComm != nil {
 			err = r.PeerComm.Wait(ctx) // A memory knows only of the first communicator's kernels.
 		}
@@ -228,9 +231,6 @@ func (r *runner) turn(ctx context.Context, side side, isPeer bool, batches ...ba
 	case isPeer && r.peer != nil:
 		err = r.peer.watch(ctx, run)
 	default:
-		if r.comm.Device() == nil && r.report.Sharing > 1 {
-			moveToCore(r.localRank)
-		}
 		err = run()
 	}
 	if err != nil {

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+
+	"github.com/ibchan/ibchan"
 )
 
 // The columns are nccl-tests', with the peer's after them.
@@ -60,7 +62,11 @@ func (r *runner) printHeader() {
 	if rep.Peer == peerIBRC {
 		line("peer", "%s on NIC %s, with the same settings; %s", rep.Peer, rep.NIC, ratio)
 	} else if rep.Peer != "" {
-		line("peer", "%s, %s a rank; %s", rep.Peer, counted(g.Channels, "block", "s"), ratio)
+		name := rep.Peer
+		if rep.Memory == ibchan.GPUMemory {
+			name += ", " + counted(g.Channels, "block", "s") + " a rank"
+		}
+		line("peer", "%s; %s", name, ratio)
 		line("variables", "%s", cmp.Or(strings.Join(rep.PeerEnv, " "), "none"))
 	}
 	if rep.Peer != "" {

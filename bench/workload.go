@@ -25,7 +25,7 @@ type entrant struct {
 	work           workload
 	timed, checked side
 	inPlace        bool // It can also run so.
-	// algorithm names what runs for a shape. It is nil for NCCL.
+	// algorithm names what runs for a shape. It is nil for another library.
 	algorithm func(shape) (string, error)
 }
 

@@ -30,6 +30,11 @@ const (
 func isChild() bool { return os.Getenv(childVariable) != "" }
 
 func (b *benchmark) run(ctx context.Context) error {
+	if isChild() && b.options.Peer == "mpi" {
+		if err := takeMPIRank(); err != nil {
+			return &exitError{statusFailed, err}
+		}
+	}
 	if b.first() {
 		if err := b.checkOutputs(); err != nil {
 			return err
@@ -67,11 +72,15 @@ func (b *benchmark) run(ctx context.Context) error {
 // spawn runs this same command line once for each rank.
 func (b *benchmark) spawn(ctx context.Context) error {
 	self, err := os.Executable()
+	job := launch.Job{
+		Ranks: b.ranks, Path: self, Args: os.Args[1:], Stdout: os.Stdout, Stderr: os.Stderr,
+		Env: func(int) []string { return []string{childVariable + "=1"} },
+	}
+	if err == nil && b.options.Peer == "mpi" {
+		job, err = b.underMPIRun(job)
+	}
 	if err == nil {
-		err = launch.Run(ctx, launch.Job{
-			Ranks: b.ranks, Path: self, Args: os.Args[1:], Stdout: os.Stdout, Stderr: os.Stderr,
-			Env: func(int) []string { return []string{childVariable + "=1"} },
-		})
+		err = launch.Run(ctx, job)
 	}
 	rank, exited := errors.AsType[*launch.ExitError](err)
 	switch {

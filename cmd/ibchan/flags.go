@@ -97,7 +97,7 @@ func benchCommand() *cobra.Command {
 	f.IntVar(&c.Geometry.QueueDepth, "queue-depth", 0, "operations that a sender may have outstanding on a NIC (default: the library's)")
 	f.IntVar(&c.Proxies, "proxies", 0, "proxy goroutines a rank (default: the library's)")
 
-	f.StringVar(&o.Peer, "vs", "", "run a `peer` in turns: nccl, or ibrc beside --transport ibgda")
+	f.StringVar(&o.Peer, "vs", "", "run a `peer` in turns: nccl, mpi, or ibrc beside --transport ibgda")
 	f.StringVarP(&b.json, "output_file", "J", "", "write the report to `FILE.json`")
 	f.StringVar(&b.plot, "plot", "", "draw the sweep in `FILE`.png or FILE.svg")
 	f.StringVar(&b.trace, "trace", "", "write all ranks' timeline for Perfetto to `FILE.json`, and name the slowest rank")
@@ -135,6 +135,9 @@ func (b *benchmark) resolve(given func(flag string) bool) (err error) {
 	needsGPU := o.Peer == "nccl" || c.GPU != "" || c.Rings == ibchan.GPUMemory
 	if needsGPU && c.Memory == "" {
 		c.Memory = ibchan.GPUMemory
+	}
+	if err := b.resolveMPI(); err != nil {
+		return err
 	}
 	o.Registered = b.register != 0
 	if err := b.resolveAlgorithm(given("root")); err != nil {

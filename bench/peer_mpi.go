@@ -1,0 +1,95 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/internal/mpi"
+)
+
+func (o Options) validateMPI(c *collective, ranks int) error {
+	if c.mpi == 0 {
+		return badOptions("%s has no peer in MPI: use %s", o.Collective, sendRecv)
+	}
+	for _, t := range o.Types {
+		count := o.MaxBytes / t.Size()
+		if c.split {
+			count /= ranks
+		}
+		if mpi.Types[string(typeNames[t])] == "" {
+			return badOptions("MPI has no type %s", typeNames[t])
+		} else if count > math.MaxInt32 {
+			return badOptions("MPI counts up to %d elements, and the last size has %d: lower it", math.MaxInt32, count)
+		}
+	}
+	for _, op := range o.Ops {
+		if c.reduces && mpi.Ops[string(opNames[op])] == "" {
+			return badOptions("MPI has no operator %s", opNames[op])
+		}
+	}
+	return nil
+}
+
+// An mpiPeer is MPI's world, whose ranks are ours.
+type mpiPeer struct {
+	ours    *ibchan.Comm
+	timeout time.Duration
+	lib     *mpi.Library
+	stuck   bool
+}
+
+func (r *runner) enterMPI(ctx context.Context) (*entrant, error) {
+	lib, err := mpi.Open()
+	if err != nil {
+		return nil, err
+	}
+	p := &mpiPeer{ours: r.comm, timeout: cmp.Or(r.Timeout, defaultTimeout), lib: lib}
+	r.peer = p
+	r.report.Peer, r.report.PeerEnv = lib.Version, variables("OMPI_MCA_btl", "OMPI_MCA_coll", "OMPI_MCA_mpi_yield", "OMPI_MCA_op", "OMPI_MCA_pml")
+	if err := p.watch(ctx, p.join); err != nil {
+		return nil, err
+	}
+	b, err := r.workload(r.mem.alloc)
+	if err != nil {
+		return nil, err
+	}
+	run := p.side(b)
+	return &entrant{work: b, timed: run, checked: run}, nil
+}
+
+func (p *mpiPeer) join() error {
+	rank, size, err := p.lib.Init()
+	if err == nil && (rank != p.ours.Rank() || size != p.ours.Size()) {
+		return fmt.Errorf("this is rank %d of %d, but to MPI rank %d of %d: start the ranks with mpirun", p.ours.Rank(), p.ours.Size(), rank, size)
+	}
+	return err
+}
+
+// side moves through the buffers as blockwise.buffers does out of place.
+func (p *mpiPeer) side(b *blockwise) side {
+	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
+		count, places := b.count(s), b.steps(s)
+		series := mpi.Series{
+			Collective: b.mpi, Calls: n, Places: places, Count: count, Root: b.root,
+			Dst:  b.dst(s.typ).Slice(b.unalign, places*b.room.Outputs*count).Bytes(),
+			Src:  b.src(s.typ).Slice(b.unalign, places*b.room.Inputs*count).Bytes(),
+			Type: mpi.Types[string(typeNames[s.typ])], Op: mpi.Ops[string(opNames[s.op])],
+		}
+		return b.mem.time(ctx, func() error { return p.lib.Run(series) })
+	}
+}
+
+func (p *mpiPeer) watch(ctx context.Context, f func() error) error {
+	running, err := oversee(ctx, f, p.timeout, fmt.Errorf("MPI did not finish in %v: raise the timeout", p.timeout), p.ours.Err)
+	p.stuck = p.stuck || running != nil
+	return err
+}
+
+func (p *mpiPeer) close(ctx context.Context) error { return p.watch(ctx, p.lib.Finalize) }
+
+// abort can end no call: MPI's own would end the process.
+func (p *mpiPeer) abort() (stuck bool) { return p.stuck }
