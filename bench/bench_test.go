@@ -255,3 +255,26 @@ func TestProgress(t *testing.T) {
 	require.NoError(t, err)
 	assert.Regexp(t, `^# after \w+: row 1 of 3, all_gather of 96 B float\n$`, line)
 }
+
+func TestRoundBytesShortensRounds(t *testing.T) {
+	o := small(allReduce)
+	o.Warmup, o.Checks, o.Iters, o.RoundBytes = 0, 0, 50, 10<<10
+	calls := map[int]int{}
+	report, err := job(t, ibchan.HostMemory, o, func(r *runner) {
+		r.tamper = func(r *runner) {
+			r.ours.timed = func(_ context.Context, s shape, n int) (time.Duration, error) {
+				if r.comm.Rank() == 0 {
+					calls[s.bytes] = n
+				}
+				return time.Duration(n) * time.Microsecond, nil
+			}
+		}
+	})
+	require.NoError(t, err)
+	require.Len(t, report.Rows, 3)
+	for i, want := range []int{50, 3, 1} {
+		row := report.Rows[i]
+		assert.Equal(t, []int{want, want}, []int{row.Iters, calls[row.Bytes]})
+		assert.InDelta(t, 1, row.Micros, 1e-9)
+	}
+}

@@ -48,6 +48,9 @@ type Options struct {
 	Rounds  int // timed rounds at each size, of which the median counts
 	Checks  int // checked calls at each size
 	Unalign int // elements by which the buffers are shifted
+	// RoundBytes, if above 0, gives a round fewer calls than Iters where their sizes
+	// would add up to more than this, but at least one.
+	RoundBytes int
 	// Replays, if above 0, has a round capture its calls in a CUDA graph and replay that
 	// so many times. Checked calls then run from a graph too. It needs GPU memory.
 	Replays int
@@ -114,6 +117,7 @@ func (o Options) Validate(ranks int) error {
 		{"step factor", o.StepFactor, 1, 1 << 16},
 		{"number of warm-up iterations", o.Warmup, 0, math.MaxInt32},
 		{"number of iterations", o.Iters, 1, math.MaxInt32},
+		{"size of a round", o.RoundBytes, 0, maxBytes},
 		{"number of rounds", o.Rounds, 1, 1000},
 		{"number of checks", o.Checks, 0, math.MaxInt32},
 		{"number of graph replays", o.Replays, 0, math.MaxInt32},
@@ -150,6 +154,14 @@ func (o Options) Validate(ranks int) error {
 		}
 	}
 	return o.validateAlgorithm(ranks)
+}
+
+// iters returns the calls in a round at a size.
+func (o Options) iters(bytes int) int {
+	if o.RoundBytes == 0 || bytes == 0 {
+		return o.Iters
+	}
+	return min(o.Iters, max(o.RoundBytes/bytes, 1))
 }
 
 // sizes lists the sweep, and stops just past maxSizes.

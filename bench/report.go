@@ -52,6 +52,7 @@ type Row struct {
 	Type  string `json:"type"`
 	Op    string `json:"redop"`
 	Algo  string `json:"algo"`
+	Iters int    `json:"iters"` // calls in a round
 
 	Result          // out of place
 	InPlace *Result `json:"in_place,omitempty"` // nil for what cannot run so

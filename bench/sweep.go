@@ -84,7 +84,7 @@ func (r *runner) showProgress(status *atomic.Value) (stop func()) {
 
 // row measures one size. The peer is timed only out of place, but checked both ways if it can be.
 func (r *runner) row(ctx context.Context, s shape, op oracle.Op) (Row, error) {
-	row := Row{Bytes: s.bytes, Count: s.bytes / s.typ.Size(), Type: string(typeNames[s.typ]), Op: string(op)}
+	row := Row{Bytes: s.bytes, Count: s.bytes / s.typ.Size(), Type: string(typeNames[s.typ]), Op: string(op), Iters: r.iters(s.bytes)}
 	if r.collective().split {
 		row.Count /= r.comm.Size()
 	}
@@ -156,7 +156,7 @@ func (r *runner) time(ctx context.Context, s shape, entrants []*entrant) ([]floa
 	if r.Collective == signal {
 		ranks &^= 1
 	}
-	calls := float64(r.Iters) * float64(max(r.Replays, 1))
+	calls := float64(r.iters(s.bytes)) * float64(max(r.Replays, 1))
 	rounds := make([][]float64, len(entrants))
 	for round := range r.Rounds {
 		for i, e := range entrants {
@@ -191,7 +191,7 @@ func (r *runner) time(ctx context.Context, s shape, entrants []*entrant) ([]floa
 func (r *runner) round(ctx context.Context, s shape, e *entrant, isPeer bool) (time.Duration, error) {
 	// Ranks leave a barrier tens of microseconds apart, as long as many small
 	// calls take. One untimed call of the least size lines them up.
-	lineUp, timed := batch{s, 1}, batch{s, r.Iters}
+	lineUp, timed := batch{s, 1}, batch{s, r.iters(s.bytes)}
 	lineUp.shape.bytes = r.granule(s.typ)
 	if r.Replays > 0 {
 		return r.turn(ctx, r.replayed(e.timed, r.Replays, lineUp), isPeer, timed)

@@ -50,6 +50,9 @@ func (r *runner) printHeader() {
 		line("sizes", "%s to %s, %s", formatSize(r.MinBytes), formatSize(r.MaxBytes), step)
 	}
 	line("calls", "%d to warm up, median of %s of %d, %d checked", r.Warmup, counted(r.Rounds, "round", "s"), r.Iters, r.Checks)
+	if r.RoundBytes > 0 {
+		line("rounds", "have fewer calls where those would exceed %s", formatSize(r.RoundBytes))
+	}
 	if r.Replays > 0 {
 		line("graphs", "a round is %s of a graph of its calls; checked calls are replayed too", counted(r.Replays, "replay", "s"))
 	}

@@ -68,6 +68,7 @@ func benchCommand() *cobra.Command {
 	f.IntVarP(&o.Iters, "iters", "n", o.Iters, "calls in a timed round")
 	f.IntVarP(&o.Warmup, "warmup_iters", "w", o.Warmup, "untimed calls")
 	f.IntVar(&o.Rounds, "rounds", o.Rounds, "timed rounds, of which the median counts")
+	f.Var((*size)(&o.RoundBytes), "round-bytes", "give a round fewer calls where their sizes would add up to more than this")
 	f.IntVarP(&o.Checks, "check", "c", o.Checks, "checked calls; 0 checks nothing")
 	f.IntVarP(&o.Replays, "cudagraph", "G", 0, "capture a round's calls in a CUDA graph, and replay it this many times")
 	f.StringVarP(&b.types, "datatype", "d", "float", "int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16 or all")
