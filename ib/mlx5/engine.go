@@ -94,9 +94,7 @@ func (n *nic) pass(poll bool) (worked, open bool) {
 		worked = worked || q.started+q.retired != before
 		q.resting = q.retired == q.rung && !q.broken
 	}
-	if n.bells = nil; napping {
-		n.bells = n.restingBells()
-	}
+	n.atRest = napping && n.noteBells()
 	return worked, true
 }
 
@@ -106,21 +104,21 @@ type bell struct {
 	seen     header
 }
 
-// restingBells returns all doorbells, or nil unless every queue pair waits for its own.
-func (n *nic) restingBells() []bell {
-	bells := make([]bell, 0, len(n.qps))
+// noteBells lists the doorbells, and reports whether every queue pair waits for its own.
+func (n *nic) noteBells() bool {
+	n.bells = n.bells[:0]
 	for _, q := range n.qps {
 		if !q.resting {
-			return nil
+			return false
 		}
-		bells = append(bells, bell{q.rings.Doorbell, q.doorbell})
+		n.bells = append(n.bells, bell{q.rings.Doorbell, q.doorbell})
 	}
-	return bells
+	return true
 }
 
 // quiet reports that a pass would find nothing to do, and reads far less memory than one.
 func (n *nic) quiet() bool {
-	return n.bells != nil && !slices.ContainsFunc(n.bells, func(b bell) bool { return header(load64(b.register)) != b.seen })
+	return n.atRest && !slices.ContainsFunc(n.bells, func(b bell) bool { return header(load64(b.register)) != b.seen })
 }
 
 // stirred reports whether a napping engine may have something to do.

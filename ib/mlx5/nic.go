@@ -26,7 +26,8 @@ type nic struct {
 	closed             bool
 	cq                 ib.CQ // nil until the first direct queue pair
 	qps                []*qp
-	bells              []bell // while the engine naps and no queue pair has changed
+	bells              []bell // valid while atRest
+	atRest             bool   // the engine naps, and no queue pair has changed
 	bySerial           map[uint64]*qp
 	records, doorbells pool
 	requests           [turn]ib.WorkRequest
@@ -100,7 +101,7 @@ func (n *nic) newDirectQP(depth int) (*qp, error) {
 	if err := q.open(depth); err != nil {
 		return nil, errors.Join(err, q.close())
 	}
-	n.qps, n.bells = append(n.qps, q), nil
+	n.qps, n.atRest = append(n.qps, q), false
 	n.bySerial[q.serial] = q
 	return q, nil
 }

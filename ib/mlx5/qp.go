@@ -119,7 +119,7 @@ func (q *qp) connect(ctx context.Context, remote []byte) error {
 		return fmt.Errorf("connect: %w", net.ErrClosed)
 	}
 	q.watch() // The engine may not have seen an early doorbell yet.
-	q.connected, q.resting, q.nic.bells = true, false, nil
+	q.connected, q.resting, q.nic.atRest = true, false, false
 
 	q.textMu.Lock()
 	defer q.textMu.Unlock()
@@ -162,7 +162,7 @@ func (q *qp) close() (err error) {
 		return nil
 	}
 	q.closed = true
-	q.nic.bells = nil
+	q.nic.atRest = false
 	q.nic.qps = slices.DeleteFunc(q.nic.qps, func(other *qp) bool { return other == q })
 	delete(q.nic.bySerial, q.serial)
 	if q.inner != nil {
