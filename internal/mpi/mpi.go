@@ -23,11 +23,11 @@ const (
 	SendRecv
 )
 
-// A Type or an Op is the symbol of Open MPI's variable for it.
-type (
-	Type string
-	Op   string
-)
+// A Type is the symbol of Open MPI's variable for a type.
+type Type string
+
+// An Op is the same for an operator.
+type Op string
 
 // Types and Ops hold those that MPI has, under nccl-tests' names.
 var (
