@@ -107,7 +107,8 @@ type Config struct {
 	// memory if the NIC reaches that well, and otherwise in pinned host memory.
 	Rings Memory
 	// Proxies is the most goroutines that serve the NICs. The default, from 1 to 4,
-	// depends on the cores that a rank has.
+	// depends on the cores that a rank has. With none to spare, a rank on host memory
+	// then does most of the proxy's work in its own calls.
 	Proxies int
 
 	// Timeout bounds Connect and every later wait. The default is 10 minutes, to

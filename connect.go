@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -66,6 +67,7 @@ func (c *Comm) connect(ctx context.Context, meeting bootstrap.Config) (err error
 		return err
 	}
 	c.endPhase("agree")
+	c.wiring.Alone = !c.job.sharesProcesses() && runtime.GOMAXPROCS(0) > 1
 	if c.cfg.Memory == GPUMemory {
 		if err := c.openGPU(ctx); err != nil {
 			return err

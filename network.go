@@ -52,8 +52,11 @@ func (n *network) start(nics, ranksOnHost int) (err error) {
 	}
 	// One core is left for the rank itself. A power of two shares out the usual
 	// numbers of channels evenly.
-	spare := min(max(runtime.GOMAXPROCS(0)/ranksOnHost-1, 1), 4)
-	cfg := proxy.Config{NICs: n.nics, Workers: cmp.Or(c.cfg.Proxies, 1<<(bits.Len(uint(spare))-1)), OnError: n.onError}
+	spare := runtime.GOMAXPROCS(0)/ranksOnHost - 1
+	cfg := proxy.Config{
+		NICs: n.nics, Workers: cmp.Or(c.cfg.Proxies, 1<<(bits.Len(uint(min(max(spare, 1), 4)))-1)), OnError: n.onError,
+		Crowded: spare < 1 && c.cfg.Proxies == 0 && c.device == nil && n.transport == IBRC && c.wiring.Alone,
+	}
 	if k := c.kernels.Load(); k != nil {
 		cfg.Busy = k.busy
 	}

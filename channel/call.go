@@ -148,8 +148,13 @@ func (a *Agreement) Verify(ctx context.Context) error {
 
 // End verifies the call, if that has not been done, and ends it.
 func (a *Agreement) End(ctx context.Context) error {
-	defer a.owner.leave()
-	return a.Verify(ctx)
+	err := a.Verify(ctx)
+	// In this order, no goroutine's post is left waiting for the call.
+	a.owner.leave()
+	if a.set != nil && a.set.wiring.Pool != nil {
+		a.set.wiring.Pool.Hurry()
+	}
+	return err
 }
 
 const opCall = "collective"

@@ -66,7 +66,7 @@ func AwaitAny(ctx context.Context, conditions []Condition) error {
 		}
 	}
 	w := conditions[0].end.set.wiring
-	var backoff wait.Backoff
+	backoff := wait.Backoff{Alone: w.Alone}
 	var blamed *endpoint
 	var cause error
 	for first := true; ; first = false {

@@ -9,6 +9,7 @@ import (
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/ibgda"
 	"github.com/ibchan/ibchan/internal/layout"
+	"github.com/ibchan/ibchan/internal/quick"
 	"github.com/ibchan/ibchan/internal/wait"
 	"github.com/ibchan/ibchan/internal/wiring"
 	"github.com/ibchan/ibchan/proxy"
@@ -93,11 +94,11 @@ func (e *endpoint) check(ctx context.Context, op string) error {
 }
 
 func (e *endpoint) slotOffset() uint64 {
-	return e.state.Slot % uint64(e.set.geometry.Depth) * uint64(e.set.slotBytes)
+	return quick.Mod(e.state.Slot, uint64(e.set.geometry.Depth)) * uint64(e.set.slotBytes)
 }
 
 func (e *endpoint) slot(n int) []byte { return layout.Bytes(e.state.Ring+e.slotOffset(), n) }
-func (e *endpoint) slotLane() uint32  { return uint32(e.state.Slot % uint64(e.state.Lanes)) }
+func (e *endpoint) slotLane() uint32  { return uint32(quick.Mod(e.state.Slot, uint64(e.state.Lanes))) }
 
 // dataReady is the counter of the next slot. Each lane has its own, or a fast one
 // would vouch for a slow one.
@@ -109,11 +110,18 @@ func (e *endpoint) helps() bool { return e.queue != nil || e.assisted }
 // nic is the NIC that carries a lane.
 func (e *endpoint) nic(lane uint32) int { return int(lane % e.state.NICs) }
 
+// batchBytes is the size from which a write gains nothing by waiting for others.
+const batchBytes = 32 << 10
+
 // post needs the room that awaitQueue made. It is then refused only by a closed
 // pool, and the next call reports that.
 func (e *endpoint) post(d *proxy.Descriptor) {
 	if e.queue != nil {
 		e.queue.TryPost(d)
+		// A collective soon waits or ends, and its small posts then leave together.
+		if d.Bytes >= batchBytes || e.set.agreement.owner.state.Load() != taken {
+			e.set.wiring.Pool.Hurry()
+		}
 	} else if e.direct.Post(d, e.state.Posted); e.assisted {
 		e.set.wiring.Pool.Wake()
 	}
@@ -149,7 +157,7 @@ func (e *endpoint) await(ctx context.Context, op string, addr, want uint64, awai
 	if !e.mapped() {
 		spins = 4
 	}
-	var backoff wait.Backoff
+	backoff := wait.Backoff{Alone: w.Alone}
 	var cause error
 	for first := true; ; first = false {
 		for range spins {

@@ -15,3 +15,6 @@ func (p *Pool) Pass() {
 	defer w.mu.Unlock()
 	w.pass()
 }
+
+// Rest makes a parked first worker pass for a resting one whose timer never fires.
+func (p *Pool) Rest() bool { return p.workers[0].state.CompareAndSwap(parked, resting) }

@@ -15,6 +15,9 @@ const (
 	busyTime = 100 * time.Millisecond
 )
 
+// restTime is how long a worker of a crowded pool leaves its work to helpers.
+const restTime = time.Millisecond
+
 // turnTime is how long a worker with a thread of its own goes without yielding to
 // other goroutines, which costs it two switches of thread.
 const turnTime = 500 * time.Microsecond
@@ -27,6 +30,7 @@ const (
 	running uint32 = iota
 	roused         // asked to poll, and has not noticed yet
 	parked         // asleep, or about to be after one more pass
+	resting        // asleep for restTime
 )
 
 // run is the worker's goroutine. If bound, it has a thread of its own.
@@ -42,6 +46,8 @@ func (w *worker) run(bound bool) {
 		turnEnd                   time.Duration
 		streak                    int
 	)
+	timer := time.NewTimer(restTime)
+	defer timer.Stop()
 	for active := true; !w.pool.closed.Load(); {
 		worked := false
 		if w.mu.TryLock() {
@@ -60,6 +66,9 @@ func (w *worker) run(bound bool) {
 			idleEnd, busyEnd, active = now+idleTime, now+busyTime, false
 		}
 		switch streak++; {
+		case w.attended.Load():
+			w.rest(timer)
+			active = true
 		case (worked || now < spinEnd) && streak < maxStreak:
 		case now < idleEnd:
 			streak = 0
@@ -119,9 +128,23 @@ func (w *worker) park() {
 	w.state.Store(running)
 }
 
+// rest keeps the worker off the core that its helper needs.
+func (w *worker) rest(timer *time.Timer) {
+	w.attended.Store(false)
+	if !w.state.CompareAndSwap(running, resting) {
+		return
+	}
+	timer.Reset(restTime)
+	select {
+	case <-timer.C:
+	case <-w.wake:
+	}
+	w.state.Store(running)
+}
+
 // rouse wakes the worker, or restarts its count of idle time.
 func (w *worker) rouse() {
-	if w.state.Load() != roused && w.state.Swap(roused) == parked {
+	if w.state.Load() != roused && w.state.Swap(roused) >= parked {
 		select {
 		case w.wake <- struct{}{}:
 		default:

@@ -36,6 +36,10 @@ type Config struct {
 	// Workers is the most goroutines to run; zero means 1. Each owns one
 	// completion queue on each NIC, and starts with its first queue.
 	Workers int
+	// Crowded says that the workers have no cores of their own. While goroutines call
+	// [Pool.Help] they then make only a pass a millisecond, so a producer that will not
+	// call it soon should call [Pool.Hurry].
+	Crowded bool
 	// OnError, if set, is called once for each queue that fails, by a worker or
 	// a caller of [Pool.Help]. It may call any method of the pool, Close included.
 	// The first error of a queue's Flush is reported even after another failure.
@@ -169,6 +173,17 @@ func (p *Pool) Wake() {
 func (p *Pool) Help() {
 	for _, w := range p.workers {
 		w.help()
+	}
+}
+
+// Hurry starts the descriptors that goroutines have posted to a crowded pool, on the
+// caller's goroutine if it can. Those of expendable queues go along, but are not worth a
+// pass of their own. It does nothing to a pool that is not crowded, and never blocks.
+func (p *Pool) Hurry() {
+	for _, w := range p.workers {
+		if w.owed.Load() && !w.help() {
+			w.rouse() // The pass under way may have missed them.
+		}
 	}
 }
 

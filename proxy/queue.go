@@ -156,6 +156,9 @@ func (q *Queue) TryPost(d *Descriptor) bool {
 	}
 	q.publish(q.posted, d)
 	q.posted++
+	if q.worker.pool.cfg.Crowded && !q.consumer.expendable {
+		q.worker.owed.Store(true)
+	}
 	// A worker says that it parks and then looks at the stamps, so either it
 	// sees this descriptor or this sees that it parks.
 	if q.worker.state.Load() == parked {

@@ -25,8 +25,11 @@ type worker struct {
 	cqs   []ib.CQ // by NIC
 	state atomic.Uint32
 	wake  chan struct{}
-	done  chan struct{}     // closed when the goroutine ends; nil until it starts
-	_     [layout.Line]byte // producers read the above, and every pass writes the below
+	done  chan struct{} // closed when the goroutine ends; nil until it starts
+	// In a crowded pool, owed says that a descriptor has come since the last pass, and
+	// attended that a helper has since the goroutine last rested.
+	owed, attended atomic.Bool
+	_              [layout.Line]byte // producers read the above, and every pass writes the below
 
 	mu          sync.Mutex
 	consumers   []*consumer
@@ -84,6 +87,9 @@ func (w *worker) adopt(c *consumer) error {
 func (w *worker) pass() (worked bool, failures []*Error) {
 	if w.pool.closed.Load() {
 		return false, nil
+	}
+	if w.owed.Load() {
+		w.owed.Store(false) // before the stamps are read
 	}
 	worked = w.doChores()
 	for _, c := range w.flushers {
@@ -143,13 +149,16 @@ func (w *worker) doChores() (worked bool) {
 }
 
 // help makes a pass on the caller's goroutine, unless one is under way.
-func (w *worker) help() {
+func (w *worker) help() (passed bool) {
+	if w.pool.cfg.Crowded && !w.attended.Load() {
+		w.attended.Store(true)
+	}
 	if !w.mu.TryLock() {
-		return
+		return false
 	}
 	if len(w.consumers)+len(w.chores) == 0 {
 		w.mu.Unlock()
-		return
+		return true
 	}
 	if w.state.Load() == parked && time.Since(w.visited) >= visitGap {
 		w.visits = 0
@@ -166,6 +175,7 @@ func (w *worker) help() {
 	}
 	w.mu.Unlock()
 	w.pool.report(failures)
+	return true
 }
 
 // close follows the pool's being marked closed, after which no pass begins.

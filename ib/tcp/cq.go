@@ -26,6 +26,7 @@ type cq struct {
 	lastQP  uint32
 	links   map[route]*link
 	sockets map[socket]*link
+	only    *link                      // set only while there is no other
 	dials   map[endpoint]chan struct{} // closed when the dial ends
 	busy    []*link                    // with something to send, and not blocked
 	input   []byte                     // empty between reads, so links share it
@@ -69,6 +70,13 @@ func (c *cq) Progress(polled bool) (again bool) {
 		return false
 	}
 	c.flush(polled)
+	if l := c.only; polled && l != nil && !l.blocked {
+		// To ask whether it is ready would cost as much as to read.
+		if l.receive() {
+			c.flush(polled)
+		}
+		return true
+	}
 	events := c.poller.ready()
 	if len(events) == 0 {
 		return len(c.busy) > 0
@@ -125,6 +133,9 @@ func (c *cq) attach(to route, fd socket) (*link, error) {
 	l := &link{cq: c, route: to, fd: fd}
 	l.batch.init()
 	c.links[to], c.sockets[fd] = l, l
+	if c.only = nil; len(c.sockets) == 1 {
+		c.only = l
+	}
 	return l, nil
 }
 
@@ -139,7 +150,7 @@ func (l *link) fail() {
 	l.fd.close()
 	delete(c.links, l.route)
 	delete(c.sockets, l.fd)
-	l.batch = batch{}
+	c.only, l.batch = nil, batch{}
 	for l.inFlight.len > 0 {
 		l.inFlight.pop().finish(ib.RetriesExceeded)
 	}

@@ -6,21 +6,28 @@ package wait
 
 import (
 	"runtime"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
 const (
+	keepFor  = 50 * time.Microsecond
 	yieldFor = 2 * time.Millisecond
 	// MaxSleep bounds how late a long wait notices its end.
 	MaxSleep = time.Millisecond
 )
 
+// displaced counts the goroutines that have yielded and not yet run again.
+var displaced atomic.Int32
+
 // Yield offers the CPU to other goroutines, and then to other threads: ranks
 // that outnumber the cores may be waiting for each other.
 func Yield() {
+	displaced.Add(1)
 	runtime.Gosched()
+	displaced.Add(-1)
 	YieldThread()
 }
 
@@ -30,7 +37,12 @@ func YieldThread() {
 }
 
 // A Backoff paces one wait that spinning did not end. The zero value is ready.
-type Backoff struct{ start time.Time }
+type Backoff struct {
+	// Alone says that the wait is for another process, and that this one's other goroutines
+	// have processors to run on.
+	Alone bool
+	start time.Time
+}
 
 // Pause lets some time pass, and returns how long the wait had lasted.
 func (b *Backoff) Pause() time.Duration {
@@ -38,9 +50,14 @@ func (b *Backoff) Pause() time.Duration {
 		b.start = time.Now()
 	}
 	waited := time.Since(b.start)
-	if waited < yieldFor {
+	switch {
+	case b.Alone && waited < keepFor && displaced.Load() == 0:
+		// If no goroutine wants this processor, offering it only wakes a thread. That
+		// takes so long that the peer comes to wait and yield in turn.
+		YieldThread()
+	case waited < yieldFor:
 		Yield()
-	} else {
+	default:
 		time.Sleep(min(waited/32, MaxSleep))
 	}
 	return waited

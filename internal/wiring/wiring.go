@@ -19,6 +19,8 @@ type Rank struct {
 	Rank    int
 	Timeout time.Duration
 	Word    *fault.Word
+	// Alone is as in wait.Backoff.
+	Alone bool
 	// Pool is nil if every peer is mapped.
 	Pool *proxy.Pool
 	// Links is by peer, and nil until Prepare has returned for that peer.
