@@ -8,6 +8,7 @@ import (
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // A DataType is the type of a buffer's elements.
@@ -156,7 +157,7 @@ func (b Buffer) Window() (w *channel.Window, offset int) { return b.window, b.of
 // calls refuse the result.
 func (b Buffer) Slice(first, count int) Buffer {
 	width := max(b.Type().Size(), 1)
-	if first < 0 || count < 0 || b.bytes < 0 || count > b.bytes/width-first {
+	if first < 0 || count < 0 || b.bytes < 0 || count > quick.Div(b.bytes, width)-first {
 		return Buffer{bytes: -1, typ: b.typ}
 	}
 	start := first * width

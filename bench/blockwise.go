@@ -6,6 +6,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // A blockwise workload is a collective of the catalogue on two buffers.
@@ -44,7 +45,7 @@ func (b *blockwise) buffers(s shape) func(call int) (dst, src ibchan.Buffer) {
 	allDst, allSrc, count, steps := b.dst(s.typ), b.src(s.typ), b.count(s), b.steps(s)
 	outputs, inputs := b.room.Outputs*count, b.room.Inputs*count
 	return func(call int) (dst, src ibchan.Buffer) {
-		step := call % steps
+		step := quick.Mod(call, steps)
 		dst, src = allDst.Slice(b.unalign+step*outputs, outputs), allSrc.Slice(b.unalign+step*inputs, inputs)
 		switch {
 		case !s.inPlace:

@@ -4,6 +4,7 @@ import (
 	"cmp"
 
 	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // Geometry is the shape of the channels between every two ranks. It is set at
@@ -32,7 +33,7 @@ const (
 )
 
 // SlotBytes is the size of one slot.
-func (g Geometry) SlotBytes() int { return g.ChannelBytes / max(g.Depth, 1) }
+func (g Geometry) SlotBytes() int { return quick.Div(g.ChannelBytes, max(g.Depth, 1)) }
 
 // Resolve fills in the defaults, with slots of up to slotBytes if ChannelBytes
 // is zero. Its error names the field that is invalid.

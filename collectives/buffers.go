@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 func checkBuffers(comm *ibchan.Comm, dst, src *ibchan.Buffer) error {
@@ -32,7 +33,7 @@ func checkBuffer(comm *ibchan.Comm, b *ibchan.Buffer) error {
 		return fmt.Errorf("at offset %d it does not fit its window of %d bytes", offset, w.Len())
 	case b.Len() < 0:
 		return errors.New("the length is negative or too large")
-	case b.Len()%width != 0:
+	case quick.Mod(b.Len(), width) != 0:
 		return fmt.Errorf("%d bytes are not whole elements of %v", b.Len(), b.Type())
 	case b.Len() == 0:
 		return nil
@@ -42,7 +43,7 @@ func checkBuffer(comm *ibchan.Comm, b *ibchan.Buffer) error {
 		return nil
 	case b.Memory() != ibchan.GPUMemory:
 		return errors.New("it is host memory, but the communicator uses GPU memory")
-	case int(b.Ptr())%width != 0:
+	case quick.Mod(int(b.Ptr()), width) != 0:
 		return fmt.Errorf("address %#x is not aligned for %v", uint64(b.Ptr()), b.Type())
 	case w != nil:
 		return nil

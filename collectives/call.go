@@ -6,6 +6,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // A call is one call's arguments, and what follows from them.
@@ -98,7 +99,7 @@ func (c *call) measureEven(s *sides) (start int, err error) {
 		return 0, nil
 	}
 	width := c.typ.Size()
-	c.shard = s.whole.Len() / width / s.wholeShards * width
+	c.shard = quick.Div(s.whole.Len(), width*s.wholeShards) * width
 	switch {
 	case c.shard*s.wholeShards == s.whole.Len() && c.shard*s.partShards == s.part.Len():
 		return max(c.shape.Shift, -c.shape.Shift) * c.shard, nil
@@ -132,11 +133,14 @@ func (c *call) fit(e *engine) error {
 	if c.inPlace && !p.inPlace {
 		return fmt.Errorf("the buffers overlap, and the plan %q does not work in place", p.name)
 	}
-	grain := pieceBytes
+	g, grain := e.comm.Geometry(), pieceBytes
 	if e.host != nil {
 		grain = maxTileBytes // One goroutine does all channels' work.
+		if e.Mapped {
+			g.Channels = min(g.Channels, max(quick.Div(hotRingBytes, g.ChannelBytes), p.channels))
+		}
 	}
-	c.cut = p.cut(e.comm.Geometry(), c.shard, grain, !e.Mapped)
+	c.cut = p.cut(g, c.shard, grain, !e.Mapped)
 	if p.whole && c.cut.chunk*c.cut.chunks != c.shard {
 		return fmt.Errorf("the plan %q needs shards that are multiples of %d bytes, not of %d", p.name, p.chunks*wordBytes, c.shard)
 	}
@@ -181,7 +185,7 @@ func (c *call) tiles() int {
 func (c *call) describe(channels int) channel.Call {
 	d := channel.Call{
 		Collective: string(c.collective), Plan: c.algorithm.String(), Type: c.typ.String(),
-		Count: c.shard / c.typ.Size(), Root: c.root, Channels: channels, Layout: uint32(c.digest),
+		Count: quick.Div(c.shard, c.typ.Size()), Root: c.root, Channels: channels, Layout: uint32(c.digest),
 	}
 	if c.algorithm == Auto {
 		d.Plan = c.program.name

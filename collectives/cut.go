@@ -1,6 +1,9 @@
 package collectives
 
-import "github.com/ibchan/ibchan"
+import (
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/internal/quick"
+)
 
 const (
 	wordBytes = 16
@@ -8,6 +11,9 @@ const (
 	// smaller tiles.
 	scratchBytes = 32 << 20
 	maxTileBytes = 1 << 30
+	// hotRingBytes is how much of a mapped peer's rings a call on host memory uses. More
+	// would not stay in the core's own cache.
+	hotRingBytes = 512 << 10
 )
 
 // A cut says how one call's buffers fall into chunks and tiles. All ranks that make
@@ -30,7 +36,7 @@ func (n *needs) cut(g ibchan.Geometry, shard, grain int, byNIC bool) cut {
 	if n.chunks > 1 {
 		c.chunk = roundUp(ceilDiv(shard, n.chunks), wordBytes)
 	}
-	replicas, limit := g.Channels/n.channels, n.tileLimit(g, byNIC)
+	replicas, limit := quick.Div(g.Channels, n.channels), n.tileLimit(g, byNIC)
 	// Every tile costs a fence or a message, so they are as large as they can be.
 	c.tile = min(roundUp(max(ceilDiv(c.chunk, replicas), 1), grain), roundUp(max(c.chunk, 1), wordBytes), limit)
 	c.replicas = max(min(ceilDiv(c.chunk, c.tile), replicas), 1)
@@ -42,7 +48,7 @@ func (n *needs) cut(g ibchan.Geometry, shard, grain int, byNIC bool) cut {
 func (n *needs) tileLimit(g ibchan.Geometry, byNIC bool) int {
 	limit := maxTileBytes
 	if n.bounded || byNIC {
-		limit = g.SlotBytes() / n.parts
+		limit = quick.Div(g.SlotBytes(), n.parts)
 	}
 	if n.scratchChunks > 0 {
 		limit = min(limit, scratchBytes/(n.scratchChunks*n.scratchDepth()*(g.Channels/n.channels)))
@@ -63,7 +69,7 @@ func (c *cut) start(chunk int) int {
 	if c.offsets != nil {
 		return c.offsets[chunk]
 	}
-	return chunk/c.chunks*c.shard + chunk%c.chunks*c.chunk
+	return quick.Div(chunk, c.chunks)*c.shard + quick.Mod(chunk, c.chunks)*c.chunk
 }
 
 // bytes returns the length of the tile at offset in a chunk, which may be whole.
@@ -74,7 +80,7 @@ func (c *cut) bytes(chunk, offset int) int {
 	case c.offsets != nil:
 		length = c.offsets[chunk+1] - c.offsets[chunk]
 	default:
-		length = min(length, c.shard-chunk%c.chunks*c.chunk)
+		length = min(length, c.shard-quick.Mod(chunk, c.chunks)*c.chunk)
 	}
 	return max(min(length-offset, c.tile), 0)
 }
@@ -91,5 +97,5 @@ func (c *cut) slotBytes(parts, chunk, offset int) int {
 	return (parts-1)*c.tile + c.bytes(whole, offset)
 }
 
-func ceilDiv(a, b int) int { return (a + b - 1) / b }
+func ceilDiv(a, b int) int { return quick.Div(a+b-1, b) }
 func roundUp(a, b int) int { return ceilDiv(a, b) * b }

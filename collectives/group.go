@@ -41,8 +41,11 @@ type engine struct {
 	gpu  *gpuExecutor
 
 	// running is held by a call, and guards the executors and the rest.
-	running   sync.Mutex
-	builtins  map[builtinKey]*Program
+	running  sync.Mutex
+	builtins map[builtinKey]*Program
+	// recent spares a repeated call the hashing of its key.
+	recent    *Program
+	recentKey builtinKey
 	transfers []Transfer
 	peers     []int
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/quick"
 	"github.com/ibchan/ibchan/internal/reduce"
 )
 
@@ -68,7 +69,7 @@ func (t *tile) run(ctx context.Context) error {
 	err := slots.Run(ctx, n, func(out, in [][]byte) {
 		for i := range t.step.moves {
 			// Each replica starts at another, so that the links are evenly loaded.
-			t.move(&t.step.moves[(i+t.replica)%len(t.step.moves)], out, in)
+			t.move(&t.step.moves[quick.Mod(i+t.replica, len(t.step.moves))], out, in)
 		}
 	})
 	if err != nil {
@@ -149,7 +150,7 @@ func (t *tile) move(m *move, out, in [][]byte) {
 		reduce.Into(result, t.sources, reduce.Type(t.typ), reduce.Op(op), t.comm.Size())
 	}
 	for i := range targets {
-		copy(t.locate(&targets[i], n, out, t.toSlot), result) // In place, this returns at once.
+		reduce.Copy(t.locate(&targets[i], n, out, t.toSlot), result) // In place, this returns at once.
 	}
 	if m.action == plan.Copy {
 		t.meter.Copied(ch, began)

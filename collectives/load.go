@@ -72,7 +72,10 @@ type builtinKey struct {
 // whole may be large, and tests prove that.
 func (g Group) loadBuiltin(ctx context.Context, c *call) error {
 	key, op := builtinKey{c.collective, c.algorithm, c.root}, string(c.collective)
-	if c.program = g.builtins[key]; c.program != nil {
+	if key != g.recentKey {
+		g.recentKey, g.recent = key, g.builtins[key]
+	}
+	if c.program = g.recent; c.program != nil {
 		return nil
 	}
 	job := plan.Job{Ranks: g.comm.Size(), Root: c.root, Hosts: g.Hosts}
@@ -89,7 +92,7 @@ func (g Group) loadBuiltin(ctx context.Context, c *call) error {
 		n.registered, n.shared = true, [...]bool{plan.Input: c.reduces(), plan.Output: !c.reduces()}
 	}
 	if c.program, err = g.load(ctx, op, p, n); err == nil {
-		g.builtins[key] = c.program
+		g.builtins[key], g.recent = c.program, c.program
 	}
 	return err
 }

@@ -7,3 +7,5 @@ func detect() level { return portable }
 func (level) run(dst []byte, srcs [][]byte, off int, t Type, op Op, divisor int) int {
 	return reducePortable(dst, srcs, off, t, op, divisor)
 }
+
+func (level) copyBlock(_, _ []byte) int { return 0 }
