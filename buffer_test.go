@@ -63,3 +63,17 @@ func TestRegisteredGPUBuffers(t *testing.T) {
 	require.Equal(t, []any{16, 12, w.Span().Ptr + 16, ibchan.GPUMemory}, []any{offset, b.Len(), b.Ptr(), b.Memory()})
 	require.Nil(t, w.Mapped(1), "goroutines cannot use it")
 }
+
+func TestBufferKeepsEveryLengthTypeAndAddress(t *testing.T) {
+	for _, n := range []int{0, 1, 1 << 32, 1<<54 - 1} {
+		for _, typ := range []ibchan.DataType{ibchan.Int8, ibchan.Float64, 255} {
+			b := ibchan.DeviceBytes(math.MaxUint64, n, typ)
+			require.Equal(t, []any{gpu.Ptr(math.MaxUint64), n, typ, ibchan.GPUMemory}, []any{b.Ptr(), b.Len(), b.Type(), b.Memory()})
+			require.Nil(t, b.Bytes())
+		}
+	}
+	for _, n := range []int{-1, math.MinInt, 1 << 54, math.MaxInt} {
+		require.Negative(t, ibchan.DeviceBytes(4096, n, ibchan.Int8).Len(), n)
+	}
+	require.Zero(t, ibchan.Host(make([]int32, 4)).Slice(2, 1).Ptr())
+}

@@ -121,16 +121,10 @@ func topologyOf(comm *ibchan.Comm) topology {
 func (g Group) choose(c *call) error {
 	if c.algorithm = g.algorithm; c.algorithm == Auto {
 		c.algorithm = g.best(c)
+	} else if err := c.offers(c.algorithm); err != nil {
+		return err
 	}
-	a, offered := c.algorithm, algorithms[c.collective]
-	if c.uneven {
-		offered = unevenAlgorithms
-	}
-	switch {
-	case !known(algorithmNames, a):
-		return fmt.Errorf("unknown algorithm %v", a)
-	case !slices.Contains(offered, a):
-		return fmt.Errorf("this call has no %v algorithm; it has %s", a, strings.Trim(fmt.Sprintf("%v", offered), "[]"))
+	switch a := c.algorithm; {
 	case g.deterministic && c.reduces() && !a.keepsRankOrder():
 		return fmt.Errorf("the %v algorithm does not reduce in rank order, and the group is deterministic", a)
 	case a == Hierarchical && g.perHost == 0:
@@ -140,6 +134,20 @@ func (g Group) choose(c *call) error {
 	case g.gpu != nil && c.reduces() && a.keepsRankOrder() && g.comm.Size() > warpThreads:
 		// Making the plan would tell only the ranks that reduce, and leave the others waiting.
 		return fmt.Errorf("on a GPU the %v algorithm reduces up to %d ranks, not %d", a, warpThreads, g.comm.Size())
+	}
+	return nil
+}
+
+func (c *call) offers(a Algorithm) error {
+	offered := algorithms[c.collective]
+	if c.uneven {
+		offered = unevenAlgorithms
+	}
+	switch {
+	case !known(algorithmNames, a):
+		return fmt.Errorf("unknown algorithm %v", a)
+	case !slices.Contains(offered, a):
+		return fmt.Errorf("this call has no %v algorithm; it has %s", a, strings.Trim(fmt.Sprintf("%v", offered), "[]"))
 	}
 	return nil
 }

@@ -20,6 +20,12 @@ func Atomic(field *uint64) *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Point
 // Addr returns the address of b. It stays valid only if b is outside Go's heap.
 func Addr(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
 
+// First returns where b starts, which is nil only if b is.
+func First(b []byte) *byte { return unsafe.SliceData(b) }
+
+// From returns the n bytes from first.
+func From(first *byte, n int) []byte { return unsafe.Slice(first, n) }
+
 // AsBytes returns the memory of s, whose elements must hold no pointers.
 func AsBytes[T any](s []T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(s))), len(s)*SizeOf[T]())
