@@ -58,7 +58,7 @@ func (r *Receiver) Forward(ctx context.Context, to *Sender, n int, transform fun
 			return err
 		}
 		if transform == nil {
-			copy(out, in)
+			to.fill(out, in)
 		} else {
 			transform(out, in, offset)
 		}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
+	"github.com/ibchan/ibchan/internal/reduce"
 	"github.com/ibchan/ibchan/proxy"
 )
 
@@ -24,7 +25,8 @@ func (s *Sender) Send(ctx context.Context, p []byte) error {
 		if err != nil {
 			return err
 		}
-		p = p[copy(slot, p):]
+		s.fill(slot, p[:n])
+		p = p[n:]
 		s.release(n)
 	}
 	return nil
@@ -42,6 +44,15 @@ func (s *Sender) acquire(ctx context.Context, n int) ([]byte, error) {
 		return nil, err
 	}
 	return s.slot(n), s.awaitQueue(ctx, op, depth)
+}
+
+// fill copies src to where the peer, or this rank's NIC, will read it.
+func (s *Sender) fill(dst, src []byte) {
+	stores := reduce.Cached
+	if s.mapped() {
+		stores = reduce.ForPeer(len(src))
+	}
+	reduce.Copy(dst, src, stores)
 }
 
 // release hands the filled slot to the peer.
@@ -93,7 +104,8 @@ func (s *Sender) SendSlotFrom(ctx context.Context, src Region) error {
 	defer src.window.Mapping.RUnlock()
 	rank := s.set.wiring.Rank
 	if s.mapped() {
-		s.release(copy(slot, layout.Bytes(src.addr(rank), src.n)))
+		s.fill(slot, layout.Bytes(src.addr(rank), src.n))
+		s.release(src.n)
 	} else {
 		s.postSlot(src.addr(rank), src.window.Keys[rank*int(s.state.NICs)+s.nic(s.slotLane())], src.n)
 	}
@@ -162,7 +174,7 @@ func (s *Sender) put(ctx context.Context, dst, src Region, signal bool) error {
 	rank := s.set.wiring.Rank
 	d := proxy.Descriptor{Local: src.addr(rank), Remote: dst.addr(s.peer), Bytes: uint64(src.n)}
 	if s.mapped() {
-		copy(layout.Bytes(d.Remote, dst.n), layout.Bytes(d.Local, src.n))
+		s.fill(layout.Bytes(d.Remote, dst.n), layout.Bytes(d.Local, src.n))
 	} else {
 		nic, nics := s.nic(s.putLane()), int(s.state.NICs)
 		d.LocalKey, d.RemoteKey = src.window.Keys[rank*nics+nic], dst.window.Keys[s.peer*nics+nic]

@@ -1,8 +1,12 @@
 package collectives
 
 import (
+	"slices"
+
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/reduce"
 )
 
 // Tuning is a choice of kernels and their shape. Zero fields keep the defaults.
@@ -50,4 +54,19 @@ func WithKernels(comm *ibchan.Comm, direct, executor []byte) (*Group, error) {
 	l.loadType(e, 0, direct, executor)
 	l.loadType(e, ibchan.Float32, direct, executor)
 	return g, l.err
+}
+
+// Streamed lists the targets that a program on host memory streams tiles of n bytes to.
+func (p *Program) Streamed(dst ibchan.Buffer, inPlace bool, n int) (targets []plan.Operand) {
+	c := call{program: p, dst: dst, inPlace: inPlace}
+	for _, s := range slices.Concat(p.groups...) {
+		for _, m := range s.moves {
+			for i, o := range m.targets {
+				if c.stores(&m, i, n) == reduce.Streamed {
+					targets = append(targets, o.Operand)
+				}
+			}
+		}
+	}
+	return targets
 }

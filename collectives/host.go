@@ -39,6 +39,7 @@ type hostExecutor struct {
 type hostProgram struct {
 	// strands is by replica, and then by group.
 	strands [][]strand
+	readers
 }
 
 // A strand is one group of one replica.
@@ -60,7 +61,7 @@ type ends struct {
 }
 
 func (e *hostExecutor) bind(p *Program) error {
-	p.host = &hostProgram{strands: make([][]strand, e.comm.Geometry().Channels/p.channels)}
+	p.host = &hostProgram{strands: make([][]strand, e.comm.Geometry().Channels/p.channels), readers: readersOf(p, e.comm.Size())}
 	for replica := range p.host.strands {
 		for _, steps := range p.groups {
 			s := strand{steps: steps, ends: make([]ends, len(steps))}

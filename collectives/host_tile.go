@@ -139,18 +139,20 @@ func (t *tile) move(m *move, out, in [][]byte) {
 	for i := range m.sources {
 		t.sources = append(t.sources, t.locate(&m.sources[i], n, in, t.fromSlot))
 	}
-	result, targets := t.sources[0], m.targets
-	if m.action != plan.Copy {
+	result := t.sources[0]
+	for i := range m.targets {
+		target, stores := t.locate(&m.targets[i], n, out, t.toSlot), t.stores(m, i, n)
+		if i > 0 || m.action == plan.Copy {
+			reduce.Copy(target, result, stores) // In place, this returns at once.
+			continue
+		}
 		op := t.op
 		if op == Avg && m.action == plan.Accumulate {
 			op = Sum
 		}
-		result, targets = t.locate(&targets[0], n, out, t.toSlot), targets[1:]
 		// Package reduce numbers types and operators as they are numbered here.
-		reduce.Into(result, t.sources, reduce.Type(t.typ), reduce.Op(op), t.comm.Size())
-	}
-	for i := range targets {
-		reduce.Copy(t.locate(&targets[i], n, out, t.toSlot), result) // In place, this returns at once.
+		reduce.Into(target, t.sources, reduce.Type(t.typ), reduce.Op(op), t.comm.Size(), stores)
+		result = target
 	}
 	if m.action == plan.Copy {
 		t.meter.Copied(ch, began)

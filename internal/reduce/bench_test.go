@@ -19,7 +19,7 @@ func benchmark(b *testing.B, k kernel, sources, size int) {
 	b.SetBytes(int64((sources + 1) * size))
 	b.ReportAllocs()
 	for b.Loop() {
-		k.level.into(dst, srcs, k.t, k.op, sources)
+		k.level.into(dst, srcs, k.t, k.op, sources, Cached)
 	}
 }
 

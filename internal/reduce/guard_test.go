@@ -27,7 +27,7 @@ func TestStaysInsideItsBuffers(t *testing.T) {
 
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	require.Panics(t, func() {
-		Into(pages[0], [][]byte{pages[1][8 : size+8]}, Float32, Sum, 0)
+		Into(pages[0], [][]byte{pages[1][8 : size+8]}, Float32, Sum, 0, Cached)
 	}, "reading past a page must fault")
 
 	eachKernel(t, func(t *testing.T, k kernel) {

@@ -2,9 +2,9 @@
 
 #include "textflag.h"
 
-// func reduceAVX2(dst []byte, srcs [][]byte, off int, t uint8, op uint8, divisor int) int
+// func reduceAVX2(dst []byte, srcs [][]byte, off int, t uint8, op uint8, divisor int, stream bool) int
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·reduceAVX2(SB), NOSPLIT, $0-80
+TEXT ·reduceAVX2(SB), NOSPLIT, $0-88
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    dst_len+8(FP), CX
 	MOVQ    srcs_base+24(FP), DX
@@ -12,28 +12,29 @@ TEXT ·reduceAVX2(SB), NOSPLIT, $0-80
 	MOVQ    off+48(FP), SI
 	MOVBQZX op+57(FP), DI
 	MOVQ    divisor+64(FP), R8
+	MOVBQZX stream+72(FP), R9
 	IMUL3Q  $0x18, BX, BX
 	ADDQ    DX, BX
-	MOVBQZX t+56(FP), R9
-	CMPQ    R9, $0x01
+	MOVBQZX t+56(FP), R10
+	CMPQ    R10, $0x01
 	JEQ     int8
-	CMPQ    R9, $0x02
+	CMPQ    R10, $0x02
 	JEQ     uint8
-	CMPQ    R9, $0x03
+	CMPQ    R10, $0x03
 	JEQ     int32
-	CMPQ    R9, $0x04
+	CMPQ    R10, $0x04
 	JEQ     uint32
-	CMPQ    R9, $0x05
+	CMPQ    R10, $0x05
 	JEQ     int64
-	CMPQ    R9, $0x06
+	CMPQ    R10, $0x06
 	JEQ     uint64
-	CMPQ    R9, $0x07
+	CMPQ    R10, $0x07
 	JEQ     float16
-	CMPQ    R9, $0x08
+	CMPQ    R10, $0x08
 	JEQ     bfloat16
-	CMPQ    R9, $0x09
+	CMPQ    R10, $0x09
 	JEQ     float32
-	CMPQ    R9, $0x0a
+	CMPQ    R10, $0x0a
 	JEQ     float64
 	JMP     done
 
@@ -51,8 +52,8 @@ int8_step:
 	VMOVUPS 32(R8)(SI*1), Y1
 	VMOVUPS 64(R8)(SI*1), Y2
 	VMOVUPS 96(R8)(SI*1), Y3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     int8_finish
 	CMPQ    DI, $0x02
 	JEQ     int8_prod
@@ -62,16 +63,18 @@ int8_step:
 	JEQ     int8_max
 
 int8_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDB (R8)(SI*1), Y0, Y0
 	VPADDB 32(R8)(SI*1), Y1, Y1
 	VPADDB 64(R8)(SI*1), Y2, Y2
 	VPADDB 96(R8)(SI*1), Y3, Y3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    int8_sum
 
 int8_finish:
+	CMPQ    R9, $0x01
+	JEQ     int8_stream
 	VMOVUPS Y0, (AX)(SI*1)
 	VMOVUPS Y1, 32(AX)(SI*1)
 	VMOVUPS Y2, 64(AX)(SI*1)
@@ -79,8 +82,16 @@ int8_finish:
 	ADDQ    $0x00000080, SI
 	JMP     int8_step
 
+int8_stream:
+	VMOVNTPS Y0, (AX)(SI*1)
+	VMOVNTPS Y1, 32(AX)(SI*1)
+	VMOVNTPS Y2, 64(AX)(SI*1)
+	VMOVNTPS Y3, 96(AX)(SI*1)
+	ADDQ     $0x00000080, SI
+	JMP      int8_step
+
 int8_prod:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPSRLW  $0x08, Y0, Y6
 	VANDNPS (R8)(SI*1), Y10, Y7
 	VPMULLW Y6, Y7, Y6
@@ -105,30 +116,30 @@ int8_prod:
 	VPMULLW 96(R8)(SI*1), Y3, Y3
 	VANDPS  Y10, Y3, Y3
 	VORPS   Y6, Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int8_prod
 	JMP     int8_finish
 
 int8_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMINSB (R8)(SI*1), Y0, Y0
 	VPMINSB 32(R8)(SI*1), Y1, Y1
 	VPMINSB 64(R8)(SI*1), Y2, Y2
 	VPMINSB 96(R8)(SI*1), Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int8_min
 	JMP     int8_finish
 
 int8_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMAXSB (R8)(SI*1), Y0, Y0
 	VPMAXSB 32(R8)(SI*1), Y1, Y1
 	VPMAXSB 64(R8)(SI*1), Y2, Y2
 	VPMAXSB 96(R8)(SI*1), Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int8_max
 	JMP     int8_finish
 
@@ -146,8 +157,8 @@ uint8_step:
 	VMOVUPS 32(R8)(SI*1), Y1
 	VMOVUPS 64(R8)(SI*1), Y2
 	VMOVUPS 96(R8)(SI*1), Y3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     uint8_finish
 	CMPQ    DI, $0x02
 	JEQ     uint8_prod
@@ -157,16 +168,18 @@ uint8_step:
 	JEQ     uint8_max
 
 uint8_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDB (R8)(SI*1), Y0, Y0
 	VPADDB 32(R8)(SI*1), Y1, Y1
 	VPADDB 64(R8)(SI*1), Y2, Y2
 	VPADDB 96(R8)(SI*1), Y3, Y3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    uint8_sum
 
 uint8_finish:
+	CMPQ    R9, $0x01
+	JEQ     uint8_stream
 	VMOVUPS Y0, (AX)(SI*1)
 	VMOVUPS Y1, 32(AX)(SI*1)
 	VMOVUPS Y2, 64(AX)(SI*1)
@@ -174,8 +187,16 @@ uint8_finish:
 	ADDQ    $0x00000080, SI
 	JMP     uint8_step
 
+uint8_stream:
+	VMOVNTPS Y0, (AX)(SI*1)
+	VMOVNTPS Y1, 32(AX)(SI*1)
+	VMOVNTPS Y2, 64(AX)(SI*1)
+	VMOVNTPS Y3, 96(AX)(SI*1)
+	ADDQ     $0x00000080, SI
+	JMP      uint8_step
+
 uint8_prod:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPSRLW  $0x08, Y0, Y6
 	VANDNPS (R8)(SI*1), Y10, Y7
 	VPMULLW Y6, Y7, Y6
@@ -200,30 +221,30 @@ uint8_prod:
 	VPMULLW 96(R8)(SI*1), Y3, Y3
 	VANDPS  Y10, Y3, Y3
 	VORPS   Y6, Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint8_prod
 	JMP     uint8_finish
 
 uint8_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMINUB (R8)(SI*1), Y0, Y0
 	VPMINUB 32(R8)(SI*1), Y1, Y1
 	VPMINUB 64(R8)(SI*1), Y2, Y2
 	VPMINUB 96(R8)(SI*1), Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint8_min
 	JMP     uint8_finish
 
 uint8_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMAXUB (R8)(SI*1), Y0, Y0
 	VPMAXUB 32(R8)(SI*1), Y1, Y1
 	VPMAXUB 64(R8)(SI*1), Y2, Y2
 	VPMAXUB 96(R8)(SI*1), Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint8_max
 	JMP     uint8_finish
 
@@ -238,8 +259,8 @@ int32_step:
 	VMOVUPS 32(R8)(SI*1), Y1
 	VMOVUPS 64(R8)(SI*1), Y2
 	VMOVUPS 96(R8)(SI*1), Y3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     int32_finish
 	CMPQ    DI, $0x02
 	JEQ     int32_prod
@@ -249,16 +270,18 @@ int32_step:
 	JEQ     int32_max
 
 int32_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDD (R8)(SI*1), Y0, Y0
 	VPADDD 32(R8)(SI*1), Y1, Y1
 	VPADDD 64(R8)(SI*1), Y2, Y2
 	VPADDD 96(R8)(SI*1), Y3, Y3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    int32_sum
 
 int32_finish:
+	CMPQ    R9, $0x01
+	JEQ     int32_stream
 	VMOVUPS Y0, (AX)(SI*1)
 	VMOVUPS Y1, 32(AX)(SI*1)
 	VMOVUPS Y2, 64(AX)(SI*1)
@@ -266,36 +289,44 @@ int32_finish:
 	ADDQ    $0x00000080, SI
 	JMP     int32_step
 
+int32_stream:
+	VMOVNTPS Y0, (AX)(SI*1)
+	VMOVNTPS Y1, 32(AX)(SI*1)
+	VMOVNTPS Y2, 64(AX)(SI*1)
+	VMOVNTPS Y3, 96(AX)(SI*1)
+	ADDQ     $0x00000080, SI
+	JMP      int32_step
+
 int32_prod:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMULLD (R8)(SI*1), Y0, Y0
 	VPMULLD 32(R8)(SI*1), Y1, Y1
 	VPMULLD 64(R8)(SI*1), Y2, Y2
 	VPMULLD 96(R8)(SI*1), Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int32_prod
 	JMP     int32_finish
 
 int32_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMINSD (R8)(SI*1), Y0, Y0
 	VPMINSD 32(R8)(SI*1), Y1, Y1
 	VPMINSD 64(R8)(SI*1), Y2, Y2
 	VPMINSD 96(R8)(SI*1), Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int32_min
 	JMP     int32_finish
 
 int32_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMAXSD (R8)(SI*1), Y0, Y0
 	VPMAXSD 32(R8)(SI*1), Y1, Y1
 	VPMAXSD 64(R8)(SI*1), Y2, Y2
 	VPMAXSD 96(R8)(SI*1), Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int32_max
 	JMP     int32_finish
 
@@ -310,8 +341,8 @@ uint32_step:
 	VMOVUPS 32(R8)(SI*1), Y1
 	VMOVUPS 64(R8)(SI*1), Y2
 	VMOVUPS 96(R8)(SI*1), Y3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     uint32_finish
 	CMPQ    DI, $0x02
 	JEQ     uint32_prod
@@ -321,16 +352,18 @@ uint32_step:
 	JEQ     uint32_max
 
 uint32_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDD (R8)(SI*1), Y0, Y0
 	VPADDD 32(R8)(SI*1), Y1, Y1
 	VPADDD 64(R8)(SI*1), Y2, Y2
 	VPADDD 96(R8)(SI*1), Y3, Y3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    uint32_sum
 
 uint32_finish:
+	CMPQ    R9, $0x01
+	JEQ     uint32_stream
 	VMOVUPS Y0, (AX)(SI*1)
 	VMOVUPS Y1, 32(AX)(SI*1)
 	VMOVUPS Y2, 64(AX)(SI*1)
@@ -338,36 +371,44 @@ uint32_finish:
 	ADDQ    $0x00000080, SI
 	JMP     uint32_step
 
+uint32_stream:
+	VMOVNTPS Y0, (AX)(SI*1)
+	VMOVNTPS Y1, 32(AX)(SI*1)
+	VMOVNTPS Y2, 64(AX)(SI*1)
+	VMOVNTPS Y3, 96(AX)(SI*1)
+	ADDQ     $0x00000080, SI
+	JMP      uint32_step
+
 uint32_prod:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMULLD (R8)(SI*1), Y0, Y0
 	VPMULLD 32(R8)(SI*1), Y1, Y1
 	VPMULLD 64(R8)(SI*1), Y2, Y2
 	VPMULLD 96(R8)(SI*1), Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint32_prod
 	JMP     uint32_finish
 
 uint32_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMINUD (R8)(SI*1), Y0, Y0
 	VPMINUD 32(R8)(SI*1), Y1, Y1
 	VPMINUD 64(R8)(SI*1), Y2, Y2
 	VPMINUD 96(R8)(SI*1), Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint32_min
 	JMP     uint32_finish
 
 uint32_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMAXUD (R8)(SI*1), Y0, Y0
 	VPMAXUD 32(R8)(SI*1), Y1, Y1
 	VPMAXUD 64(R8)(SI*1), Y2, Y2
 	VPMAXUD 96(R8)(SI*1), Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint32_max
 	JMP     uint32_finish
 
@@ -382,8 +423,8 @@ int64_step:
 	VMOVUPS 32(R8)(SI*1), Y1
 	VMOVUPS 64(R8)(SI*1), Y2
 	VMOVUPS 96(R8)(SI*1), Y3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     int64_finish
 	CMPQ    DI, $0x02
 	JEQ     int64_prod
@@ -393,16 +434,18 @@ int64_step:
 	JEQ     int64_max
 
 int64_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDQ (R8)(SI*1), Y0, Y0
 	VPADDQ 32(R8)(SI*1), Y1, Y1
 	VPADDQ 64(R8)(SI*1), Y2, Y2
 	VPADDQ 96(R8)(SI*1), Y3, Y3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    int64_sum
 
 int64_finish:
+	CMPQ    R9, $0x01
+	JEQ     int64_stream
 	VMOVUPS Y0, (AX)(SI*1)
 	VMOVUPS Y1, 32(AX)(SI*1)
 	VMOVUPS Y2, 64(AX)(SI*1)
@@ -410,8 +453,16 @@ int64_finish:
 	ADDQ    $0x00000080, SI
 	JMP     int64_step
 
+int64_stream:
+	VMOVNTPS Y0, (AX)(SI*1)
+	VMOVNTPS Y1, 32(AX)(SI*1)
+	VMOVNTPS Y2, 64(AX)(SI*1)
+	VMOVNTPS Y3, 96(AX)(SI*1)
+	ADDQ     $0x00000080, SI
+	JMP      int64_step
+
 int64_prod:
-	MOVQ     (R9), R8
+	MOVQ     (R10), R8
 	VPSHUFD  $0xb1, (R8)(SI*1), Y6
 	VPMULUDQ Y0, Y6, Y6
 	VPSRLQ   $0x20, Y0, Y7
@@ -444,13 +495,13 @@ int64_prod:
 	VPSLLQ   $0x20, Y6, Y6
 	VPMULUDQ 96(R8)(SI*1), Y3, Y3
 	VPADDQ   Y6, Y3, Y3
-	ADDQ     $0x18, R9
-	CMPQ     R9, BX
+	ADDQ     $0x18, R10
+	CMPQ     R10, BX
 	JNE      int64_prod
 	JMP      int64_finish
 
 int64_min:
-	MOVQ      (R9), R8
+	MOVQ      (R10), R8
 	VMOVUPS   (R8)(SI*1), Y6
 	VPCMPGTQ  Y6, Y0, Y6
 	VBLENDVPD Y6, (R8)(SI*1), Y0, Y0
@@ -463,13 +514,13 @@ int64_min:
 	VMOVUPS   96(R8)(SI*1), Y6
 	VPCMPGTQ  Y6, Y3, Y6
 	VBLENDVPD Y6, 96(R8)(SI*1), Y3, Y3
-	ADDQ      $0x18, R9
-	CMPQ      R9, BX
+	ADDQ      $0x18, R10
+	CMPQ      R10, BX
 	JNE       int64_min
 	JMP       int64_finish
 
 int64_max:
-	MOVQ      (R9), R8
+	MOVQ      (R10), R8
 	VMOVUPS   (R8)(SI*1), Y6
 	VPCMPGTQ  Y0, Y6, Y6
 	VBLENDVPD Y6, (R8)(SI*1), Y0, Y0
@@ -482,8 +533,8 @@ int64_max:
 	VMOVUPS   96(R8)(SI*1), Y6
 	VPCMPGTQ  Y3, Y6, Y6
 	VBLENDVPD Y6, 96(R8)(SI*1), Y3, Y3
-	ADDQ      $0x18, R9
-	CMPQ      R9, BX
+	ADDQ      $0x18, R10
+	CMPQ      R10, BX
 	JNE       int64_max
 	JMP       int64_finish
 
@@ -501,8 +552,8 @@ uint64_step:
 	VMOVUPS 32(R8)(SI*1), Y1
 	VMOVUPS 64(R8)(SI*1), Y2
 	VMOVUPS 96(R8)(SI*1), Y3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     uint64_finish
 	CMPQ    DI, $0x02
 	JEQ     uint64_prod
@@ -512,16 +563,18 @@ uint64_step:
 	JEQ     uint64_max
 
 uint64_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDQ (R8)(SI*1), Y0, Y0
 	VPADDQ 32(R8)(SI*1), Y1, Y1
 	VPADDQ 64(R8)(SI*1), Y2, Y2
 	VPADDQ 96(R8)(SI*1), Y3, Y3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    uint64_sum
 
 uint64_finish:
+	CMPQ    R9, $0x01
+	JEQ     uint64_stream
 	VMOVUPS Y0, (AX)(SI*1)
 	VMOVUPS Y1, 32(AX)(SI*1)
 	VMOVUPS Y2, 64(AX)(SI*1)
@@ -529,8 +582,16 @@ uint64_finish:
 	ADDQ    $0x00000080, SI
 	JMP     uint64_step
 
+uint64_stream:
+	VMOVNTPS Y0, (AX)(SI*1)
+	VMOVNTPS Y1, 32(AX)(SI*1)
+	VMOVNTPS Y2, 64(AX)(SI*1)
+	VMOVNTPS Y3, 96(AX)(SI*1)
+	ADDQ     $0x00000080, SI
+	JMP      uint64_step
+
 uint64_prod:
-	MOVQ     (R9), R8
+	MOVQ     (R10), R8
 	VPSHUFD  $0xb1, (R8)(SI*1), Y6
 	VPMULUDQ Y0, Y6, Y6
 	VPSRLQ   $0x20, Y0, Y7
@@ -563,13 +624,13 @@ uint64_prod:
 	VPSLLQ   $0x20, Y6, Y6
 	VPMULUDQ 96(R8)(SI*1), Y3, Y3
 	VPADDQ   Y6, Y3, Y3
-	ADDQ     $0x18, R9
-	CMPQ     R9, BX
+	ADDQ     $0x18, R10
+	CMPQ     R10, BX
 	JNE      uint64_prod
 	JMP      uint64_finish
 
 uint64_min:
-	MOVQ      (R9), R8
+	MOVQ      (R10), R8
 	VPXOR     Y0, Y10, Y7
 	VPXOR     (R8)(SI*1), Y10, Y6
 	VPCMPGTQ  Y6, Y7, Y6
@@ -586,13 +647,13 @@ uint64_min:
 	VPXOR     96(R8)(SI*1), Y10, Y6
 	VPCMPGTQ  Y6, Y7, Y6
 	VBLENDVPD Y6, 96(R8)(SI*1), Y3, Y3
-	ADDQ      $0x18, R9
-	CMPQ      R9, BX
+	ADDQ      $0x18, R10
+	CMPQ      R10, BX
 	JNE       uint64_min
 	JMP       uint64_finish
 
 uint64_max:
-	MOVQ      (R9), R8
+	MOVQ      (R10), R8
 	VPXOR     Y0, Y10, Y7
 	VPXOR     (R8)(SI*1), Y10, Y6
 	VPCMPGTQ  Y7, Y6, Y6
@@ -609,15 +670,15 @@ uint64_max:
 	VPXOR     96(R8)(SI*1), Y10, Y6
 	VPCMPGTQ  Y7, Y6, Y6
 	VBLENDVPD Y6, 96(R8)(SI*1), Y3, Y3
-	ADDQ      $0x18, R9
-	CMPQ      R9, BX
+	ADDQ      $0x18, R10
+	CMPQ      R10, BX
 	JNE       uint64_max
 	JMP       uint64_finish
 
 float16:
 	SUBQ         $0x00000040, CX
-	MOVQ         $0x7fffffff7fffffff, R9
-	VMOVQ        R9, X9
+	MOVQ         $0x7fffffff7fffffff, R10
+	VMOVQ        R10, X9
 	VPBROADCASTQ X9, Y9
 	VCVTSI2SSQ   R8, X9, X8
 	VBROADCASTSS X8, Y8
@@ -631,8 +692,8 @@ float16_step:
 	VCVTPH2PS  16(R8)(SI*1), Y1
 	VCVTPH2PS  32(R8)(SI*1), Y2
 	VCVTPH2PS  48(R8)(SI*1), Y3
-	LEAQ       24(DX), R9
-	CMPQ       R9, BX
+	LEAQ       24(DX), R10
+	CMPQ       R10, BX
 	JEQ        float16_finish
 	CMPQ       DI, $0x02
 	JEQ        float16_prod
@@ -642,7 +703,7 @@ float16_step:
 	JEQ        float16_max
 
 float16_sum:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	VCVTPH2PS  (R8)(SI*1), Y4
 	VADDPS     Y4, Y0, Y0
@@ -652,8 +713,8 @@ float16_sum:
 	VADDPS     Y4, Y2, Y2
 	VCVTPH2PS  48(R8)(SI*1), Y4
 	VADDPS     Y4, Y3, Y3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        float16_sum
 
 float16_finish:
@@ -667,21 +728,35 @@ float16_finish:
 float16_store:
 	VCMPPS    $0x03, Y0, Y0, Y6
 	VBLENDVPS Y6, Y9, Y0, Y0
-	VCVTPS2PH $0x00, Y0, (AX)(SI*1)
+	VCVTPS2PH $0x00, Y0, X0
 	VCMPPS    $0x03, Y1, Y1, Y6
 	VBLENDVPS Y6, Y9, Y1, Y1
-	VCVTPS2PH $0x00, Y1, 16(AX)(SI*1)
+	VCVTPS2PH $0x00, Y1, X1
 	VCMPPS    $0x03, Y2, Y2, Y6
 	VBLENDVPS Y6, Y9, Y2, Y2
-	VCVTPS2PH $0x00, Y2, 32(AX)(SI*1)
+	VCVTPS2PH $0x00, Y2, X2
 	VCMPPS    $0x03, Y3, Y3, Y6
 	VBLENDVPS Y6, Y9, Y3, Y3
-	VCVTPS2PH $0x00, Y3, 48(AX)(SI*1)
+	VCVTPS2PH $0x00, Y3, X3
+	CMPQ      R9, $0x01
+	JEQ       float16_stream
+	VMOVUPS   X0, (AX)(SI*1)
+	VMOVUPS   X1, 16(AX)(SI*1)
+	VMOVUPS   X2, 32(AX)(SI*1)
+	VMOVUPS   X3, 48(AX)(SI*1)
 	ADDQ      $0x00000040, SI
 	JMP       float16_step
 
+float16_stream:
+	VMOVNTPS X0, (AX)(SI*1)
+	VMOVNTPS X1, 16(AX)(SI*1)
+	VMOVNTPS X2, 32(AX)(SI*1)
+	VMOVNTPS X3, 48(AX)(SI*1)
+	ADDQ     $0x00000040, SI
+	JMP      float16_step
+
 float16_prod:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	VCVTPH2PS  (R8)(SI*1), Y4
 	VMULPS     Y4, Y0, Y0
@@ -691,13 +766,13 @@ float16_prod:
 	VMULPS     Y4, Y2, Y2
 	VCVTPH2PS  48(R8)(SI*1), Y4
 	VMULPS     Y4, Y3, Y3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        float16_prod
 	JMP        float16_finish
 
 float16_min:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	VCVTPH2PS  (R8)(SI*1), Y4
 	VMINPS     Y4, Y0, Y6
@@ -715,13 +790,13 @@ float16_min:
 	VMINPS     Y4, Y3, Y6
 	VMINPS     Y3, Y4, Y3
 	VORPS      Y6, Y3, Y3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        float16_min
 	JMP        float16_finish
 
 float16_max:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	VCVTPH2PS  (R8)(SI*1), Y4
 	VMAXPS     Y4, Y0, Y6
@@ -747,15 +822,15 @@ float16_max:
 	VXORPS     Y6, Y3, Y7
 	VORPS      Y6, Y3, Y3
 	VSUBPS     Y7, Y3, Y3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        float16_max
 	JMP        float16_finish
 
 bfloat16:
 	SUBQ         $0x00000040, CX
-	MOVQ         $0x7fff00007fff0000, R9
-	VMOVQ        R9, X9
+	MOVQ         $0x7fff00007fff0000, R10
+	VMOVQ        R10, X9
 	VPBROADCASTQ X9, Y9
 	VCVTSI2SSQ   R8, X9, X8
 	VBROADCASTSS X8, Y8
@@ -780,8 +855,8 @@ bfloat16_step:
 	VMOVUPS    32(R8)(SI*1), Y3
 	VPSLLD     $0x10, Y3, Y2
 	VANDPS     Y10, Y3, Y3
-	LEAQ       24(DX), R9
-	CMPQ       R9, BX
+	LEAQ       24(DX), R10
+	CMPQ       R10, BX
 	JEQ        bfloat16_finish
 	CMPQ       DI, $0x02
 	JEQ        bfloat16_prod
@@ -791,7 +866,7 @@ bfloat16_step:
 	JEQ        bfloat16_max
 
 bfloat16_sum:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	VMOVUPS    (R8)(SI*1), Y5
 	VPSLLD     $0x10, Y5, Y4
@@ -803,8 +878,8 @@ bfloat16_sum:
 	VANDPS     Y10, Y5, Y5
 	VADDPS     Y4, Y2, Y2
 	VADDPS     Y5, Y3, Y3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        bfloat16_sum
 
 bfloat16_finish:
@@ -831,7 +906,6 @@ bfloat16_store:
 	VPSRLD    $0x10, Y0, Y0
 	VANDPS    Y10, Y1, Y1
 	VORPS     Y0, Y1, Y0
-	VMOVUPS   Y0, (AX)(SI*1)
 	VCMPPS    $0x03, Y2, Y2, Y6
 	VBLENDVPS Y6, Y9, Y2, Y2
 	VPSRLD    $0x10, Y2, Y6
@@ -847,12 +921,21 @@ bfloat16_store:
 	VPSRLD    $0x10, Y2, Y2
 	VANDPS    Y10, Y3, Y3
 	VORPS     Y2, Y3, Y2
+	CMPQ      R9, $0x01
+	JEQ       bfloat16_stream
+	VMOVUPS   Y0, (AX)(SI*1)
 	VMOVUPS   Y2, 32(AX)(SI*1)
 	ADDQ      $0x00000040, SI
 	JMP       bfloat16_step
 
+bfloat16_stream:
+	VMOVNTPS Y0, (AX)(SI*1)
+	VMOVNTPS Y2, 32(AX)(SI*1)
+	ADDQ     $0x00000040, SI
+	JMP      bfloat16_step
+
 bfloat16_prod:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	VMOVUPS    (R8)(SI*1), Y5
 	VPSLLD     $0x10, Y5, Y4
@@ -864,13 +947,13 @@ bfloat16_prod:
 	VANDPS     Y10, Y5, Y5
 	VMULPS     Y4, Y2, Y2
 	VMULPS     Y5, Y3, Y3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        bfloat16_prod
 	JMP        bfloat16_finish
 
 bfloat16_min:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	VMOVUPS    (R8)(SI*1), Y5
 	VPSLLD     $0x10, Y5, Y4
@@ -890,13 +973,13 @@ bfloat16_min:
 	VMINPS     Y5, Y3, Y6
 	VMINPS     Y3, Y5, Y3
 	VORPS      Y6, Y3, Y3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        bfloat16_min
 	JMP        bfloat16_finish
 
 bfloat16_max:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	VMOVUPS    (R8)(SI*1), Y5
 	VPSLLD     $0x10, Y5, Y4
@@ -924,15 +1007,15 @@ bfloat16_max:
 	VXORPS     Y6, Y3, Y7
 	VORPS      Y6, Y3, Y3
 	VSUBPS     Y7, Y3, Y3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        bfloat16_max
 	JMP        bfloat16_finish
 
 float32:
 	SUBQ         $0x00000080, CX
-	MOVQ         $0x7fffffff7fffffff, R9
-	VMOVQ        R9, X9
+	MOVQ         $0x7fffffff7fffffff, R10
+	VMOVQ        R10, X9
 	VPBROADCASTQ X9, Y9
 	VCVTSI2SSQ   R8, X9, X8
 	VBROADCASTSS X8, Y8
@@ -945,8 +1028,8 @@ float32_step:
 	VMOVUPS 32(R8)(SI*1), Y1
 	VMOVUPS 64(R8)(SI*1), Y2
 	VMOVUPS 96(R8)(SI*1), Y3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     float32_finish
 	CMPQ    DI, $0x02
 	JEQ     float32_prod
@@ -956,13 +1039,13 @@ float32_step:
 	JEQ     float32_max
 
 float32_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VADDPS (R8)(SI*1), Y0, Y0
 	VADDPS 32(R8)(SI*1), Y1, Y1
 	VADDPS 64(R8)(SI*1), Y2, Y2
 	VADDPS 96(R8)(SI*1), Y3, Y3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    float32_sum
 
 float32_finish:
@@ -976,32 +1059,42 @@ float32_finish:
 float32_store:
 	VCMPPS    $0x03, Y0, Y0, Y6
 	VBLENDVPS Y6, Y9, Y0, Y0
-	VMOVUPS   Y0, (AX)(SI*1)
 	VCMPPS    $0x03, Y1, Y1, Y6
 	VBLENDVPS Y6, Y9, Y1, Y1
-	VMOVUPS   Y1, 32(AX)(SI*1)
 	VCMPPS    $0x03, Y2, Y2, Y6
 	VBLENDVPS Y6, Y9, Y2, Y2
-	VMOVUPS   Y2, 64(AX)(SI*1)
 	VCMPPS    $0x03, Y3, Y3, Y6
 	VBLENDVPS Y6, Y9, Y3, Y3
+	CMPQ      R9, $0x01
+	JEQ       float32_stream
+	VMOVUPS   Y0, (AX)(SI*1)
+	VMOVUPS   Y1, 32(AX)(SI*1)
+	VMOVUPS   Y2, 64(AX)(SI*1)
 	VMOVUPS   Y3, 96(AX)(SI*1)
 	ADDQ      $0x00000080, SI
 	JMP       float32_step
 
+float32_stream:
+	VMOVNTPS Y0, (AX)(SI*1)
+	VMOVNTPS Y1, 32(AX)(SI*1)
+	VMOVNTPS Y2, 64(AX)(SI*1)
+	VMOVNTPS Y3, 96(AX)(SI*1)
+	ADDQ     $0x00000080, SI
+	JMP      float32_step
+
 float32_prod:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VMULPS (R8)(SI*1), Y0, Y0
 	VMULPS 32(R8)(SI*1), Y1, Y1
 	VMULPS 64(R8)(SI*1), Y2, Y2
 	VMULPS 96(R8)(SI*1), Y3, Y3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    float32_prod
 	JMP    float32_finish
 
 float32_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VMOVUPS (R8)(SI*1), Y7
 	VMINPS  Y7, Y0, Y6
 	VMINPS  Y0, Y7, Y0
@@ -1018,13 +1111,13 @@ float32_min:
 	VMINPS  Y7, Y3, Y6
 	VMINPS  Y3, Y7, Y3
 	VORPS   Y6, Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     float32_min
 	JMP     float32_finish
 
 float32_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VMOVUPS (R8)(SI*1), Y7
 	VMAXPS  Y7, Y0, Y6
 	VMAXPS  Y0, Y7, Y0
@@ -1049,15 +1142,15 @@ float32_max:
 	VXORPS  Y6, Y3, Y7
 	VORPS   Y6, Y3, Y3
 	VSUBPS  Y7, Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     float32_max
 	JMP     float32_finish
 
 float64:
 	SUBQ         $0x00000080, CX
-	MOVQ         $0x7fffffffffffffff, R9
-	VMOVQ        R9, X9
+	MOVQ         $0x7fffffffffffffff, R10
+	VMOVQ        R10, X9
 	VPBROADCASTQ X9, Y9
 	VCVTSI2SDQ   R8, X9, X8
 	VBROADCASTSD X8, Y8
@@ -1070,8 +1163,8 @@ float64_step:
 	VMOVUPS 32(R8)(SI*1), Y1
 	VMOVUPS 64(R8)(SI*1), Y2
 	VMOVUPS 96(R8)(SI*1), Y3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     float64_finish
 	CMPQ    DI, $0x02
 	JEQ     float64_prod
@@ -1081,13 +1174,13 @@ float64_step:
 	JEQ     float64_max
 
 float64_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VADDPD (R8)(SI*1), Y0, Y0
 	VADDPD 32(R8)(SI*1), Y1, Y1
 	VADDPD 64(R8)(SI*1), Y2, Y2
 	VADDPD 96(R8)(SI*1), Y3, Y3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    float64_sum
 
 float64_finish:
@@ -1101,32 +1194,42 @@ float64_finish:
 float64_store:
 	VCMPPD    $0x03, Y0, Y0, Y6
 	VBLENDVPD Y6, Y9, Y0, Y0
-	VMOVUPS   Y0, (AX)(SI*1)
 	VCMPPD    $0x03, Y1, Y1, Y6
 	VBLENDVPD Y6, Y9, Y1, Y1
-	VMOVUPS   Y1, 32(AX)(SI*1)
 	VCMPPD    $0x03, Y2, Y2, Y6
 	VBLENDVPD Y6, Y9, Y2, Y2
-	VMOVUPS   Y2, 64(AX)(SI*1)
 	VCMPPD    $0x03, Y3, Y3, Y6
 	VBLENDVPD Y6, Y9, Y3, Y3
+	CMPQ      R9, $0x01
+	JEQ       float64_stream
+	VMOVUPS   Y0, (AX)(SI*1)
+	VMOVUPS   Y1, 32(AX)(SI*1)
+	VMOVUPS   Y2, 64(AX)(SI*1)
 	VMOVUPS   Y3, 96(AX)(SI*1)
 	ADDQ      $0x00000080, SI
 	JMP       float64_step
 
+float64_stream:
+	VMOVNTPS Y0, (AX)(SI*1)
+	VMOVNTPS Y1, 32(AX)(SI*1)
+	VMOVNTPS Y2, 64(AX)(SI*1)
+	VMOVNTPS Y3, 96(AX)(SI*1)
+	ADDQ     $0x00000080, SI
+	JMP      float64_step
+
 float64_prod:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VMULPD (R8)(SI*1), Y0, Y0
 	VMULPD 32(R8)(SI*1), Y1, Y1
 	VMULPD 64(R8)(SI*1), Y2, Y2
 	VMULPD 96(R8)(SI*1), Y3, Y3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    float64_prod
 	JMP    float64_finish
 
 float64_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VMOVUPS (R8)(SI*1), Y7
 	VMINPD  Y7, Y0, Y6
 	VMINPD  Y0, Y7, Y0
@@ -1143,13 +1246,13 @@ float64_min:
 	VMINPD  Y7, Y3, Y6
 	VMINPD  Y3, Y7, Y3
 	VORPS   Y6, Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     float64_min
 	JMP     float64_finish
 
 float64_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VMOVUPS (R8)(SI*1), Y7
 	VMAXPD  Y7, Y0, Y6
 	VMAXPD  Y0, Y7, Y0
@@ -1174,19 +1277,19 @@ float64_max:
 	VXORPS  Y6, Y3, Y7
 	VORPS   Y6, Y3, Y3
 	VSUBPD  Y7, Y3, Y3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     float64_max
 	JMP     float64_finish
 
 done:
 	VZEROUPPER
-	MOVQ SI, ret+72(FP)
+	MOVQ SI, ret+80(FP)
 	RET
 
-// func reduceAVX512(dst []byte, srcs [][]byte, off int, t uint8, op uint8, divisor int) int
+// func reduceAVX512(dst []byte, srcs [][]byte, off int, t uint8, op uint8, divisor int, stream bool) int
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·reduceAVX512(SB), NOSPLIT, $0-80
+TEXT ·reduceAVX512(SB), NOSPLIT, $0-88
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    dst_len+8(FP), CX
 	MOVQ    srcs_base+24(FP), DX
@@ -1194,28 +1297,29 @@ TEXT ·reduceAVX512(SB), NOSPLIT, $0-80
 	MOVQ    off+48(FP), SI
 	MOVBQZX op+57(FP), DI
 	MOVQ    divisor+64(FP), R8
+	MOVBQZX stream+72(FP), R9
 	IMUL3Q  $0x18, BX, BX
 	ADDQ    DX, BX
-	MOVBQZX t+56(FP), R9
-	CMPQ    R9, $0x01
+	MOVBQZX t+56(FP), R10
+	CMPQ    R10, $0x01
 	JEQ     int8
-	CMPQ    R9, $0x02
+	CMPQ    R10, $0x02
 	JEQ     uint8
-	CMPQ    R9, $0x03
+	CMPQ    R10, $0x03
 	JEQ     int32
-	CMPQ    R9, $0x04
+	CMPQ    R10, $0x04
 	JEQ     uint32
-	CMPQ    R9, $0x05
+	CMPQ    R10, $0x05
 	JEQ     int64
-	CMPQ    R9, $0x06
+	CMPQ    R10, $0x06
 	JEQ     uint64
-	CMPQ    R9, $0x07
+	CMPQ    R10, $0x07
 	JEQ     float16
-	CMPQ    R9, $0x08
+	CMPQ    R10, $0x08
 	JEQ     bfloat16
-	CMPQ    R9, $0x09
+	CMPQ    R10, $0x09
 	JEQ     float32
-	CMPQ    R9, $0x0a
+	CMPQ    R10, $0x0a
 	JEQ     float64
 	JMP     done
 
@@ -1233,8 +1337,8 @@ int8_step:
 	VMOVUPS 64(R8)(SI*1), Z1
 	VMOVUPS 128(R8)(SI*1), Z2
 	VMOVUPS 192(R8)(SI*1), Z3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     int8_finish
 	CMPQ    DI, $0x02
 	JEQ     int8_prod
@@ -1244,16 +1348,18 @@ int8_step:
 	JEQ     int8_max
 
 int8_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDB (R8)(SI*1), Z0, Z0
 	VPADDB 64(R8)(SI*1), Z1, Z1
 	VPADDB 128(R8)(SI*1), Z2, Z2
 	VPADDB 192(R8)(SI*1), Z3, Z3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    int8_sum
 
 int8_finish:
+	CMPQ    R9, $0x01
+	JEQ     int8_stream
 	VMOVUPS Z0, (AX)(SI*1)
 	VMOVUPS Z1, 64(AX)(SI*1)
 	VMOVUPS Z2, 128(AX)(SI*1)
@@ -1261,8 +1367,16 @@ int8_finish:
 	ADDQ    $0x00000100, SI
 	JMP     int8_step
 
+int8_stream:
+	VMOVNTPS Z0, (AX)(SI*1)
+	VMOVNTPS Z1, 64(AX)(SI*1)
+	VMOVNTPS Z2, 128(AX)(SI*1)
+	VMOVNTPS Z3, 192(AX)(SI*1)
+	ADDQ     $0x00000100, SI
+	JMP      int8_step
+
 int8_prod:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPSRLW  $0x08, Z0, Z6
 	VANDNPS (R8)(SI*1), Z10, Z7
 	VPMULLW Z6, Z7, Z6
@@ -1287,30 +1401,30 @@ int8_prod:
 	VPMULLW 192(R8)(SI*1), Z3, Z3
 	VANDPS  Z10, Z3, Z3
 	VORPS   Z6, Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int8_prod
 	JMP     int8_finish
 
 int8_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMINSB (R8)(SI*1), Z0, Z0
 	VPMINSB 64(R8)(SI*1), Z1, Z1
 	VPMINSB 128(R8)(SI*1), Z2, Z2
 	VPMINSB 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int8_min
 	JMP     int8_finish
 
 int8_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMAXSB (R8)(SI*1), Z0, Z0
 	VPMAXSB 64(R8)(SI*1), Z1, Z1
 	VPMAXSB 128(R8)(SI*1), Z2, Z2
 	VPMAXSB 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int8_max
 	JMP     int8_finish
 
@@ -1328,8 +1442,8 @@ uint8_step:
 	VMOVUPS 64(R8)(SI*1), Z1
 	VMOVUPS 128(R8)(SI*1), Z2
 	VMOVUPS 192(R8)(SI*1), Z3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     uint8_finish
 	CMPQ    DI, $0x02
 	JEQ     uint8_prod
@@ -1339,16 +1453,18 @@ uint8_step:
 	JEQ     uint8_max
 
 uint8_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDB (R8)(SI*1), Z0, Z0
 	VPADDB 64(R8)(SI*1), Z1, Z1
 	VPADDB 128(R8)(SI*1), Z2, Z2
 	VPADDB 192(R8)(SI*1), Z3, Z3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    uint8_sum
 
 uint8_finish:
+	CMPQ    R9, $0x01
+	JEQ     uint8_stream
 	VMOVUPS Z0, (AX)(SI*1)
 	VMOVUPS Z1, 64(AX)(SI*1)
 	VMOVUPS Z2, 128(AX)(SI*1)
@@ -1356,8 +1472,16 @@ uint8_finish:
 	ADDQ    $0x00000100, SI
 	JMP     uint8_step
 
+uint8_stream:
+	VMOVNTPS Z0, (AX)(SI*1)
+	VMOVNTPS Z1, 64(AX)(SI*1)
+	VMOVNTPS Z2, 128(AX)(SI*1)
+	VMOVNTPS Z3, 192(AX)(SI*1)
+	ADDQ     $0x00000100, SI
+	JMP      uint8_step
+
 uint8_prod:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPSRLW  $0x08, Z0, Z6
 	VANDNPS (R8)(SI*1), Z10, Z7
 	VPMULLW Z6, Z7, Z6
@@ -1382,30 +1506,30 @@ uint8_prod:
 	VPMULLW 192(R8)(SI*1), Z3, Z3
 	VANDPS  Z10, Z3, Z3
 	VORPS   Z6, Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint8_prod
 	JMP     uint8_finish
 
 uint8_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMINUB (R8)(SI*1), Z0, Z0
 	VPMINUB 64(R8)(SI*1), Z1, Z1
 	VPMINUB 128(R8)(SI*1), Z2, Z2
 	VPMINUB 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint8_min
 	JMP     uint8_finish
 
 uint8_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMAXUB (R8)(SI*1), Z0, Z0
 	VPMAXUB 64(R8)(SI*1), Z1, Z1
 	VPMAXUB 128(R8)(SI*1), Z2, Z2
 	VPMAXUB 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint8_max
 	JMP     uint8_finish
 
@@ -1420,8 +1544,8 @@ int32_step:
 	VMOVUPS 64(R8)(SI*1), Z1
 	VMOVUPS 128(R8)(SI*1), Z2
 	VMOVUPS 192(R8)(SI*1), Z3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     int32_finish
 	CMPQ    DI, $0x02
 	JEQ     int32_prod
@@ -1431,16 +1555,18 @@ int32_step:
 	JEQ     int32_max
 
 int32_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDD (R8)(SI*1), Z0, Z0
 	VPADDD 64(R8)(SI*1), Z1, Z1
 	VPADDD 128(R8)(SI*1), Z2, Z2
 	VPADDD 192(R8)(SI*1), Z3, Z3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    int32_sum
 
 int32_finish:
+	CMPQ    R9, $0x01
+	JEQ     int32_stream
 	VMOVUPS Z0, (AX)(SI*1)
 	VMOVUPS Z1, 64(AX)(SI*1)
 	VMOVUPS Z2, 128(AX)(SI*1)
@@ -1448,36 +1574,44 @@ int32_finish:
 	ADDQ    $0x00000100, SI
 	JMP     int32_step
 
+int32_stream:
+	VMOVNTPS Z0, (AX)(SI*1)
+	VMOVNTPS Z1, 64(AX)(SI*1)
+	VMOVNTPS Z2, 128(AX)(SI*1)
+	VMOVNTPS Z3, 192(AX)(SI*1)
+	ADDQ     $0x00000100, SI
+	JMP      int32_step
+
 int32_prod:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMULLD (R8)(SI*1), Z0, Z0
 	VPMULLD 64(R8)(SI*1), Z1, Z1
 	VPMULLD 128(R8)(SI*1), Z2, Z2
 	VPMULLD 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int32_prod
 	JMP     int32_finish
 
 int32_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMINSD (R8)(SI*1), Z0, Z0
 	VPMINSD 64(R8)(SI*1), Z1, Z1
 	VPMINSD 128(R8)(SI*1), Z2, Z2
 	VPMINSD 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int32_min
 	JMP     int32_finish
 
 int32_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMAXSD (R8)(SI*1), Z0, Z0
 	VPMAXSD 64(R8)(SI*1), Z1, Z1
 	VPMAXSD 128(R8)(SI*1), Z2, Z2
 	VPMAXSD 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int32_max
 	JMP     int32_finish
 
@@ -1492,8 +1626,8 @@ uint32_step:
 	VMOVUPS 64(R8)(SI*1), Z1
 	VMOVUPS 128(R8)(SI*1), Z2
 	VMOVUPS 192(R8)(SI*1), Z3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     uint32_finish
 	CMPQ    DI, $0x02
 	JEQ     uint32_prod
@@ -1503,16 +1637,18 @@ uint32_step:
 	JEQ     uint32_max
 
 uint32_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDD (R8)(SI*1), Z0, Z0
 	VPADDD 64(R8)(SI*1), Z1, Z1
 	VPADDD 128(R8)(SI*1), Z2, Z2
 	VPADDD 192(R8)(SI*1), Z3, Z3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    uint32_sum
 
 uint32_finish:
+	CMPQ    R9, $0x01
+	JEQ     uint32_stream
 	VMOVUPS Z0, (AX)(SI*1)
 	VMOVUPS Z1, 64(AX)(SI*1)
 	VMOVUPS Z2, 128(AX)(SI*1)
@@ -1520,36 +1656,44 @@ uint32_finish:
 	ADDQ    $0x00000100, SI
 	JMP     uint32_step
 
+uint32_stream:
+	VMOVNTPS Z0, (AX)(SI*1)
+	VMOVNTPS Z1, 64(AX)(SI*1)
+	VMOVNTPS Z2, 128(AX)(SI*1)
+	VMOVNTPS Z3, 192(AX)(SI*1)
+	ADDQ     $0x00000100, SI
+	JMP      uint32_step
+
 uint32_prod:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMULLD (R8)(SI*1), Z0, Z0
 	VPMULLD 64(R8)(SI*1), Z1, Z1
 	VPMULLD 128(R8)(SI*1), Z2, Z2
 	VPMULLD 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint32_prod
 	JMP     uint32_finish
 
 uint32_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMINUD (R8)(SI*1), Z0, Z0
 	VPMINUD 64(R8)(SI*1), Z1, Z1
 	VPMINUD 128(R8)(SI*1), Z2, Z2
 	VPMINUD 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint32_min
 	JMP     uint32_finish
 
 uint32_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMAXUD (R8)(SI*1), Z0, Z0
 	VPMAXUD 64(R8)(SI*1), Z1, Z1
 	VPMAXUD 128(R8)(SI*1), Z2, Z2
 	VPMAXUD 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint32_max
 	JMP     uint32_finish
 
@@ -1564,8 +1708,8 @@ int64_step:
 	VMOVUPS 64(R8)(SI*1), Z1
 	VMOVUPS 128(R8)(SI*1), Z2
 	VMOVUPS 192(R8)(SI*1), Z3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     int64_finish
 	CMPQ    DI, $0x02
 	JEQ     int64_prod
@@ -1575,16 +1719,18 @@ int64_step:
 	JEQ     int64_max
 
 int64_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDQ (R8)(SI*1), Z0, Z0
 	VPADDQ 64(R8)(SI*1), Z1, Z1
 	VPADDQ 128(R8)(SI*1), Z2, Z2
 	VPADDQ 192(R8)(SI*1), Z3, Z3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    int64_sum
 
 int64_finish:
+	CMPQ    R9, $0x01
+	JEQ     int64_stream
 	VMOVUPS Z0, (AX)(SI*1)
 	VMOVUPS Z1, 64(AX)(SI*1)
 	VMOVUPS Z2, 128(AX)(SI*1)
@@ -1592,36 +1738,44 @@ int64_finish:
 	ADDQ    $0x00000100, SI
 	JMP     int64_step
 
+int64_stream:
+	VMOVNTPS Z0, (AX)(SI*1)
+	VMOVNTPS Z1, 64(AX)(SI*1)
+	VMOVNTPS Z2, 128(AX)(SI*1)
+	VMOVNTPS Z3, 192(AX)(SI*1)
+	ADDQ     $0x00000100, SI
+	JMP      int64_step
+
 int64_prod:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMULLQ (R8)(SI*1), Z0, Z0
 	VPMULLQ 64(R8)(SI*1), Z1, Z1
 	VPMULLQ 128(R8)(SI*1), Z2, Z2
 	VPMULLQ 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int64_prod
 	JMP     int64_finish
 
 int64_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMINSQ (R8)(SI*1), Z0, Z0
 	VPMINSQ 64(R8)(SI*1), Z1, Z1
 	VPMINSQ 128(R8)(SI*1), Z2, Z2
 	VPMINSQ 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int64_min
 	JMP     int64_finish
 
 int64_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMAXSQ (R8)(SI*1), Z0, Z0
 	VPMAXSQ 64(R8)(SI*1), Z1, Z1
 	VPMAXSQ 128(R8)(SI*1), Z2, Z2
 	VPMAXSQ 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     int64_max
 	JMP     int64_finish
 
@@ -1636,8 +1790,8 @@ uint64_step:
 	VMOVUPS 64(R8)(SI*1), Z1
 	VMOVUPS 128(R8)(SI*1), Z2
 	VMOVUPS 192(R8)(SI*1), Z3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     uint64_finish
 	CMPQ    DI, $0x02
 	JEQ     uint64_prod
@@ -1647,16 +1801,18 @@ uint64_step:
 	JEQ     uint64_max
 
 uint64_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VPADDQ (R8)(SI*1), Z0, Z0
 	VPADDQ 64(R8)(SI*1), Z1, Z1
 	VPADDQ 128(R8)(SI*1), Z2, Z2
 	VPADDQ 192(R8)(SI*1), Z3, Z3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    uint64_sum
 
 uint64_finish:
+	CMPQ    R9, $0x01
+	JEQ     uint64_stream
 	VMOVUPS Z0, (AX)(SI*1)
 	VMOVUPS Z1, 64(AX)(SI*1)
 	VMOVUPS Z2, 128(AX)(SI*1)
@@ -1664,43 +1820,51 @@ uint64_finish:
 	ADDQ    $0x00000100, SI
 	JMP     uint64_step
 
+uint64_stream:
+	VMOVNTPS Z0, (AX)(SI*1)
+	VMOVNTPS Z1, 64(AX)(SI*1)
+	VMOVNTPS Z2, 128(AX)(SI*1)
+	VMOVNTPS Z3, 192(AX)(SI*1)
+	ADDQ     $0x00000100, SI
+	JMP      uint64_step
+
 uint64_prod:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMULLQ (R8)(SI*1), Z0, Z0
 	VPMULLQ 64(R8)(SI*1), Z1, Z1
 	VPMULLQ 128(R8)(SI*1), Z2, Z2
 	VPMULLQ 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint64_prod
 	JMP     uint64_finish
 
 uint64_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMINUQ (R8)(SI*1), Z0, Z0
 	VPMINUQ 64(R8)(SI*1), Z1, Z1
 	VPMINUQ 128(R8)(SI*1), Z2, Z2
 	VPMINUQ 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint64_min
 	JMP     uint64_finish
 
 uint64_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VPMAXUQ (R8)(SI*1), Z0, Z0
 	VPMAXUQ 64(R8)(SI*1), Z1, Z1
 	VPMAXUQ 128(R8)(SI*1), Z2, Z2
 	VPMAXUQ 192(R8)(SI*1), Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     uint64_max
 	JMP     uint64_finish
 
 float16:
 	SUBQ         $0x00000080, CX
-	MOVQ         $0x7fffffff7fffffff, R9
-	VMOVQ        R9, X9
+	MOVQ         $0x7fffffff7fffffff, R10
+	VMOVQ        R10, X9
 	VPBROADCASTQ X9, Z9
 	VCVTSI2SSQ   R8, X9, X8
 	VBROADCASTSS X8, Z8
@@ -1715,8 +1879,8 @@ float16_step:
 	VCVTPH2PS  32(R8)(SI*1), Z1
 	VCVTPH2PS  64(R8)(SI*1), Z2
 	VCVTPH2PS  96(R8)(SI*1), Z3
-	LEAQ       24(DX), R9
-	CMPQ       R9, BX
+	LEAQ       24(DX), R10
+	CMPQ       R10, BX
 	JEQ        float16_finish
 	CMPQ       DI, $0x02
 	JEQ        float16_prod
@@ -1726,7 +1890,7 @@ float16_step:
 	JEQ        float16_max
 
 float16_sum:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	PREFETCHT0 1088(R8)(SI*1)
 	VCVTPH2PS  (R8)(SI*1), Z4
@@ -1737,8 +1901,8 @@ float16_sum:
 	VADDPS     Z4, Z2, Z2
 	VCVTPH2PS  96(R8)(SI*1), Z4
 	VADDPS     Z4, Z3, Z3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        float16_sum
 
 float16_finish:
@@ -1752,21 +1916,35 @@ float16_finish:
 float16_store:
 	VCMPPS    $0x03, Z0, Z0, K1
 	VMOVAPS   Z9, K1, Z0
-	VCVTPS2PH $0x00, Z0, (AX)(SI*1)
+	VCVTPS2PH $0x00, Z0, Y0
 	VCMPPS    $0x03, Z1, Z1, K1
 	VMOVAPS   Z9, K1, Z1
-	VCVTPS2PH $0x00, Z1, 32(AX)(SI*1)
+	VCVTPS2PH $0x00, Z1, Y1
 	VCMPPS    $0x03, Z2, Z2, K1
 	VMOVAPS   Z9, K1, Z2
-	VCVTPS2PH $0x00, Z2, 64(AX)(SI*1)
+	VCVTPS2PH $0x00, Z2, Y2
 	VCMPPS    $0x03, Z3, Z3, K1
 	VMOVAPS   Z9, K1, Z3
-	VCVTPS2PH $0x00, Z3, 96(AX)(SI*1)
+	VCVTPS2PH $0x00, Z3, Y3
+	CMPQ      R9, $0x01
+	JEQ       float16_stream
+	VMOVUPS   Y0, (AX)(SI*1)
+	VMOVUPS   Y1, 32(AX)(SI*1)
+	VMOVUPS   Y2, 64(AX)(SI*1)
+	VMOVUPS   Y3, 96(AX)(SI*1)
 	ADDQ      $0x00000080, SI
 	JMP       float16_step
 
+float16_stream:
+	VMOVNTPS Y0, (AX)(SI*1)
+	VMOVNTPS Y1, 32(AX)(SI*1)
+	VMOVNTPS Y2, 64(AX)(SI*1)
+	VMOVNTPS Y3, 96(AX)(SI*1)
+	ADDQ     $0x00000080, SI
+	JMP      float16_step
+
 float16_prod:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	PREFETCHT0 1088(R8)(SI*1)
 	VCVTPH2PS  (R8)(SI*1), Z4
@@ -1777,13 +1955,13 @@ float16_prod:
 	VMULPS     Z4, Z2, Z2
 	VCVTPH2PS  96(R8)(SI*1), Z4
 	VMULPS     Z4, Z3, Z3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        float16_prod
 	JMP        float16_finish
 
 float16_min:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	PREFETCHT0 1088(R8)(SI*1)
 	VCVTPH2PS  (R8)(SI*1), Z4
@@ -1802,13 +1980,13 @@ float16_min:
 	VMINPS     Z4, Z3, Z6
 	VMINPS     Z3, Z4, Z3
 	VORPS      Z6, Z3, Z3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        float16_min
 	JMP        float16_finish
 
 float16_max:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	PREFETCHT0 1088(R8)(SI*1)
 	VCVTPH2PS  (R8)(SI*1), Z4
@@ -1835,15 +2013,15 @@ float16_max:
 	VXORPS     Z6, Z3, Z7
 	VORPS      Z6, Z3, Z3
 	VSUBPS     Z7, Z3, Z3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        float16_max
 	JMP        float16_finish
 
 bfloat16:
 	SUBQ         $0x00000080, CX
-	MOVQ         $0x7fff00007fff0000, R9
-	VMOVQ        R9, X9
+	MOVQ         $0x7fff00007fff0000, R10
+	VMOVQ        R10, X9
 	VPBROADCASTQ X9, Z9
 	VCVTSI2SSQ   R8, X9, X8
 	VBROADCASTSS X8, Z8
@@ -1869,8 +2047,8 @@ bfloat16_step:
 	VMOVUPS    64(R8)(SI*1), Z3
 	VPSLLD     $0x10, Z3, Z2
 	VANDPS     Z10, Z3, Z3
-	LEAQ       24(DX), R9
-	CMPQ       R9, BX
+	LEAQ       24(DX), R10
+	CMPQ       R10, BX
 	JEQ        bfloat16_finish
 	CMPQ       DI, $0x02
 	JEQ        bfloat16_prod
@@ -1880,7 +2058,7 @@ bfloat16_step:
 	JEQ        bfloat16_max
 
 bfloat16_sum:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	PREFETCHT0 1088(R8)(SI*1)
 	VMOVUPS    (R8)(SI*1), Z5
@@ -1893,8 +2071,8 @@ bfloat16_sum:
 	VANDPS     Z10, Z5, Z5
 	VADDPS     Z4, Z2, Z2
 	VADDPS     Z5, Z3, Z3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        bfloat16_sum
 
 bfloat16_finish:
@@ -1921,7 +2099,6 @@ bfloat16_store:
 	VPSRLD  $0x10, Z0, Z0
 	VANDPS  Z10, Z1, Z1
 	VORPS   Z0, Z1, Z0
-	VMOVUPS Z0, (AX)(SI*1)
 	VCMPPS  $0x03, Z2, Z2, K1
 	VMOVAPS Z9, K1, Z2
 	VPSRLD  $0x10, Z2, Z6
@@ -1937,12 +2114,21 @@ bfloat16_store:
 	VPSRLD  $0x10, Z2, Z2
 	VANDPS  Z10, Z3, Z3
 	VORPS   Z2, Z3, Z2
+	CMPQ    R9, $0x01
+	JEQ     bfloat16_stream
+	VMOVUPS Z0, (AX)(SI*1)
 	VMOVUPS Z2, 64(AX)(SI*1)
 	ADDQ    $0x00000080, SI
 	JMP     bfloat16_step
 
+bfloat16_stream:
+	VMOVNTPS Z0, (AX)(SI*1)
+	VMOVNTPS Z2, 64(AX)(SI*1)
+	ADDQ     $0x00000080, SI
+	JMP      bfloat16_step
+
 bfloat16_prod:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	PREFETCHT0 1088(R8)(SI*1)
 	VMOVUPS    (R8)(SI*1), Z5
@@ -1955,13 +2141,13 @@ bfloat16_prod:
 	VANDPS     Z10, Z5, Z5
 	VMULPS     Z4, Z2, Z2
 	VMULPS     Z5, Z3, Z3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        bfloat16_prod
 	JMP        bfloat16_finish
 
 bfloat16_min:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	PREFETCHT0 1088(R8)(SI*1)
 	VMOVUPS    (R8)(SI*1), Z5
@@ -1982,13 +2168,13 @@ bfloat16_min:
 	VMINPS     Z5, Z3, Z6
 	VMINPS     Z3, Z5, Z3
 	VORPS      Z6, Z3, Z3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        bfloat16_min
 	JMP        bfloat16_finish
 
 bfloat16_max:
-	MOVQ       (R9), R8
+	MOVQ       (R10), R8
 	PREFETCHT0 1024(R8)(SI*1)
 	PREFETCHT0 1088(R8)(SI*1)
 	VMOVUPS    (R8)(SI*1), Z5
@@ -2017,15 +2203,15 @@ bfloat16_max:
 	VXORPS     Z6, Z3, Z7
 	VORPS      Z6, Z3, Z3
 	VSUBPS     Z7, Z3, Z3
-	ADDQ       $0x18, R9
-	CMPQ       R9, BX
+	ADDQ       $0x18, R10
+	CMPQ       R10, BX
 	JNE        bfloat16_max
 	JMP        bfloat16_finish
 
 float32:
 	SUBQ         $0x00000100, CX
-	MOVQ         $0x7fffffff7fffffff, R9
-	VMOVQ        R9, X9
+	MOVQ         $0x7fffffff7fffffff, R10
+	VMOVQ        R10, X9
 	VPBROADCASTQ X9, Z9
 	VCVTSI2SSQ   R8, X9, X8
 	VBROADCASTSS X8, Z8
@@ -2038,8 +2224,8 @@ float32_step:
 	VMOVUPS 64(R8)(SI*1), Z1
 	VMOVUPS 128(R8)(SI*1), Z2
 	VMOVUPS 192(R8)(SI*1), Z3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     float32_finish
 	CMPQ    DI, $0x02
 	JEQ     float32_prod
@@ -2049,13 +2235,13 @@ float32_step:
 	JEQ     float32_max
 
 float32_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VADDPS (R8)(SI*1), Z0, Z0
 	VADDPS 64(R8)(SI*1), Z1, Z1
 	VADDPS 128(R8)(SI*1), Z2, Z2
 	VADDPS 192(R8)(SI*1), Z3, Z3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    float32_sum
 
 float32_finish:
@@ -2069,32 +2255,42 @@ float32_finish:
 float32_store:
 	VCMPPS  $0x03, Z0, Z0, K1
 	VMOVAPS Z9, K1, Z0
-	VMOVUPS Z0, (AX)(SI*1)
 	VCMPPS  $0x03, Z1, Z1, K1
 	VMOVAPS Z9, K1, Z1
-	VMOVUPS Z1, 64(AX)(SI*1)
 	VCMPPS  $0x03, Z2, Z2, K1
 	VMOVAPS Z9, K1, Z2
-	VMOVUPS Z2, 128(AX)(SI*1)
 	VCMPPS  $0x03, Z3, Z3, K1
 	VMOVAPS Z9, K1, Z3
+	CMPQ    R9, $0x01
+	JEQ     float32_stream
+	VMOVUPS Z0, (AX)(SI*1)
+	VMOVUPS Z1, 64(AX)(SI*1)
+	VMOVUPS Z2, 128(AX)(SI*1)
 	VMOVUPS Z3, 192(AX)(SI*1)
 	ADDQ    $0x00000100, SI
 	JMP     float32_step
 
+float32_stream:
+	VMOVNTPS Z0, (AX)(SI*1)
+	VMOVNTPS Z1, 64(AX)(SI*1)
+	VMOVNTPS Z2, 128(AX)(SI*1)
+	VMOVNTPS Z3, 192(AX)(SI*1)
+	ADDQ     $0x00000100, SI
+	JMP      float32_step
+
 float32_prod:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VMULPS (R8)(SI*1), Z0, Z0
 	VMULPS 64(R8)(SI*1), Z1, Z1
 	VMULPS 128(R8)(SI*1), Z2, Z2
 	VMULPS 192(R8)(SI*1), Z3, Z3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    float32_prod
 	JMP    float32_finish
 
 float32_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VMOVUPS (R8)(SI*1), Z7
 	VMINPS  Z7, Z0, Z6
 	VMINPS  Z0, Z7, Z0
@@ -2111,13 +2307,13 @@ float32_min:
 	VMINPS  Z7, Z3, Z6
 	VMINPS  Z3, Z7, Z3
 	VORPS   Z6, Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     float32_min
 	JMP     float32_finish
 
 float32_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VMOVUPS (R8)(SI*1), Z7
 	VMAXPS  Z7, Z0, Z6
 	VMAXPS  Z0, Z7, Z0
@@ -2142,15 +2338,15 @@ float32_max:
 	VXORPS  Z6, Z3, Z7
 	VORPS   Z6, Z3, Z3
 	VSUBPS  Z7, Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     float32_max
 	JMP     float32_finish
 
 float64:
 	SUBQ         $0x00000100, CX
-	MOVQ         $0x7fffffffffffffff, R9
-	VMOVQ        R9, X9
+	MOVQ         $0x7fffffffffffffff, R10
+	VMOVQ        R10, X9
 	VPBROADCASTQ X9, Z9
 	VCVTSI2SDQ   R8, X9, X8
 	VBROADCASTSD X8, Z8
@@ -2163,8 +2359,8 @@ float64_step:
 	VMOVUPS 64(R8)(SI*1), Z1
 	VMOVUPS 128(R8)(SI*1), Z2
 	VMOVUPS 192(R8)(SI*1), Z3
-	LEAQ    24(DX), R9
-	CMPQ    R9, BX
+	LEAQ    24(DX), R10
+	CMPQ    R10, BX
 	JEQ     float64_finish
 	CMPQ    DI, $0x02
 	JEQ     float64_prod
@@ -2174,13 +2370,13 @@ float64_step:
 	JEQ     float64_max
 
 float64_sum:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VADDPD (R8)(SI*1), Z0, Z0
 	VADDPD 64(R8)(SI*1), Z1, Z1
 	VADDPD 128(R8)(SI*1), Z2, Z2
 	VADDPD 192(R8)(SI*1), Z3, Z3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    float64_sum
 
 float64_finish:
@@ -2194,32 +2390,42 @@ float64_finish:
 float64_store:
 	VCMPPD  $0x03, Z0, Z0, K1
 	VMOVAPD Z9, K1, Z0
-	VMOVUPS Z0, (AX)(SI*1)
 	VCMPPD  $0x03, Z1, Z1, K1
 	VMOVAPD Z9, K1, Z1
-	VMOVUPS Z1, 64(AX)(SI*1)
 	VCMPPD  $0x03, Z2, Z2, K1
 	VMOVAPD Z9, K1, Z2
-	VMOVUPS Z2, 128(AX)(SI*1)
 	VCMPPD  $0x03, Z3, Z3, K1
 	VMOVAPD Z9, K1, Z3
+	CMPQ    R9, $0x01
+	JEQ     float64_stream
+	VMOVUPS Z0, (AX)(SI*1)
+	VMOVUPS Z1, 64(AX)(SI*1)
+	VMOVUPS Z2, 128(AX)(SI*1)
 	VMOVUPS Z3, 192(AX)(SI*1)
 	ADDQ    $0x00000100, SI
 	JMP     float64_step
 
+float64_stream:
+	VMOVNTPS Z0, (AX)(SI*1)
+	VMOVNTPS Z1, 64(AX)(SI*1)
+	VMOVNTPS Z2, 128(AX)(SI*1)
+	VMOVNTPS Z3, 192(AX)(SI*1)
+	ADDQ     $0x00000100, SI
+	JMP      float64_step
+
 float64_prod:
-	MOVQ   (R9), R8
+	MOVQ   (R10), R8
 	VMULPD (R8)(SI*1), Z0, Z0
 	VMULPD 64(R8)(SI*1), Z1, Z1
 	VMULPD 128(R8)(SI*1), Z2, Z2
 	VMULPD 192(R8)(SI*1), Z3, Z3
-	ADDQ   $0x18, R9
-	CMPQ   R9, BX
+	ADDQ   $0x18, R10
+	CMPQ   R10, BX
 	JNE    float64_prod
 	JMP    float64_finish
 
 float64_min:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VMOVUPS (R8)(SI*1), Z7
 	VMINPD  Z7, Z0, Z6
 	VMINPD  Z0, Z7, Z0
@@ -2236,13 +2442,13 @@ float64_min:
 	VMINPD  Z7, Z3, Z6
 	VMINPD  Z3, Z7, Z3
 	VORPS   Z6, Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     float64_min
 	JMP     float64_finish
 
 float64_max:
-	MOVQ    (R9), R8
+	MOVQ    (R10), R8
 	VMOVUPS (R8)(SI*1), Z7
 	VMAXPD  Z7, Z0, Z6
 	VMAXPD  Z0, Z7, Z0
@@ -2267,12 +2473,12 @@ float64_max:
 	VXORPS  Z6, Z3, Z7
 	VORPS   Z6, Z3, Z3
 	VSUBPD  Z7, Z3, Z3
-	ADDQ    $0x18, R9
-	CMPQ    R9, BX
+	ADDQ    $0x18, R10
+	CMPQ    R10, BX
 	JNE     float64_max
 	JMP     float64_finish
 
 done:
 	VZEROUPPER
-	MOVQ SI, ret+72(FP)
+	MOVQ SI, ret+80(FP)
 	RET

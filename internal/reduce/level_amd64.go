@@ -19,12 +19,12 @@ func detect() level {
 // Its prologue is where a long reduction gets preempted.
 //
 //go:noinline
-func (l level) run(dst []byte, srcs [][]byte, off int, t Type, op Op, divisor int) int {
+func (l level) run(dst []byte, srcs [][]byte, off int, t Type, op Op, divisor int, stream bool) int {
 	switch l {
 	case avx512:
-		return reduceAVX512(dst, srcs, off, uint8(t), uint8(op), divisor)
+		return reduceAVX512(dst, srcs, off, uint8(t), uint8(op), divisor, stream)
 	case avx2:
-		return reduceAVX2(dst, srcs, off, uint8(t), uint8(op), divisor)
+		return reduceAVX2(dst, srcs, off, uint8(t), uint8(op), divisor, stream)
 	default:
 		return reducePortable(dst, srcs, off, t, op, divisor)
 	}

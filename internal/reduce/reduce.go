@@ -84,8 +84,8 @@ func Level() string { return best.String() }
 // The caller makes sure that t and op are known, that dst holds whole elements,
 // that there is a source and none is shorter than dst, and that Avg's divisor
 // is positive.
-func Into(dst []byte, srcs [][]byte, t Type, op Op, divisor int) {
-	best.into(dst, srcs, t, op, divisor)
+func Into(dst []byte, srcs [][]byte, t Type, op Op, divisor int, stores Stores) {
+	best.into(dst, srcs, t, op, divisor, stores)
 }
 
 const (
@@ -96,29 +96,45 @@ const (
 	minBlock = 256
 )
 
-// coverage counts the bytes of dst that each level wrote.
-type coverage [avx512 + 1]int
+// coverage counts the bytes of dst that each level wrote, and how many of them it streamed.
+type coverage struct {
+	by       [avx512 + 1]int
+	streamed int
+}
 
 // into is Into with no instructions above l.
-func (l level) into(dst []byte, srcs [][]byte, t Type, op Op, divisor int) (c coverage) {
+func (l level) into(dst []byte, srcs [][]byte, t Type, op Op, divisor int, stores Stores) (c coverage) {
 	// The assembly checks no bounds.
 	_ = srcs[0]
 	for _, src := range srcs {
 		_ = src[:len(dst):len(src)]
 	}
+	// An integer Avg reads its sums back.
+	head := bytesToLine(dst)
+	stream := stores == Streamed && l > portable && head%t.Size() == 0 && (op != Avg || t >= Float16)
+	start := 0
+	if stream {
+		start = reducePortable(dst[:head], srcs, 0, t, op, divisor)
+		c.by[portable] = start
+	}
 	block := max(maxRead>>bits.Len(uint(len(srcs))), minBlock)
-	for start := 0; start < len(dst); start += block {
+	for ; start < len(dst); start += block {
 		end := min(start+block, len(dst))
 		// Each level takes the whole steps it can and leaves the rest to the next.
 		off := start
 		for k := l; off < end; k-- {
-			next := k.run(dst[:end], srcs, off, t, op, divisor)
-			c[k] += next - off
+			next := k.run(dst[:end], srcs, off, t, op, divisor, stream)
+			if c.by[k] += next - off; stream && k > portable {
+				c.streamed += next - off
+			}
 			off = next
 		}
 		if op == Avg {
 			divideIntegers(dst[start:end], t, divisor) // while the block is in cache
 		}
+	}
+	if c.streamed > 0 {
+		fence()
 	}
 	return c
 }

@@ -76,10 +76,10 @@ func step(l level, t Type) int {
 func (k kernel) check(t *testing.T, want, dst []byte, srcs [][]byte, divisor int) {
 	var shares coverage
 	for l, left := k.level, len(dst); left > 0; l-- {
-		shares[l] = left - left%step(l, k.t)
-		left -= shares[l]
+		shares.by[l] = left - left%step(l, k.t)
+		left -= shares.by[l]
 	}
-	if got := k.level.into(dst, srcs, k.t, k.op, divisor); got != shares {
+	if got := k.level.into(dst, srcs, k.t, k.op, divisor, Cached); got != shares {
 		t.Fatalf("%v: bytes by level are %v, want %v", k, got, shares)
 	}
 	if bytes.Equal(want, dst) {
@@ -286,8 +286,8 @@ func TestKnownAnswers(t *testing.T) {
 
 func TestBadSourcesNeverReachAssembly(t *testing.T) {
 	dst := sentinels(1024)
-	require.Panics(t, func() { Into(dst, nil, Float32, Sum, 0) })
-	require.Panics(t, func() { Into(dst, [][]byte{dst, dst[:1020]}, Float32, Sum, 0) })
+	require.Panics(t, func() { Into(dst, nil, Float32, Sum, 0, Cached) })
+	require.Panics(t, func() { Into(dst, [][]byte{dst, dst[:1020]}, Float32, Sum, 0, Cached) })
 	require.Equal(t, sentinels(1024), dst)
 }
 
@@ -296,7 +296,7 @@ func TestNoAllocations(t *testing.T) {
 		require.Zero(t, testing.AllocsPerRun(10, func() {
 			// These move to the heap if an argument escapes. The length needs every level.
 			var dst, a, b [256 + 128 + 8]byte
-			Into(dst[:], [][]byte{a[:], b[:]}, typ, Avg, 2)
+			Into(dst[:], [][]byte{a[:], b[:]}, typ, Avg, 2, Streamed)
 		}), types[typ])
 	}
 }

@@ -2,6 +2,11 @@ package reduce
 
 import "unsafe"
 
+// bytesToLine returns how much of b comes before the first cache line that starts in it.
+func bytesToLine(b []byte) int {
+	return min(int(-uintptr(unsafe.Pointer(unsafe.SliceData(b)))%cacheLine), len(b))
+}
+
 // view returns the whole elements in b. They may be misaligned, which amd64
 // and arm64 allow.
 func view[T number](b []byte) []T {

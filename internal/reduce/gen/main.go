@@ -36,6 +36,7 @@ type kernel struct {
 	dst, end, off  reg.Register
 	srcs, srcsEnd  reg.Register
 	op, intDivisor reg.Register
+	stream         reg.Register
 
 	// Vector registers are assigned by hand, since AVX2 has only the first 16.
 	acc                [unroll]operand.Op
@@ -47,8 +48,9 @@ type kernel struct {
 
 // function writes one loop for each type, behind a switch.
 func function(name string, width int) {
-	build.TEXT(name, build.NOSPLIT, "func(dst []byte, srcs [][]byte, off int, t, op uint8, divisor int) int")
-	build.Doc(name + " reduces the whole steps in dst[off:] and returns where it stopped.")
+	build.TEXT(name, build.NOSPLIT, "func(dst []byte, srcs [][]byte, off int, t, op uint8, divisor int, stream bool) int")
+	build.Doc(name+" reduces the whole steps in dst[off:] and returns where it stopped.",
+		"To stream, dst[off:] must start a cache line.")
 	build.Pragma("noescape")
 
 	k := &kernel{
@@ -60,6 +62,7 @@ func function(name string, width int) {
 		off:        build.Load(build.Param("off"), build.GP64()),
 		op:         build.Load(build.Param("op"), build.GP64()),
 		intDivisor: build.Load(build.Param("divisor"), build.GP64()),
+		stream:     build.Load(build.Param("stream"), build.GP64()),
 	}
 	k.assignVectors()
 	build.IMUL3Q(operand.U8(sliceHeader), k.srcsEnd, k.srcsEnd)
@@ -165,9 +168,17 @@ func (k *kernel) loop(e element) {
 		}
 		build.Label(label("store"))
 	}
-	each(k.dst, e.store)
-	build.ADDQ(step, k.off)
-	build.JMP(operand.LabelRef(label("step")))
+	packed := make(map[int]operand.Op)
+	each(k.dst, func(m operand.Mem, acc []operand.Op) { packed[m.Disp] = e.pack(acc) })
+	store := func(move func(v, m operand.Op)) {
+		each(k.dst, func(m operand.Mem, _ []operand.Op) { move(packed[m.Disp], m) })
+		build.ADDQ(step, k.off)
+		build.JMP(operand.LabelRef(label("step")))
+	}
+	jumpIfEqual(k.stream, operand.U8(1), label("stream"))
+	store(func(v, m operand.Op) { build.VMOVUPS(v, m) })
+	build.Label(label("stream"))
+	store(build.VMOVNTPS)
 
 	// The rarer operators lie out of line, so that a sum takes no branch.
 	for _, op := range []struct {

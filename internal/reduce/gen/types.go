@@ -19,7 +19,8 @@ type element struct {
 	group  int // accumulators for each load or store
 
 	setup               func() // fills the constant registers
-	load, store         func(m operand.Mem, v []operand.Op)
+	load                func(m operand.Mem, v []operand.Op)
+	pack                func(v []operand.Op) operand.Op // returns the register to store
 	sum, prod, min, max binary
 	div                 binary // nil for integers, which divide in Go
 }
@@ -58,9 +59,9 @@ func (k *kernel) integer(name string, mask uint64, sum, prod, least, most binary
 				splat(mask, k.mask)
 			}
 		},
-		load:  func(m operand.Mem, v []operand.Op) { build.VMOVUPS(m, v[0]) },
-		store: func(m operand.Mem, v []operand.Op) { build.VMOVUPS(v[0], m) },
-		sum:   sum, prod: prod, min: least, max: most,
+		load: func(m operand.Mem, v []operand.Op) { build.VMOVUPS(m, v[0]) },
+		pack: func(v []operand.Op) operand.Op { return v[0] },
+		sum:  sum, prod: prod, min: least, max: most,
 	}
 }
 
@@ -153,9 +154,9 @@ func (k *kernel) float(name string, p precision) element {
 			p.broadcast(low(k.divisor), k.divisor)
 		},
 		load: func(m operand.Mem, v []operand.Op) { build.VMOVUPS(m, v[0]) },
-		store: func(m operand.Mem, v []operand.Op) {
+		pack: func(v []operand.Op) operand.Op {
 			k.canonicalize(p, v[0])
-			build.VMOVUPS(v[0], m)
+			return v[0]
 		},
 		sum: p.add, prod: p.mul, div: p.div,
 		min: func(v ...operand.Op) {
@@ -189,9 +190,14 @@ func (k *kernel) float16() element {
 	e := k.float("float16", single)
 	e.stride /= 2
 	e.load = func(m operand.Mem, v []operand.Op) { build.VCVTPH2PS(m, v[0]) }
-	e.store = func(m operand.Mem, v []operand.Op) {
+	e.pack = func(v []operand.Op) operand.Op {
+		half := low(v[0])
+		if k.avx512() {
+			half = reg.Vector.Lookup(v[0].(reg.Physical).PhysicalIndex(), reg.S256)
+		}
 		k.canonicalize(single, v[0])
-		build.VCVTPS2PH(nearestEven, v[0], m)
+		build.VCVTPS2PH(nearestEven, v[0], half)
+		return half
 	}
 	return e
 }
@@ -216,7 +222,7 @@ func (k *kernel) bfloat16() element {
 		build.VPSLLD(operand.U8(16), v[1], v[0])
 		build.VANDPS(k.mask, v[1], v[1])
 	}
-	e.store = func(m operand.Mem, v []operand.Op) {
+	e.pack = func(v []operand.Op) operand.Op {
 		for _, x := range v {
 			k.canonicalize(p, x)
 			build.VPSRLD(operand.U8(16), x, k.t0)
@@ -227,7 +233,7 @@ func (k *kernel) bfloat16() element {
 		build.VPSRLD(operand.U8(16), v[0], v[0])
 		build.VANDPS(k.mask, v[1], v[1])
 		build.VORPS(v[0], v[1], v[0])
-		build.VMOVUPS(v[0], m)
+		return v[0]
 	}
 	return e
 }

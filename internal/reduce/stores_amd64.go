@@ -1,0 +1,30 @@
+package reduce
+
+// streamAVX2 streams n bytes, a positive multiple of cacheLine, to dst, which starts a line.
+//
+//go:noescape
+func streamAVX2(dst, src *byte, n int)
+
+// fence orders streamed stores before later ones.
+func fence()
+
+// vendor returns the first four letters of the name of the processor's maker.
+func vendor() uint32
+
+func hasSplitCache() bool {
+	const authenticAMD = 'A' | 'u'<<8 | 't'<<16 | 'h'<<24
+	return vendor() == authenticAMD
+}
+
+// streamBlock streams a first part of src to dst, which starts a line, and returns its length.
+// Its prologue is where a long copy gets preempted.
+//
+//go:noinline
+func (l level) streamBlock(dst, src []byte) int {
+	n := min(len(src), maxRead) / cacheLine * cacheLine
+	if l < avx2 || n == 0 {
+		return 0
+	}
+	streamAVX2(&dst[:n][0], &src[0], n)
+	return n
+}
