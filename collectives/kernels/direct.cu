@@ -111,7 +111,8 @@ __device__ inline void reduce_scatter(const Args& args) {
       },
       [&](Worker& worker, Step step) {
         const char* own = args.src + comm.rank * args.shard_bytes + step.offset;
-        extern __shared__ uint4 staging[];
+        // Unaligned, it would start wherever the static variables end, and rows would straddle lines.
+        extern __shared__ __align__(IBCHAN_LINE) uint4 staging[];
         char* out = args.dst + step.offset;
         const u32 divisor = args.op == Op::kAvg ? comm.size : 1;
         const bool aligned = (reinterpret_cast<u64>(own) | reinterpret_cast<u64>(out)) % sizeof(uint4) == 0;
