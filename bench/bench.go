@@ -37,8 +37,9 @@ type runner struct {
 	mem     memory
 	windows []*channel.Window
 	peer    peer // nil unless that is another library
-	// theirs is nil without a peer.
-	ours, theirs *entrant
+	ours    *entrant
+	// theirs is the peer, once for each of its settings. They have one workload.
+	theirs []*entrant
 	// tamper lets tests spoil a side.
 	tamper func(*runner)
 }

@@ -189,7 +189,7 @@ func TestPeerIsInterleavedAndChecked(t *testing.T) {
 		}
 		r.tamper = func(r *runner) {
 			r.ours.timed = scripted("o", r.ours.timed, 90, 2, 4)
-			r.theirs = &entrant{work: r.ours.work, timed: scripted("t", idle, 10, 1, 50), checked: idle, inPlace: true}
+			r.theirs = []*entrant{{work: r.ours.work, timed: scripted("t", idle, 10, 1, 50), checked: idle, inPlace: true}}
 		}
 	})
 	require.ErrorIs(t, err, ErrWrong)

@@ -73,7 +73,8 @@ func (r *runner) open(ctx context.Context) (err error) {
 	}
 	switch r.Peer {
 	case peerIBRC:
-		r.theirs, err = enter(r.PeerComm)
+		r.theirs = make([]*entrant, 1)
+		r.theirs[0], err = enter(r.PeerComm)
 	case peerNCCL:
 		r.theirs, err = r.enterNCCL(ctx, device.stream)
 	case peerMPI:

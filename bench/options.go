@@ -69,6 +69,9 @@ type Options struct {
 	// transport beside IBGDA, or empty. For "mpi", Open MPI's mpirun must have started
 	// the ranks in the same order, and a process can run only one such sweep.
 	Peer string
+	// PeerAlgorithm is for the peer "nccl": "default" for its own choice, "ring" or "pat" for
+	// that algorithm with the Simple protocol, or "best" or empty for the fastest at each size.
+	PeerAlgorithm string
 	// PeerComm is for the peer "ibrc": this rank's second communicator, connected like
 	// the first but with Transport set to IBRC. The caller closes it.
 	PeerComm *ibchan.Comm
@@ -147,6 +150,9 @@ func (o Options) Validate(ranks int) error {
 		return badOptions("the peer %s needs two ranks or more, not %d", peerIBRC, ranks)
 	case c.oneSided() && ranks < 2:
 		return badOptions("%s needs two ranks or more, not %d", o.Collective, ranks)
+	}
+	if err := o.validatePeerAlgorithm(c); err != nil {
+		return err
 	}
 	if o.Peer == peerMPI {
 		if err := o.validateMPI(c, ranks); err != nil {

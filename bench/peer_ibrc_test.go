@@ -47,7 +47,7 @@ func TestIBRCPeerIsChecked(t *testing.T) {
 		for collective, want := range map[string]int{reduceScatter: 2, allGather: 2, put: 1, signal: 1} {
 			report, err := beside(t, onSim(ibchan.IBGDA, memory), onSim(ibchan.IBRC, memory), collective, func(r *runner) {
 				if r.comm.Rank() == 2 {
-					r.tamper = func(r *runner) { spoil(r, r.theirs) }
+					r.tamper = func(r *runner) { spoil(r, r.theirs[0]) }
 				}
 			})
 			require.ErrorIs(t, err, ErrWrong)
@@ -67,7 +67,7 @@ func TestFailureEndsBothCommunicators(t *testing.T) {
 		if r.comm.Rank() == 1 {
 			peer = r.PeerComm
 			r.tamper = func(r *runner) {
-				r.theirs.timed = func(context.Context, shape, int) (time.Duration, error) { return 0, errors.New("out of luck") }
+				r.theirs[0].timed = func(context.Context, shape, int) (time.Duration, error) { return 0, errors.New("out of luck") }
 			}
 		}
 	})

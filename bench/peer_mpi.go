@@ -42,7 +42,7 @@ type mpiPeer struct {
 	stuck   bool
 }
 
-func (r *runner) enterMPI(ctx context.Context) (*entrant, error) {
+func (r *runner) enterMPI(ctx context.Context) ([]*entrant, error) {
 	lib, err := mpi.Open()
 	if err != nil {
 		return nil, err
@@ -58,7 +58,7 @@ func (r *runner) enterMPI(ctx context.Context) (*entrant, error) {
 		return nil, err
 	}
 	run := p.side(b)
-	return &entrant{work: b, timed: run, checked: run}, nil
+	return []*entrant{{work: b, timed: run, checked: run}}, nil
 }
 
 func (p *mpiPeer) join() error {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -24,7 +25,7 @@ type ncclPeer struct {
 
 const abortTime = 5 * time.Second
 
-func (r *runner) enterNCCL(ctx context.Context, stream gpu.Stream) (*entrant, error) {
+func (r *runner) enterNCCL(ctx context.Context, stream gpu.Stream) ([]*entrant, error) {
 	p := &ncclPeer{ours: r.comm, timeout: cmp.Or(r.Timeout, defaultTimeout)}
 	r.peer = p
 	if err := p.connect(ctx); err != nil {
@@ -40,9 +41,14 @@ func (r *runner) enterNCCL(ctx context.Context, stream gpu.Stream) (*entrant, er
 	if err != nil {
 		return nil, err
 	}
-	run := p.side(b, stream.Handle())
 	// Grouped receives would overwrite what has yet to be sent.
-	return &entrant{work: b, timed: run, checked: run, inPlace: r.Collective != allToAll && r.ours.inPlace}, nil
+	inPlace := r.Collective != allToAll && r.ours.inPlace
+	var entrants []*entrant
+	for _, name := range r.peerSettings() {
+		run := p.side(b, stream.Handle(), nccl.Algorithm(slices.Index(settings, name)))
+		entrants = append(entrants, &entrant{work: b, timed: run, checked: run, inPlace: inPlace, setting: name})
+	}
+	return entrants, nil
 }
 
 func (p *ncclPeer) connect(ctx context.Context) error {
@@ -88,14 +94,15 @@ func (p *ncclPeer) newWindow(ctx context.Context, n int) (store, bool, error) {
 }
 
 // side runs NCCL on the stream that ibchan uses. Call it under watch.
-func (p *ncclPeer) side(b *blockwise, stream gpu.StreamHandle) side {
+func (p *ncclPeer) side(b *blockwise, stream gpu.StreamHandle, algorithm nccl.Algorithm) side {
 	comm := p.comm.Load()
 	if b.nccl == nil {
 		return groupedSide(comm, b, stream)
 	}
 	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
 		call := nccl.Call{
-			Count: b.count(s), Type: nccl.Types[string(typeNames[s.typ])], Op: nccl.Ops[string(opNames[s.op])], Root: b.root, Stream: stream,
+			Count: b.count(s), Type: nccl.Types[string(typeNames[s.typ])], Op: nccl.Ops[string(opNames[s.op])],
+			Root: b.root, Stream: stream, Algorithm: algorithm,
 		}
 		return b.side(func(_ context.Context, a arguments) error {
 			call.Dst, call.Src = a.dst.Ptr(), a.src.Ptr()

@@ -38,6 +38,8 @@ type Report struct {
 	PeerEnv  []string        `json:"peer_env,omitempty"` // that library's variables on this rank
 	// PeerRegistered says that the peer's buffers are in windows on this rank.
 	PeerRegistered bool `json:"peer_registered,omitempty"`
+	// PeerRefused says why NCCL would not run in a setting, for some type or operator.
+	PeerRefused map[string]string `json:"peer_refused,omitempty"`
 	// Counters is nil if the sweep ended early. PeerCounters is for the peer "ibrc".
 	Counters     *Counters `json:"counters,omitempty"`
 	PeerCounters *Counters `json:"peer_counters,omitempty"`
@@ -59,6 +61,22 @@ type Row struct {
 
 	PeerMicros float64 `json:"peer_time_us,omitempty"` // out of place
 	PeerWrong  *int    `json:"peer_wrong,omitempty"`   // out of place and, if it can run so, in place
+	// PeerTimes has NCCL's time in each setting that ran, and PeerAlgo names the fastest.
+	PeerTimes map[string]float64 `json:"peer_times_us,omitempty"`
+	PeerAlgo  string             `json:"peer_algo,omitempty"`
+}
+
+func (r *Row) addPeer(setting string, micros float64) {
+	if r.PeerMicros == 0 || micros < r.PeerMicros {
+		r.PeerMicros, r.PeerAlgo = micros, setting
+	}
+	if setting == "" {
+		return
+	}
+	if r.PeerTimes == nil {
+		r.PeerTimes = make(map[string]float64)
+	}
+	r.PeerTimes[setting] = micros
 }
 
 // A Result is the time of a call, its bandwidths in 10⁹ bytes a second, and

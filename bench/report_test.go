@@ -24,7 +24,10 @@ func sampleReport() *Report {
 		{0, 4, 0, 0, 0.04}, {1 << 20, 100, 10.486, 9.175, 200}, {1 << 31, 123456.7, 17.395, 15.22, 987653.6},
 	} {
 		result := Result{c.micros, c.algbw, c.busbw, new(0)}
-		r.Rows = append(r.Rows, Row{int(c.bytes), int(c.bytes) / 32, "float", "none", "direct", 20, result, &result, c.peer, new(0)})
+		r.Rows = append(r.Rows, Row{
+			Bytes: int(c.bytes), Count: int(c.bytes) / 32, Type: "float", Op: "none", Algo: "direct", Iters: 20,
+			Result: result, InPlace: &result, PeerMicros: c.peer, PeerWrong: new(0),
+		})
 	}
 	return r
 }

@@ -32,11 +32,15 @@ func (r *runner) sweep(ctx context.Context) error {
 			if err := r.touch(t); err != nil {
 				return err
 			}
+			theirs, err := r.admit(ctx, r.shape(t, op, r.granule(t)))
+			if err != nil {
+				return err
+			}
 			for _, size := range sizes {
 				s := r.shape(t, op, size)
 				what := fmt.Sprintf("%s of %s %s", r.Collective, formatSize(s.bytes), typeNames[t])
 				status.Store(fmt.Sprintf("row %d of %d, %s", len(r.report.Rows)+1, len(r.Types)*len(r.Ops)*len(sizes), what))
-				row, err := r.row(ctx, s, opName)
+				row, err := r.row(ctx, s, opName, theirs)
 				if err != nil {
 					return fmt.Errorf("%s: %w", what, err)
 				}
@@ -51,10 +55,10 @@ func (r *runner) sweep(ctx context.Context) error {
 }
 
 func (r *runner) touch(t ibchan.DataType) error {
-	if err := r.ours.work.touch(t); err != nil || r.theirs == nil || r.theirs.work == r.ours.work {
+	if err := r.ours.work.touch(t); err != nil || r.theirs == nil || r.theirs[0].work == r.ours.work {
 		return err
 	}
-	return r.theirs.work.touch(t)
+	return r.theirs[0].work.touch(t)
 }
 
 var progressEvery = 5 * time.Second
@@ -83,7 +87,7 @@ func (r *runner) showProgress(status *atomic.Value) (stop func()) {
 }
 
 // row measures one size. The peer is timed only out of place, but checked both ways if it can be.
-func (r *runner) row(ctx context.Context, s shape, op oracle.Op) (Row, error) {
+func (r *runner) row(ctx context.Context, s shape, op oracle.Op, theirs []*entrant) (Row, error) {
 	row := Row{Bytes: s.bytes, Count: s.bytes / s.typ.Size(), Type: string(typeNames[s.typ]), Op: string(op), Iters: r.iters(s.bytes)}
 	if r.collective().split {
 		row.Count /= r.comm.Size()
@@ -92,18 +96,17 @@ func (r *runner) row(ctx context.Context, s shape, op oracle.Op) (Row, error) {
 	if row.Algo, err = r.ours.algorithm(s); err != nil {
 		return row, err
 	}
-	all := []*entrant{r.ours}
-	if r.theirs != nil {
-		all = append(all, r.theirs)
-	}
+	all := append([]*entrant{r.ours}, theirs...)
 	times, wrong, err := r.measure(ctx, s, all, all)
 	if err != nil {
 		return row, err
 	}
 	row.Result = r.result(s, times[0], wrong[0])
-	if r.theirs != nil {
-		theirs := r.result(s, times[1], wrong[1])
-		row.PeerMicros, row.PeerWrong = theirs.Micros, theirs.Wrong
+	for i, e := range theirs {
+		row.addPeer(e.setting, times[i+1])
+	}
+	if theirs != nil && r.Checks > 0 {
+		row.PeerWrong = new(sum(wrong[1:]))
 	}
 	if !r.ours.inPlace {
 		return row, nil
@@ -115,10 +118,17 @@ func (r *runner) row(ctx context.Context, s shape, op oracle.Op) (Row, error) {
 		return row, err
 	}
 	row.InPlace = new(r.result(s, inPlaceTimes[0], inPlaceWrong[0]))
-	if row.PeerWrong != nil && len(all) > 1 {
-		*row.PeerWrong += inPlaceWrong[1]
+	if row.PeerWrong != nil {
+		*row.PeerWrong += sum(inPlaceWrong[1:])
 	}
 	return row, nil
+}
+
+func sum(counts []int) (total int) {
+	for _, n := range counts {
+		total += n
+	}
+	return total
 }
 
 func (r *runner) result(s shape, micros float64, wrong int) Result {
@@ -265,12 +275,12 @@ func (r *runner) check(ctx context.Context, s shape, e *entrant, isPeer bool, ch
 // total adds up a number from each rank. It does not use what is being measured.
 func (r *runner) total(ctx context.Context, mine int) (int, error) {
 	all, err := r.comm.Exchange(ctx, binary.LittleEndian.AppendUint64(nil, uint64(mine)))
-	sum := 0
+	total := 0
 	for rank, b := range all {
 		if len(b) != 8 {
 			return 0, fmt.Errorf("rank %d is at another point of the sweep", rank)
 		}
-		sum += int(binary.LittleEndian.Uint64(b))
+		total += int(binary.LittleEndian.Uint64(b))
 	}
-	return sum, err
+	return total, err
 }

@@ -14,6 +14,7 @@ const (
 	caseColumns   = "%12v  %12v  %8v  %6v  %6v"
 	resultColumns = "  %7v  %6v  %6v  %6v"
 	peerColumns   = "  %7v  %6v  %6v"
+	settingColumn = "  %7v"
 	absent        = "N/A"
 )
 
@@ -69,6 +70,11 @@ func (r *runner) printHeader() {
 		if rep.Memory == ibchan.GPUMemory {
 			name += ", " + counted(g.Channels, "block", "s") + " a rank"
 		}
+		if names := r.peerSettings(); len(names) > 1 {
+			name += ", the fastest of its settings at each size"
+		} else if names != nil {
+			name += ", set to " + names[0]
+		}
 		line("peer", "%s; %s", name, ratio)
 		line("variables", "%s", cmp.Or(strings.Join(rep.PeerEnv, " "), "none"))
 	}
@@ -77,7 +83,19 @@ func (r *runner) printHeader() {
 		names += fmt.Sprintf(peerColumns, "time", "#wrong", "ratio")
 		units += fmt.Sprintf(peerColumns, "(us)", "", "")
 	}
+	for _, setting := range r.settingColumns() {
+		names += fmt.Sprintf(settingColumn, setting)
+		units += fmt.Sprintf(settingColumn, "(us)")
+	}
 	fmt.Fprintf(r.Table, "#\n%s\n#%s\n#%s\n", groups, names[1:], strings.TrimRight(units[1:], " "))
+}
+
+// settingColumns lists the peer's settings that are shown side by side.
+func (r *runner) settingColumns() []string {
+	if names := r.peerSettings(); len(names) > 1 {
+		return names
+	}
+	return nil
 }
 
 func counted(n int, noun, plural string) string {
@@ -91,6 +109,13 @@ func (r *runner) printRow(row Row) error {
 	line := fmt.Sprintf(caseColumns, row.Bytes, row.Count, row.Type, row.Op, r.report.Root) + resultCells(&row.Result) + resultCells(row.InPlace)
 	if row.PeerMicros > 0 {
 		line += fmt.Sprintf(peerColumns, fit(row.PeerMicros, 7), wrongCell(row.PeerWrong), fit(row.PeerMicros/row.Micros, 6))
+	}
+	for _, setting := range r.settingColumns() {
+		cell := absent
+		if micros, ran := row.PeerTimes[setting]; ran {
+			cell = fit(micros, 7)
+		}
+		line += fmt.Sprintf(settingColumn, cell)
 	}
 	_, err := fmt.Fprintln(r.Table, line)
 	return err
@@ -130,6 +155,11 @@ func (r *runner) printFooter() {
 	fmt.Fprintf(r.Table, "# Out of bounds values : %s\n# Avg bus bandwidth    : %.6g\n", verdict, r.report.meanBusBW())
 	if mean, rows := r.report.meanRatio(); rows > 0 {
 		fmt.Fprintf(r.Table, "# Peer time / our time : %.3f (geometric mean of %s)\n", mean, counted(rows, "row", "s"))
+	}
+	for _, setting := range settings {
+		if why, refused := r.report.PeerRefused[setting]; refused {
+			fmt.Fprintf(r.Table, "# %-20s : %s\n", "Peer refused "+setting, printable(why))
+		}
 	}
 	posted := func(label string, n *Counters) {
 		if n != nil && r.report.NIC != "none" {

@@ -27,6 +27,8 @@ type entrant struct {
 	inPlace        bool // It can also run so.
 	// algorithm names what runs for a shape. It is nil for another library.
 	algorithm func(shape) (string, error)
+	// setting is one of NCCL's, or empty.
+	setting string
 }
 
 // A workload is what is measured, with its buffers.

@@ -99,6 +99,7 @@ func benchCommand() *cobra.Command {
 	f.IntVar(&c.Proxies, "proxies", 0, "proxy goroutines a rank (default: the library's)")
 
 	f.StringVar(&o.Peer, "vs", "", "run a `peer` in turns: nccl, mpi, or ibrc beside --transport ibgda")
+	f.StringVar(&o.PeerAlgorithm, "peer-algo", "", "NCCL's `setting`: default, ring, pat, or the best of them at each size (default best)")
 	f.StringVarP(&b.json, "output_file", "J", "", "write the report to `FILE.json`")
 	f.StringVar(&b.plot, "plot", "", "draw the sweep in `FILE`.png or FILE.svg")
 	f.StringVar(&b.trace, "trace", "", "write all ranks' timeline for Perfetto to `FILE.json`, and name the slowest rank")

@@ -68,7 +68,7 @@ func TestGPUOthersBesideNCCL(t *testing.T) {
 	requireNCCL(t)
 	for _, line := range []string{"all_reduce -R 2", "broadcast -r 1", "reduce -r 1", "alltoall --hosts 2"} {
 		t.Run(line, func(t *testing.T) {
-			o := run(t, 0, "bench "+line+" --ranks 2 --vs nccl -b 1K -e 1M -f 1024 -n 2 --rounds 1 -T 30 -J out.json")
+			o := run(t, 0, "bench "+line+" --ranks 2 --vs nccl --peer-algo default -b 1K -e 1M -f 1024 -n 2 --rounds 1 -T 30 -J out.json")
 			require.Len(t, o.rows(), 2)
 			for _, row := range o.rows() {
 				require.Len(t, row, 16)
@@ -82,14 +82,30 @@ func TestGPUOthersBesideNCCL(t *testing.T) {
 func TestGPUBesideNCCL(t *testing.T) {
 	requireNCCL(t)
 	for _, o := range []outcome{
-		everyTypeAndOperator(t, "--ranks 3 --vs nccl"),
-		run(t, 0, "bench all_gather --ranks 2 --vs nccl -b 1K -e 4M -f 16 -T 30 -J out.json"),
+		everyTypeAndOperator(t, "--ranks 3 --vs nccl --peer-algo default"),
+		run(t, 0, "bench all_gather --ranks 2 --vs nccl --peer-algo default -b 1K -e 4M -f 16 -T 30 -J out.json"),
 	} {
 		for _, row := range o.rows() {
 			require.Len(t, row, 16)
 			assert.Equal(t, "0", row[14], row)
 		}
 		assert.Positive(t, *o.report(t).Rows[0].PeerTime)
+	}
+}
+
+// NCCL has PAT only between hosts, and for no allreduce.
+func TestGPUBesideNCCLsSettings(t *testing.T) {
+	requireNCCL(t)
+	if lib, err := nccl.Open(); err != nil || lib.Version < 23200 {
+		t.Skip("needs NCCL 2.32 or later, for the algorithm of a call")
+	}
+	for line, hasPAT := range map[string]bool{"reduce_scatter --transport ibrc": true, "all_reduce": false} {
+		o := run(t, 0, "bench "+line+" --ranks 2 --vs nccl -b 1K -e 1M -f 1024 -n 2 --rounds 1 -T 30")
+		require.Len(t, o.rows(), 2)
+		for _, row := range o.rows() {
+			require.Len(t, row, 19)
+			assert.Equal(t, []any{"0", true, hasPAT}, []any{row[14], row[17] != "N/A", row[18] != "N/A"}, row)
+		}
 	}
 }
 
@@ -123,7 +139,7 @@ func TestGPUGraphs(t *testing.T) {
 
 func TestGPUGraphsBesideNCCL(t *testing.T) {
 	requireNCCL(t)
-	assert.Positive(t, *graphs(t, "reduce_scatter --ranks 2 --vs nccl", 16).report(t).Rows[0].PeerTime)
+	assert.Positive(t, *graphs(t, "reduce_scatter --ranks 2 --vs nccl", 19).report(t).Rows[0].PeerTime)
 }
 
 func TestGPUTrace(t *testing.T) {
@@ -180,7 +196,7 @@ func TestPeerOnStandIns(t *testing.T) {
 	}
 	assert.Contains(t, o.stderr, "rank 1 of 2 on ibchan-rank-1: id 42, 4 blocks")
 	assert.NotContains(t, o.stdout, "posing")
-	assert.Len(t, o.rows()[0], 16)
+	assert.Len(t, o.rows()[0], 19)
 	assert.NotNil(t, o.report(t).Rows[0].PeerTime)
 
 	t.Setenv("IBCHAN_LIBIBVERBS", filepath.Join(t.TempDir(), "absent.so"))
@@ -190,6 +206,36 @@ func TestPeerOnStandIns(t *testing.T) {
 	o = run(t, statusFailed, "bench reduce_scatter --vs nccl -e 1K -c 0 -T 1")
 	assert.Contains(t, o.stderr, "NCCL did not finish in 1s")
 	assert.Contains(t, o.stderr, "NCCL was aborted")
+}
+
+func TestPeerAlgoOnStandIns(t *testing.T) {
+	if !standIns(t) {
+		return
+	}
+	const flags = " --vs nccl -e 1K -c 0 -n 1 --rounds 1"
+	o := run(t, 0, "bench all_reduce -J out.json"+flags)
+	assert.Regexp(t, `ratio +default +ring +pat\n`, o.stdout)
+	assert.Contains(t, o.stdout, "# Peer refused pat     : the algorithm is not available: ncclAllReduce")
+	assert.Equal(t, "N/A", o.rows()[0][18])
+	r := decode[struct {
+		Refused map[string]string `json:"peer_refused"`
+		Rows    []struct {
+			Best  float64            `json:"peer_time_us"`
+			Algo  string             `json:"peer_algo"`
+			Times map[string]float64 `json:"peer_times_us"`
+		} `json:"rows"`
+	}](t, o)
+	assert.Len(t, r.Refused, 1)
+	row := r.Rows[0]
+	assert.Len(t, row.Times, 2)
+	assert.Equal(t, []float64{row.Best, row.Best}, []float64{min(row.Times["default"], row.Times["ring"]), row.Times[row.Algo]})
+
+	o = run(t, 0, "bench all_gather --peer-algo pat"+flags)
+	assert.Contains(t, o.stdout, "set to pat")
+	assert.Contains(t, o.stderr, "allgather by PAT_SIMPLE")
+	assert.NotContains(t, o.stderr, "RING")
+	assert.Len(t, o.rows()[0], 16)
+	assert.Contains(t, run(t, statusFailed, "bench all_reduce --peer-algo pat"+flags).stderr, "the peer's pat: the algorithm is not available")
 }
 
 // The stand-in's output buffer is at 0x10000, and its input at 0x20000.

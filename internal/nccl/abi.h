@@ -3,14 +3,19 @@
 
 #include <limits.h>
 #include <stddef.h>
+#include <stdint.h>
 
 enum {
   NCCL_ABI_SUCCESS = 0,
+  NCCL_ABI_INVALID_ARGUMENT = 4,
+  NCCL_ABI_INVALID_USAGE = 5,
   NCCL_ABI_IN_PROGRESS = 7,
   NCCL_ABI_UNSET = INT_MIN,
   NCCL_ABI_SYMMETRIC = 1,
   // The release that brought block counts. Later ones fill in the fields that they added.
   NCCL_ABI_VERSION = 21700,
+  // The release whose nccl_call_config this is.
+  NCCL_ABI_CALL_VERSION = 23200,
 };
 #define NCCL_ABI_MAGIC 0xcafebeef
 
@@ -28,6 +33,22 @@ typedef struct {
   int maxCTAs;
   const char* netName;
 } nccl_config;
+
+typedef struct {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  void* ext;
+  int minCTAs;
+  int maxCTAs;
+  int nvlsCTAs;
+  int cgaClusterSize;
+  const char* algSelection;
+  int forceAlgSelection;
+  int CTAPolicy;
+  uint64_t userProfilerTag;
+  void* launchCompletionEvent;
+} nccl_call_config;
 
 // X(result, name, parameters...) for each function.
 #define NCCL_ABI_CALLS(X)                                                       \
@@ -55,3 +76,12 @@ typedef struct {
   X(int, ncclMemFree, void*)                                        \
   X(int, ncclCommWindowRegister, void*, void*, size_t, void**, int) \
   X(int, ncclCommWindowDeregister, void*, void*)
+
+// Releases before 2.32 may lack these.
+#define NCCL_ABI_CONFIG_CALLS(X)                                                                           \
+  X(int, ncclReduceScatterConfig, const void*, void*, size_t, int, int, void*, void*,                      \
+    const nccl_call_config*)                                                                               \
+  X(int, ncclAllGatherConfig, const void*, void*, size_t, int, void*, void*, const nccl_call_config*)      \
+  X(int, ncclAllReduceConfig, const void*, void*, size_t, int, int, void*, void*, const nccl_call_config*) \
+  X(int, ncclBroadcastConfig, const void*, void*, size_t, int, int, void*, void*, const nccl_call_config*) \
+  X(int, ncclReduceConfig, const void*, void*, size_t, int, int, int, void*, void*, const nccl_call_config*)

@@ -10,6 +10,7 @@ nccl_library* nccl_open(const char* path, char* why, size_t why_size) {
 #define NCCL_LOOK_UP(result, name, ...) &&(l->name = dlsym(handle, #name))
   if (l NCCL_ABI_CALLS(NCCL_LOOK_UP)) {
     l->has_windows = true NCCL_ABI_WINDOW_CALLS(NCCL_LOOK_UP);
+    l->has_configs = true NCCL_ABI_CONFIG_CALLS(NCCL_LOOK_UP);
     return l;
   }
   const char* reason = dlerror();
@@ -49,30 +50,37 @@ int nccl_destroy(const nccl_library* l, uintptr_t comm) { return l->ncclCommDest
 
 int nccl_abort(const nccl_library* l, uintptr_t comm) { return l->ncclCommAbort((void*)comm); }
 
-int nccl_reduce_scatter(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count,
-                        int type, int op, uintptr_t stream) {
-  return l->ncclReduceScatter((void*)src, (void*)dst, count, type, op, (void*)comm, (void*)stream);
+// With forceAlgSelection, NCCL fails a call where it would have run another algorithm.
+static nccl_call_config forcing(int algorithm) {
+  static const char* const names[] = {NULL, "RING_SIMPLE", "PAT_SIMPLE"};
+  return (nccl_call_config){
+      .size = sizeof(nccl_call_config),
+      .magic = NCCL_ABI_MAGIC,
+      .version = NCCL_ABI_CALL_VERSION,
+      .minCTAs = NCCL_ABI_UNSET,
+      .maxCTAs = NCCL_ABI_UNSET,
+      .nvlsCTAs = NCCL_ABI_UNSET,
+      .cgaClusterSize = NCCL_ABI_UNSET,
+      .algSelection = names[algorithm],
+      .forceAlgSelection = 1,
+      .CTAPolicy = NCCL_ABI_UNSET,
+  };
 }
 
-int nccl_all_gather(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count,
-                    int type, uintptr_t stream) {
-  return l->ncclAllGather((void*)src, (void*)dst, count, type, (void*)comm, (void*)stream);
-}
+// Defines a collective's wrapper, given the arguments between its count and its communicator.
+#define COLLECTIVE(ours, theirs, ...)                                                            \
+  int ours(const nccl_library* l, uintptr_t comm, nccl_call c) {                                 \
+    void *src = (void*)c.src, *dst = (void*)c.dst, *stream = (void*)c.stream;                    \
+    if (c.algorithm == 0) return l->theirs(src, dst, c.count, __VA_ARGS__, (void*)comm, stream); \
+    const nccl_call_config config = forcing(c.algorithm);                                        \
+    return l->theirs##Config(src, dst, c.count, __VA_ARGS__, (void*)comm, stream, &config);      \
+  }
 
-int nccl_all_reduce(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count,
-                    int type, int op, uintptr_t stream) {
-  return l->ncclAllReduce((void*)src, (void*)dst, count, type, op, (void*)comm, (void*)stream);
-}
-
-int nccl_broadcast(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count,
-                   int type, int root, uintptr_t stream) {
-  return l->ncclBroadcast((void*)src, (void*)dst, count, type, root, (void*)comm, (void*)stream);
-}
-
-int nccl_reduce(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count, int type,
-                int op, int root, uintptr_t stream) {
-  return l->ncclReduce((void*)src, (void*)dst, count, type, op, root, (void*)comm, (void*)stream);
-}
+COLLECTIVE(nccl_reduce_scatter, ncclReduceScatter, c.type, c.op)
+COLLECTIVE(nccl_all_gather, ncclAllGather, c.type)
+COLLECTIVE(nccl_all_reduce, ncclAllReduce, c.type, c.op)
+COLLECTIVE(nccl_broadcast, ncclBroadcast, c.type, c.root)
+COLLECTIVE(nccl_reduce, ncclReduce, c.type, c.op, c.root)
 
 int nccl_send_recv(const nccl_library* l, uintptr_t comm, const nccl_transfer* transfers, size_t n, int type,
                    uintptr_t stream) {

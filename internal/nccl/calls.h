@@ -10,9 +10,17 @@ typedef struct {
 #define NCCL_FIELD(result, name, ...) result (*name)(__VA_ARGS__);
   NCCL_ABI_CALLS(NCCL_FIELD)
   NCCL_ABI_WINDOW_CALLS(NCCL_FIELD)
+  NCCL_ABI_CONFIG_CALLS(NCCL_FIELD)
 #undef NCCL_FIELD
-  bool has_windows;
+  bool has_windows, has_configs;
 } nccl_library;
+
+// The arguments of a collective. algorithm is an Algorithm of Go's.
+typedef struct {
+  uintptr_t dst, src, stream;
+  size_t count;
+  int type, op, root, algorithm;
+} nccl_call;
 
 typedef struct {
   uintptr_t data;
@@ -30,16 +38,11 @@ int nccl_init(const nccl_library* l, uintptr_t* comm, const nccl_id* id, int ran
 int nccl_async_error(const nccl_library* l, uintptr_t comm);
 int nccl_destroy(const nccl_library* l, uintptr_t comm);
 int nccl_abort(const nccl_library* l, uintptr_t comm);
-int nccl_reduce_scatter(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count,
-                        int type, int op, uintptr_t stream);
-int nccl_all_gather(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count,
-                    int type, uintptr_t stream);
-int nccl_all_reduce(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count,
-                    int type, int op, uintptr_t stream);
-int nccl_broadcast(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count,
-                   int type, int root, uintptr_t stream);
-int nccl_reduce(const nccl_library* l, uintptr_t comm, uintptr_t dst, uintptr_t src, size_t count, int type,
-                int op, int root, uintptr_t stream);
+int nccl_reduce_scatter(const nccl_library* l, uintptr_t comm, nccl_call c);
+int nccl_all_gather(const nccl_library* l, uintptr_t comm, nccl_call c);
+int nccl_all_reduce(const nccl_library* l, uintptr_t comm, nccl_call c);
+int nccl_broadcast(const nccl_library* l, uintptr_t comm, nccl_call c);
+int nccl_reduce(const nccl_library* l, uintptr_t comm, nccl_call c);
 int nccl_send_recv(const nccl_library* l, uintptr_t comm, const nccl_transfer* transfers, size_t n, int type,
                    uintptr_t stream);
 int nccl_alloc(const nccl_library* l, uintptr_t* data, size_t bytes);

@@ -7,6 +7,7 @@ package nccl
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 
@@ -31,15 +32,29 @@ var (
 	Ops = map[string]Op{"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
 )
 
+// An Algorithm is one that a call must run by. $NCCL_ALGO and $NCCL_PROTO override it.
+type Algorithm int
+
+// Default leaves the choice to NCCL, and the others use its Simple protocol.
+const (
+	Default Algorithm = iota
+	Ring
+	PAT
+)
+
+// ErrRefused reports that a call cannot run by its algorithm. Nothing was enqueued.
+var ErrRefused = errors.New("the algorithm is not available")
+
 // A Call is the arguments of a collective, each of which reads those that it has.
 type Call struct {
 	Dst, Src gpu.Ptr
 	// Count is the elements in the smaller buffer.
-	Count  int
-	Type   Type
-	Op     Op
-	Root   int
-	Stream gpu.StreamHandle
+	Count     int
+	Type      Type
+	Op        Op
+	Root      int
+	Stream    gpu.StreamHandle
+	Algorithm Algorithm
 }
 
 // A Transfer is a message to or from a peer.

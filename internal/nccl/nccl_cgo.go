@@ -86,32 +86,42 @@ func (c *Comm) raw() C.uintptr_t { return C.uintptr_t(c.handle.Load()) }
 
 // ReduceScatter enqueues a reduction that leaves a part with each rank.
 func (c *Comm) ReduceScatter(a Call) error {
-	return c.lib.check("ncclReduceScatter", C.nccl_reduce_scatter(c.lib.calls, c.raw(),
-		C.uintptr_t(a.Dst), C.uintptr_t(a.Src), C.size_t(a.Count), C.int(a.Type), C.int(a.Op), C.uintptr_t(a.Stream)))
+	return c.enqueue("ncclReduceScatter", a, func(a C.nccl_call) C.int { return C.nccl_reduce_scatter(c.lib.calls, c.raw(), a) })
 }
 
 // AllGather enqueues a gathering of each rank's Src.
 func (c *Comm) AllGather(a Call) error {
-	return c.lib.check("ncclAllGather", C.nccl_all_gather(c.lib.calls, c.raw(),
-		C.uintptr_t(a.Dst), C.uintptr_t(a.Src), C.size_t(a.Count), C.int(a.Type), C.uintptr_t(a.Stream)))
+	return c.enqueue("ncclAllGather", a, func(a C.nccl_call) C.int { return C.nccl_all_gather(c.lib.calls, c.raw(), a) })
 }
 
 // AllReduce enqueues a reduction for every rank.
 func (c *Comm) AllReduce(a Call) error {
-	return c.lib.check("ncclAllReduce", C.nccl_all_reduce(c.lib.calls, c.raw(),
-		C.uintptr_t(a.Dst), C.uintptr_t(a.Src), C.size_t(a.Count), C.int(a.Type), C.int(a.Op), C.uintptr_t(a.Stream)))
+	return c.enqueue("ncclAllReduce", a, func(a C.nccl_call) C.int { return C.nccl_all_reduce(c.lib.calls, c.raw(), a) })
 }
 
 // Broadcast enqueues a copy of the root's Src to every rank.
 func (c *Comm) Broadcast(a Call) error {
-	return c.lib.check("ncclBroadcast", C.nccl_broadcast(c.lib.calls, c.raw(),
-		C.uintptr_t(a.Dst), C.uintptr_t(a.Src), C.size_t(a.Count), C.int(a.Type), C.int(a.Root), C.uintptr_t(a.Stream)))
+	return c.enqueue("ncclBroadcast", a, func(a C.nccl_call) C.int { return C.nccl_broadcast(c.lib.calls, c.raw(), a) })
 }
 
 // Reduce enqueues a reduction for the root.
 func (c *Comm) Reduce(a Call) error {
-	return c.lib.check("ncclReduce", C.nccl_reduce(c.lib.calls, c.raw(),
-		C.uintptr_t(a.Dst), C.uintptr_t(a.Src), C.size_t(a.Count), C.int(a.Type), C.int(a.Op), C.int(a.Root), C.uintptr_t(a.Stream)))
+	return c.enqueue("ncclReduce", a, func(a C.nccl_call) C.int { return C.nccl_reduce(c.lib.calls, c.raw(), a) })
+}
+
+func (c *Comm) enqueue(name string, a Call, call func(C.nccl_call) C.int) error {
+	if a.Algorithm != Default && (!c.lib.calls.has_configs || c.lib.Version < C.NCCL_ABI_CALL_VERSION) {
+		return fmt.Errorf("%w: NCCL %v cannot be told it for a call, which takes 2.32", ErrRefused, c.lib.Version)
+	}
+	result := call(C.nccl_call{
+		dst: C.uintptr_t(a.Dst), src: C.uintptr_t(a.Src), stream: C.uintptr_t(a.Stream), count: C.size_t(a.Count),
+		_type: C.int(a.Type), op: C.int(a.Op), root: C.int(a.Root), algorithm: C.int(a.Algorithm),
+	})
+	err := c.lib.check(name, result)
+	if a.Algorithm != Default && (result == C.NCCL_ABI_INVALID_ARGUMENT || result == C.NCCL_ABI_INVALID_USAGE) {
+		return fmt.Errorf("%w: %w", ErrRefused, err)
+	}
+	return err
 }
 
 // SendRecv enqueues transfers as one group.

@@ -82,6 +82,7 @@ func TestRealLibraryLoads(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, strings.Join(want, "."), lib.Version.String())
 	assert.True(t, bool(lib.calls.has_windows))
+	assert.True(t, bool(lib.calls.has_configs))
 	assert.ErrorContains(t, lib.check("call", 4), "invalid argument")
 }
 
@@ -124,6 +125,32 @@ func connect(t *testing.T, flags ...string) *Comm {
 	comm, err := lib.Connect(ID{}, 0, 1, 1)
 	require.NoError(t, err)
 	return comm
+}
+
+func TestAlgorithms(t *testing.T) {
+	comm := connect(t, "-DVERSION=23203")
+	call := Call{Dst: 0xd0, Src: 0x50, Count: 9, Type: Types["double"], Op: Ops["min"], Root: 4, Stream: 0x77}
+	for algorithm, name := range map[Algorithm]string{Ring: "RING_SIMPLE", PAT: "PAT_SIMPLE"} {
+		call.Algorithm = algorithm
+		config := ", config 72 cafebeef 23200, " + name + `, forced 1"`
+		for want, err := range map[string]error{
+			`ncclReduceScatter: 4: "0x50 to 0xd0, 9 of 8, op 3, on 0x77`:      comm.ReduceScatter(call),
+			`ncclAllGather: 4: "0x50 to 0xd0, 9 of 8, op -1, on 0x77`:         comm.AllGather(call),
+			`ncclAllReduce: 5: "0x50 to 0xd0, 9 of 8, op 3, on 0x77`:          comm.AllReduce(call),
+			`ncclBroadcast: 4: "0x50 to 0xd0, 9 of 8, op -1, on 0x77, root 4`: comm.Broadcast(call),
+		} {
+			require.ErrorIs(t, err, ErrRefused)
+			require.ErrorContains(t, err, want+config)
+		}
+		require.EqualError(t, comm.Reduce(call), `ncclReduce: 3: "0x50 to 0xd0, 9 of 8, op 3, on 0x77, root 4`+config, "no refusal")
+	}
+	require.NotErrorIs(t, comm.AllGather(Call{}), ErrRefused)
+
+	for _, flags := range [][]string{{"-DVERSION=23004"}, {"-DVERSION=23203", "-DncclReduceConfig=other"}} {
+		err := connect(t, flags...).AllGather(call)
+		require.ErrorIs(t, err, ErrRefused)
+		require.ErrorContains(t, err, "takes 2.32")
+	}
 }
 
 func TestWindows(t *testing.T) {

@@ -2,6 +2,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "../../../internal/nccl/abi.h"
@@ -41,6 +42,21 @@ int ncclReduce(const void* src, void* dst, size_t count, int type, int op, int r
                void* stream) {
   return fprintf(stderr, "%d: reduce %zu, op %d, root %d, %p to %p\n", own, count, op, root, src, dst), 0;
 }
+
+// Only allgather has PAT, and the other collectives have no choice at all.
+int ncclAllGatherConfig(const void* src, void* dst, size_t count, int type, void* comm, void* stream,
+                        const nccl_call_config* c) {
+  return fprintf(stderr, "%d: allgather by %s\n", own, c->algSelection), 0;
+}
+
+int ncclAllReduceConfig(const void* src, void* dst, size_t count, int type, int op, void* comm, void* stream,
+                        const nccl_call_config* c) {
+  return strcmp(c->algSelection, "RING_SIMPLE") == 0 ? 0 : NCCL_ABI_INVALID_ARGUMENT;
+}
+
+int ncclReduceScatterConfig(void) { return NCCL_ABI_INVALID_USAGE; }
+int ncclBroadcastConfig(void) { return NCCL_ABI_INVALID_USAGE; }
+int ncclReduceConfig(void) { return NCCL_ABI_INVALID_USAGE; }
 
 int ncclGroupStart(void) { return 0; }
 int ncclGroupEnd(void) { return 0; }

@@ -53,6 +53,37 @@ int ncclBroadcast(const void* src, void* dst, size_t count, int type, int root, 
   return ncclReduce(src, dst, count, type, -1, root, comm, stream);
 }
 
+static int configured(int result, const nccl_call_config* c) {
+  NOTE(", config %zu %x %u, %s, forced %d", c->size, c->magic, c->version, c->algSelection,
+       c->forceAlgSelection);
+  return result;
+}
+
+int ncclReduceScatterConfig(const void* src, void* dst, size_t count, int type, int op, void* comm,
+                            void* stream, const nccl_call_config* c) {
+  return configured(ncclReduceScatter(src, dst, count, type, op, comm, stream), c);
+}
+
+int ncclAllGatherConfig(const void* src, void* dst, size_t count, int type, void* comm, void* stream,
+                        const nccl_call_config* c) {
+  return configured(ncclAllGather(src, dst, count, type, comm, stream), c);
+}
+
+int ncclAllReduceConfig(const void* src, void* dst, size_t count, int type, int op, void* comm, void* stream,
+                        const nccl_call_config* c) {
+  return configured(ncclAllReduce(src, dst, count, type, op, comm, stream), c);
+}
+
+int ncclBroadcastConfig(const void* src, void* dst, size_t count, int type, int root, void* comm,
+                        void* stream, const nccl_call_config* c) {
+  return configured(ncclBroadcast(src, dst, count, type, root, comm, stream), c);
+}
+
+int ncclReduceConfig(const void* src, void* dst, size_t count, int type, int op, int root, void* comm,
+                     void* stream, const nccl_call_config* c) {
+  return configured(ncclReduce(src, dst, count, type, op, root, comm, stream) - 1, c);
+}
+
 int ncclGroupStart(void) { return strcpy(last, "("), 0; }
 int ncclGroupEnd(void) { return NOTE(")"), 5; }
 

@@ -1,0 +1,112 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/internal/nccl"
+)
+
+// posing returns an entrant that computes as ours does, and says that a call took micros.
+func posing(r *runner, setting string, micros func(shape) (int, error)) *entrant {
+	return &entrant{
+		work: r.ours.work, checked: r.ours.checked, inPlace: true, setting: setting,
+		timed: func(_ context.Context, s shape, n int) (time.Duration, error) {
+			took, err := micros(s)
+			return time.Duration(n*took) * time.Microsecond, err
+		},
+	}
+}
+
+func TestPeerGetsItsBestSetting(t *testing.T) {
+	o := small(reduceScatter)
+	o.Types = []ibchan.DataType{ibchan.Float32, ibchan.Int8}
+	report, err := job(t, ibchan.HostMemory, o, func(r *runner) {
+		r.tamper = func(r *runner) {
+			r.theirs = []*entrant{
+				posing(r, "default", func(shape) (int, error) { return 500, nil }),
+				posing(r, "ring", func(s shape) (int, error) { return s.bytes, nil }),
+				posing(r, "pat", func(s shape) (int, error) {
+					if s.typ == ibchan.Int8 {
+						return 0, fmt.Errorf("%w: no bytes", nccl.ErrRefused)
+					}
+					return 200, nil
+				}),
+			}
+			if r.comm.Rank() == 1 {
+				spoil(r, r.theirs[2])
+			}
+		}
+	})
+	require.ErrorIs(t, err, ErrWrong)
+	require.Len(t, report.Rows, 6)
+	for i, want := range []struct {
+		algo   string
+		micros float64
+		wrong  int
+	}{{"ring", 96, 2}, {"pat", 200, 2}, {"pat", 200, 2}, {"ring", 96, 0}, {"default", 500, 0}, {"default", 500, 0}} {
+		row := report.Rows[i]
+		assert.Equal(t, []any{want.algo, want.micros, want.wrong}, []any{row.PeerAlgo, row.PeerMicros, *row.PeerWrong}, i)
+	}
+	assert.Equal(t, map[string]float64{"default": 500, "ring": 3072, "pat": 200}, report.Rows[1].PeerTimes)
+	assert.Equal(t, map[string]float64{"default": 500, "ring": 3072}, report.Rows[4].PeerTimes)
+	assert.Equal(t, map[string]string{"pat": "the algorithm is not available: no bytes"}, report.PeerRefused)
+}
+
+func TestOnlyARefusalAmongSeveralSettingsIsPassedOver(t *testing.T) {
+	for others, cause := range []error{nccl.ErrRefused, errors.New("out of luck")} {
+		report, err := job(t, ibchan.HostMemory, small(allGather), func(r *runner) {
+			r.tamper = func(r *runner) {
+				r.theirs = []*entrant{
+					posing(r, "pat", func(shape) (int, error) { return 0, cause }),
+					posing(r, "default", func(shape) (int, error) { return 1, nil }),
+				}[:1+others]
+			}
+		})
+		require.ErrorContains(t, err, "the peer's pat: "+cause.Error())
+		assert.Empty(t, report.Rows)
+	}
+}
+
+func TestPeerSettings(t *testing.T) {
+	for _, c := range []struct {
+		collective, peer, algorithm, variable string
+		want                                  []string
+		refusal                               string
+	}{
+		{allGather, "nccl", "", "", []string{"default", "ring", "pat"}, ""},
+		{allReduce, "nccl", "best", "", []string{"default", "ring", "pat"}, ""},
+		{allGather, "nccl", "pat", "", []string{"pat"}, ""},
+		{allGather, "nccl", "best", "NCCL_ALGO", []string{"default"}, ""},
+		{allToAll, "nccl", "", "", []string{"default"}, ""},
+		{allGather, "mpi", "", "", nil, ""},
+		{allGather, "nccl", "tree", "", nil, `unknown peer algorithm "tree"`},
+		{allGather, "mpi", "best", "", nil, "only the peer nccl"},
+		{allToAll, "nccl", "ring", "", nil, "has no ring algorithm"},
+		{allGather, "nccl", "ring", "NCCL_PROTO", nil, "NCCL_PROTO would override"},
+	} {
+		t.Run(fmt.Sprint(c.collective, "/", c.peer, "/", c.algorithm, "/", c.variable), func(t *testing.T) {
+			t.Setenv("NCCL_ALGO", "")
+			t.Setenv("NCCL_PROTO", "")
+			if c.variable != "" {
+				t.Setenv(c.variable, "mine")
+			}
+			o := small(c.collective)
+			o.Peer, o.PeerAlgorithm = c.peer, c.algorithm
+			if err := o.Validate(2); c.refusal != "" {
+				require.ErrorIs(t, err, ErrOptions)
+				require.ErrorContains(t, err, c.refusal)
+			} else {
+				require.NoError(t, err)
+				require.Equal(t, c.want, o.peerSettings())
+			}
+		})
+	}
+}
