@@ -83,19 +83,20 @@ func (r *runner) printHeader() {
 		names += fmt.Sprintf(peerColumns, "time", "#wrong", "ratio")
 		units += fmt.Sprintf(peerColumns, "(us)", "", "")
 	}
-	for _, setting := range r.settingColumns() {
-		names += fmt.Sprintf(settingColumn, setting)
-		units += fmt.Sprintf(settingColumn, "(us)")
-	}
+	names += r.settingCells(func(setting string) string { return setting })
+	units += r.settingCells(func(string) string { return "(us)" })
 	fmt.Fprintf(r.Table, "#\n%s\n#%s\n#%s\n", groups, names[1:], strings.TrimRight(units[1:], " "))
 }
 
-// settingColumns lists the peer's settings that are shown side by side.
-func (r *runner) settingColumns() []string {
+// settingCells shows the peer's settings side by side, if it has several.
+func (r *runner) settingCells(cell func(setting string) string) string {
+	var cells strings.Builder
 	if names := r.peerSettings(); len(names) > 1 {
-		return names
+		for _, setting := range names {
+			fmt.Fprintf(&cells, settingColumn, cell(setting))
+		}
 	}
-	return nil
+	return cells.String()
 }
 
 func counted(n int, noun, plural string) string {
@@ -110,13 +111,12 @@ func (r *runner) printRow(row Row) error {
 	if row.PeerMicros > 0 {
 		line += fmt.Sprintf(peerColumns, fit(row.PeerMicros, 7), wrongCell(row.PeerWrong), fit(row.PeerMicros/row.Micros, 6))
 	}
-	for _, setting := range r.settingColumns() {
-		cell := absent
+	line += r.settingCells(func(setting string) string {
 		if micros, ran := row.PeerTimes[setting]; ran {
-			cell = fit(micros, 7)
+			return fit(micros, 7)
 		}
-		line += fmt.Sprintf(settingColumn, cell)
-	}
+		return absent
+	})
 	_, err := fmt.Fprintln(r.Table, line)
 	return err
 }
