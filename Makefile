@@ -5,7 +5,7 @@
 C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' ':!device/include/ibchan/layout.h')
 SWEEP = --ranks 2 --in-process -b 1K -e 16M -f 4
 
-.PHONY: build run test test-race test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
+.PHONY: build run bench test test-race test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
 
 build:
 	go build -o bin/ibchan ./cmd/ibchan
@@ -15,6 +15,10 @@ run: build
 	bin/ibchan bench reduce_scatter $(SWEEP)
 	bin/ibchan bench all_gather $(SWEEP) --transport ibrc
 	bin/ibchan bench all_gather $(SWEEP) --transport ibgda --nic tcp
+
+# Remakes the tables and plots of host memory in docs/performance.md. It needs Open MPI and an idle host.
+bench: build
+	go run ./internal/figures
 
 # How many packages to test at once. Several of them fill a GPU, and on a crowded host deadlines pass.
 TEST_JOBS ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),1,2)
