@@ -252,7 +252,7 @@ func TestWhatNCCLIsAsked(t *testing.T) {
 		"gather":            {"receive 8 at 0x10000 from 0", "receive 8 at 0x10020 from 1", "send 8 at 0x20000 to 1"},
 		"scatter":           {"receive 8 at 0x10000 from 1", "send 8 at 0x20000 to 0", "send 8 at 0x20020 to 1"},
 	} {
-		o := run(t, 0, "bench "+line+" --ranks 2 --hosts 2 --channels 1 --vs nccl -R 2 -r 1 -e 64 -c 0 -w 0 -n 1 --rounds 1")
+		o := run(t, 0, "bench "+line+" --ranks 2 --hosts 2 --channels 1 --vs nccl --peer-algo default -R 2 -r 1 -e 64 -c 0 -w 0 -n 1 --rounds 1")
 		var calls []string
 		for text := range strings.SplitSeq(o.stderr, "\n") {
 			if call, ok := strings.CutPrefix(text, "1: "); ok {

@@ -27,9 +27,14 @@ func TestWhatAGraphHolds(t *testing.T) {
 		oursChecked   = "begin, end, replay, close, "
 		theirsChecked = "allreduce 16, begin, allreduce 16, end, replay, close, "
 	)
-	o := run(t, 0, "bench all_reduce --vs nccl -G 3 -n 2 -w 0 --rounds 1 -e 64")
+	const sweep = "bench all_reduce --vs nccl -G 3 -n 2 -w 0 --rounds 1 -e 64"
+	o := run(t, 0, sweep+" --peer-algo default")
 	assert.Equal(t, ours+theirs+oursChecked+theirsChecked+ours+oursChecked+theirsChecked, o.steps())
 	assert.Contains(t, o.stdout, "1 to warm up")
+
+	// One call shows that the peer takes ring, which then has graphs of its own. It refuses PAT.
+	const checks = oursChecked + theirsChecked + theirsChecked
+	assert.Equal(t, "allreduce 1, "+ours+theirs+theirs+checks+ours+checks, run(t, 0, sweep).steps())
 }
 
 func TestGraphTimeIsForACall(t *testing.T) {

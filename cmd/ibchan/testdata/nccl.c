@@ -51,7 +51,8 @@ int ncclAllGatherConfig(const void* src, void* dst, size_t count, int type, void
 
 int ncclAllReduceConfig(const void* src, void* dst, size_t count, int type, int op, void* comm, void* stream,
                         const nccl_call_config* c) {
-  return strcmp(c->algSelection, "RING_SIMPLE") == 0 ? 0 : NCCL_ABI_INVALID_ARGUMENT;
+  if (strcmp(c->algSelection, "RING_SIMPLE") != 0) return NCCL_ABI_INVALID_ARGUMENT;
+  return ncclAllReduce(src, dst, count, type, op, comm, stream);
 }
 
 int ncclReduceScatterConfig(void) { return NCCL_ABI_INVALID_USAGE; }
