@@ -10,6 +10,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/bytesize"
 )
 
 // validateAlgorithm refuses an algorithm or a plan that cannot serve the collective.
@@ -118,7 +119,7 @@ func (r *runner) summarise() (string, error) {
 		case parts == nil:
 			parts, last = []string{name}, name
 		case name != last:
-			parts, last = append(parts, name+" from "+formatSize(s.bytes)), name
+			parts, last = append(parts, name+" from "+bytesize.Format(s.bytes)), name
 		}
 	}
 	return strings.Join(parts, ", "), nil

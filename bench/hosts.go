@@ -16,6 +16,7 @@ import (
 	"unicode"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/internal/bytesize"
 )
 
 // A hello is what a rank tells the others before a sweep.
@@ -101,7 +102,7 @@ func (r *runner) meet(ctx context.Context) error {
 	for rank, h := range all {
 		if need[h.Place] > h.Free {
 			return badOptions("the sweep needs %s of the %s memory that rank %d uses, but %s is free: lower the last size",
-				formatSize(need[h.Place]), memory, rank, formatSize(h.Free))
+				bytesize.Format(need[h.Place]), memory, rank, bytesize.Format(h.Free))
 		}
 	}
 	path := merge(routes)

@@ -17,6 +17,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/bytesize"
 )
 
 var (
@@ -133,7 +134,7 @@ func (o Options) Validate(ranks int) error {
 	}
 	switch {
 	case o.MinBytes > o.MaxBytes:
-		return badOptions("the first size, %s, is above the last, %s", formatSize(o.MinBytes), formatSize(o.MaxBytes))
+		return badOptions("the first size, %s, is above the last, %s", bytesize.Format(o.MinBytes), bytesize.Format(o.MaxBytes))
 	case len(o.sizes()) > maxSizes:
 		return badOptions("the sweep has over %d sizes: take larger steps", maxSizes)
 	case len(o.Types) == 0 || slices.ContainsFunc(o.Types, func(t ibchan.DataType) bool { return typeNames[t] == "" }):
@@ -199,15 +200,7 @@ func ParseSize(text string) (int, error) {
 	n, err := strconv.ParseFloat(m[1], 64)
 	n *= map[string]float64{"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}[m[2]]
 	if err != nil || n > maxBytes {
-		return 0, fmt.Errorf("%q is above the largest size, %s", text, formatSize(maxBytes))
+		return 0, fmt.Errorf("%q is above the largest size, %s", text, bytesize.Format(maxBytes))
 	}
 	return int(n), nil
-}
-
-func formatSize(bytes int) string {
-	n, units := float64(bytes), []string{"B", "KiB", "MiB", "GiB", "TiB"}
-	for n >= 1024 && len(units) > 1 {
-		n, units = n/1024, units[1:]
-	}
-	return fmt.Sprintf("%g %s", math.Round(n*100)/100, units[0])
 }

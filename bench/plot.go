@@ -16,6 +16,8 @@ import (
 	"gonum.org/v1/plot/vg/draw"
 	"gonum.org/v1/plot/vg/vgimg"
 	"gonum.org/v1/plot/vg/vgsvg"
+
+	"github.com/ibchan/ibchan/internal/bytesize"
 )
 
 // A curve is one library's rows for a type and an operator.
@@ -145,7 +147,7 @@ func sizeTicks(low, high float64) (ticks []plot.Tick) {
 	for e := first; e <= last; e++ {
 		tick := plot.Tick{Value: math.Ldexp(1, e)}
 		if (e-first)%((last-first)/8+1) == 0 {
-			tick.Label = formatSize(1 << e)
+			tick.Label = bytesize.Format(1 << e)
 		}
 		ticks = append(ticks, tick)
 	}

@@ -115,9 +115,9 @@ func (r *Report) meanBusBW() float64 {
 	return sum / n
 }
 
-// meanRatio returns the geometric mean of the peer's time over ours, and the
+// MeanRatio returns the geometric mean of the peer's time over ours, and the
 // rows in it. Empty calls are left out.
-func (r *Report) meanRatio() (mean float64, rows int) {
+func (r *Report) MeanRatio() (mean float64, rows int) {
 	for _, row := range r.Rows {
 		if row.Bytes > 0 && row.PeerMicros > 0 {
 			mean, rows = mean+math.Log(row.PeerMicros/row.Micros), rows+1

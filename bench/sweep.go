@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/internal/bytesize"
 	"github.com/ibchan/ibchan/internal/oracle"
 )
 
@@ -38,7 +39,7 @@ func (r *runner) sweep(ctx context.Context) error {
 			}
 			for _, size := range sizes {
 				s := r.shape(t, op, size)
-				what := fmt.Sprintf("%s of %s %s", r.Collective, formatSize(s.bytes), typeNames[t])
+				what := fmt.Sprintf("%s of %s %s", r.Collective, bytesize.Format(s.bytes), typeNames[t])
 				status.Store(fmt.Sprintf("row %d of %d, %s", len(r.report.Rows)+1, len(r.Types)*len(r.Ops)*len(sizes), what))
 				row, err := r.row(ctx, s, opName, theirs)
 				if err != nil {

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/internal/bytesize"
 )
 
 // The columns are nccl-tests', with the peer's after them.
@@ -23,7 +24,7 @@ func (r *runner) printHeader() {
 	line := func(label, format string, args ...any) {
 		fmt.Fprintf(r.Table, "# %-10s %s\n", label, printable(fmt.Sprintf(format, args...)))
 	}
-	step := "adding " + formatSize(r.StepBytes)
+	step := "adding " + bytesize.Format(r.StepBytes)
 	if r.StepFactor > 1 {
 		step = fmt.Sprint("times ", r.StepFactor)
 	}
@@ -44,15 +45,15 @@ func (r *runner) printHeader() {
 		line("buffers", "registered, but the peer made no windows of its own")
 	}
 	line("geometry", "%s of %s, depth %d, %s a connection, queue depth %d",
-		counted(g.Channels, "channel", "s"), formatSize(g.ChannelBytes), g.Depth, counted(g.QPsPerConnection, "QP", "s"), g.QueueDepth)
+		counted(g.Channels, "channel", "s"), bytesize.Format(g.ChannelBytes), g.Depth, counted(g.QPsPerConnection, "QP", "s"), g.QueueDepth)
 	if r.Collective == signal {
 		line("time", "one round trip")
 	} else {
-		line("sizes", "%s to %s, %s", formatSize(r.MinBytes), formatSize(r.MaxBytes), step)
+		line("sizes", "%s to %s, %s", bytesize.Format(r.MinBytes), bytesize.Format(r.MaxBytes), step)
 	}
 	line("calls", "%d to warm up, median of %s of %d, %d checked", r.Warmup, counted(r.Rounds, "round", "s"), r.Iters, r.Checks)
 	if r.RoundBytes > 0 {
-		line("rounds", "have fewer calls where those would exceed %s", formatSize(r.RoundBytes))
+		line("rounds", "have fewer calls where those would exceed %s", bytesize.Format(r.RoundBytes))
 	}
 	if r.Replays > 0 {
 		line("graphs", "a round is %s of a graph of its calls; checked calls are replayed too", counted(r.Replays, "replay", "s"))
@@ -153,7 +154,7 @@ func (r *runner) printFooter() {
 		verdict = fmt.Sprint(ours+theirs, " FAILED")
 	}
 	fmt.Fprintf(r.Table, "# Out of bounds values : %s\n# Avg bus bandwidth    : %.6g\n", verdict, r.report.meanBusBW())
-	if mean, rows := r.report.meanRatio(); rows > 0 {
+	if mean, rows := r.report.MeanRatio(); rows > 0 {
 		fmt.Fprintf(r.Table, "# Peer time / our time : %.3f (geometric mean of %s)\n", mean, counted(rows, "row", "s"))
 	}
 	for _, setting := range settings {

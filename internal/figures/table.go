@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/ibchan/ibchan/bench"
+	"github.com/ibchan/ibchan/internal/bytesize"
 )
 
 // A column is a collective's sweeps, by rising mean ratio, and the floor of each row.
@@ -20,11 +21,8 @@ type column struct {
 func (c column) median() *bench.Report { return c.runs[(len(c.runs)-1)/2] }
 
 func meanRatio(r *bench.Report) float64 {
-	var sum float64
-	for _, row := range r.Rows {
-		sum += math.Log(row.PeerMicros / row.Micros)
-	}
-	return math.Exp(sum / float64(len(r.Rows)))
+	mean, _ := r.MeanRatio()
+	return mean
 }
 
 func worstRatio(r *bench.Report) float64 {
@@ -51,7 +49,7 @@ func (p path) section(columns []column) string {
 	line("Size", func(c column) string { return c.title })
 	b.WriteString("|---" + strings.Repeat("|--:", len(columns)) + "|\n")
 	for i, row := range first.Rows {
-		line(size(row.Bytes), func(c column) string {
+		line(bytesize.Format(row.Bytes), func(c column) string {
 			row := c.median().Rows[i]
 			return micros(row.Micros) + " / " + micros(row.PeerMicros) + " / " + micros(c.floors[i])
 		})
@@ -63,14 +61,6 @@ func (p path) section(columns []column) string {
 	})
 	fmt.Fprintf(&b, "\n![Time and bandwidth of %s by size](plots/%s.png)\n", plotted, p.name)
 	return b.String()
-}
-
-func size(bytes int) string {
-	units := []string{"B", "KiB", "MiB", "GiB"}
-	for ; bytes%1024 == 0 && len(units) > 1; units = units[1:] {
-		bytes /= 1024
-	}
-	return fmt.Sprint(bytes, " ", units[0])
 }
 
 func micros(t float64) string {
