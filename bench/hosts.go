@@ -41,9 +41,9 @@ func (r *runner) hello() (h hello, err error) {
 	if r.Plan != nil {
 		algorithm = fmt.Sprintf("plan %.80s", r.Plan.Name)
 	}
-	h.Options = fmt.Sprintf("%s -b %d -e %d -i %d -f %d -w %d -n %d -c %d -G %d -u %d -r %d -R %t -d %v -o %v, %d rounds of %d bytes, %s, peer %s %s",
+	h.Options = fmt.Sprintf("%s -b %d -e %d -i %d -f %d -w %d -n %d -c %d -G %d -u %d -r %d -R %t -d %v -o %v, %d rounds of %d bytes, %s, peer %s %v",
 		r.Collective, r.MinBytes, r.MaxBytes, r.StepBytes, r.StepFactor, r.Warmup, r.Iters, r.Checks, r.Replays, r.Unalign, r.Root,
-		r.Registered, r.Types, r.Ops, r.Rounds, r.RoundBytes, algorithm, cmp.Or(r.Peer, "none"), cmp.Or(r.PeerAlgorithm, bestSetting))
+		r.Registered, r.Types, r.Ops, r.Rounds, r.RoundBytes, algorithm, cmp.Or(r.Peer, "none"), r.peerSettings())
 	h.Process, h.Machine, h.Need = processID, lookUp("/proc/sys/kernel/random/boot_id", `(.+)`), r.need()
 	if r.Peer == peerNCCL {
 		h.Need += peerBytes

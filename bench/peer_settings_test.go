@@ -110,3 +110,19 @@ func TestPeerSettings(t *testing.T) {
 		})
 	}
 }
+
+// Ranks that greeted each other alike would go on to make different calls of the peer.
+func TestRanksCompareTheSettingsThatAVariableLeaves(t *testing.T) {
+	comms, err := ibchan.Local(t.Context(), 1, ibchan.Config{})
+	require.NoError(t, err)
+	defer func() { require.NoError(t, comms[0].Close()) }()
+	r := &runner{Options: small(allGather), comm: comms[0]}
+	r.Peer = peerNCCL
+	t.Setenv("NCCL_PROTO", "")
+	for value, want := range map[string]string{"": "peer nccl [default ring pat]", "Ring": "peer nccl [default]"} {
+		t.Setenv("NCCL_ALGO", value)
+		h, err := r.hello()
+		require.NoError(t, err)
+		assert.Contains(t, h.Options, want)
+	}
+}
