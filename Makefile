@@ -74,7 +74,7 @@ kernels:
 # The kernels without the comparison of calls, and without the profiler's hooks, for the benchmarks of what those cost.
 bare-kernels:
 	mkdir -p bin/bare
-	for header in unchecked unmetered; do for kernel in direct executor; do \
+	for header in unchecked unmetered; do for kernel in direct executor express; do \
 		$(if $(CUDA_HOME),$(CUDA_HOME)/bin/)nvcc -ccbin=g++ -fatbin -std=c++17 -O3 -fmad=false \
 			-arch=$(if $(CUDA_SM),sm_$(CUDA_SM),native) -I device/include -include collectives/testdata/$$header.cuh \
 			-o bin/bare/$$header.$$kernel.fatbin collectives/kernels/$$kernel.cu || exit; \

@@ -45,6 +45,7 @@ type nvlAttempt struct {
 func (c *Comm) tryNVL(ctx context.Context, l *link) error {
 	g := c.cfg.Geometry
 	a := &nvlAttempt{c: c, peer: l.path.Peer, shape: layout.Shape{Channels: g.Channels, ChannelBytes: g.ChannelBytes, Lanes: 1}}
+	a.shape.Express = c.device != nil && c.Size() <= layout.ExpressRanks
 	err := a.run(ctx)
 	if err == nil {
 		c.memory.add(&a.memory)

@@ -59,7 +59,7 @@ func (a Algorithm) keepsRankOrder() bool {
 var algorithms = map[plan.Collective][]Algorithm{
 	plan.ReduceScatter: {Direct, Ring, PAT, Hierarchical, ZeroCopy},
 	plan.AllGather:     {Direct, Ring, PAT, Hierarchical, ZeroCopy, NVLS},
-	plan.AllReduce:     {OneShot, TwoShot, Ring, PAT, Hierarchical},
+	plan.AllReduce:     {OneShot, TwoShot, Ring, PAT, Hierarchical, ZeroCopy},
 	plan.Broadcast:     {Direct, Ring, Tree},
 	plan.ReduceToRoot:  {Direct, Ring, Tree},
 	plan.Gather:        {Direct},
@@ -168,6 +168,8 @@ func (g Group) best(c *call) Algorithm {
 	case plan.ReduceScatter, plan.AllGather:
 		short := c.shard*size <= shortBytes
 		switch dst, _ := c.dst.Window(); {
+		case g.goesExpress(c, Direct):
+			return Direct
 		case small && !c.uneven && c.registered() && c.collective == plan.AllGather && dst.HasMulticast():
 			return NVLS
 		case small && !c.uneven && c.registered():
@@ -182,6 +184,8 @@ func (g Group) best(c *call) Algorithm {
 		return Ring
 	case plan.AllReduce:
 		switch {
+		case g.Mapped && c.registered() && !g.goesExpress(c, TwoShot):
+			return ZeroCopy
 		case ordered && (size <= 2 || small && c.shard*(size-1) <= oneShotBytes):
 			return OneShot
 		case ordered:

@@ -82,6 +82,13 @@ func TestAutoTakesRegisteredBuffersWhereTheyAre(t *testing.T) {
 	require.Equal(t, collectives.Direct, got, "with only one buffer registered")
 }
 
+func TestAutoReducesRegisteredBuffersInPlaceAmongMappedRanks(t *testing.T) {
+	b := start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 3, Config: tiny}, 100).benches[0]
+	got, err := choice(b.Group, 3, plan.AllReduce, 100, func(n int) ibchan.Buffer { return ibchan.Registered(b.Window, 0, n, ibchan.Uint8) })
+	require.NoError(t, err)
+	require.Equal(t, collectives.ZeroCopy, got)
+}
+
 func TestForcedAlgorithms(t *testing.T) {
 	plain := func(n int) ibchan.Buffer { return ibchan.Host(make([]byte, n)) }
 	group := func(path ranktest.Path, ranks int) *collectives.Group {

@@ -71,9 +71,9 @@ func bare(b *testing.B, header string) groupMaker {
 		require.NoError(b, err, "run `make bare-kernels`")
 		return image
 	}
-	direct, executor := read("direct"), read("executor")
+	direct, executor, express := read("direct"), read("executor"), read("express")
 	return func(comm *ibchan.Comm) (*collectives.Group, error) {
-		return collectives.WithKernels(comm, direct, executor)
+		return collectives.WithKernels(comm, direct, executor, express)
 	}
 }
 

@@ -13,6 +13,8 @@ import (
 type Tuning struct {
 	Staging                  string
 	SendWorkers, RecvWorkers int
+	// SlotsOnly keeps even the shortest calls out of rows.
+	SlotsOnly bool
 }
 
 // Stagings lists the reduction policies.
@@ -26,6 +28,9 @@ func (g Group) Tuned(with Tuning) (*Group, error) {
 	}
 	if with.SendWorkers != 0 {
 		t.sendWorkers, t.recvWorkers = with.SendWorkers, with.RecvWorkers
+	}
+	if with.SlotsOnly {
+		t.rowsUpTo = 0
 	}
 	var err error
 	g.gpu, err = newGPUExecutor(g.comm, t)
@@ -45,14 +50,14 @@ func WithoutCheck(comm *ibchan.Comm) (*Group, error) {
 }
 
 // WithKernels returns a new GPU group that runs float32 with other images.
-func WithKernels(comm *ibchan.Comm, direct, executor []byte) (*Group, error) {
+func WithKernels(comm *ibchan.Comm, direct, executor, express []byte) (*Group, error) {
 	g, err := New(comm)
 	if err != nil {
 		return nil, err
 	}
 	l, e := loader{device: comm.Device()}, g.gpu
-	l.loadType(e, 0, direct, executor)
-	l.loadType(e, ibchan.Float32, direct, executor)
+	l.loadType(e, 0, direct, executor, express)
+	l.loadType(e, ibchan.Float32, direct, executor, express)
 	return g, l.err
 }
 

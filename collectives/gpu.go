@@ -8,13 +8,15 @@ import (
 	"github.com/ibchan/ibchan/gpu"
 )
 
-//go:generate go run ../internal/fatbin/gen kernels/direct.cu kernels/executor.cu kernels/transfer.cu
+//go:generate go run ../internal/fatbin/gen kernels/direct.cu kernels/executor.cu kernels/express.cu kernels/transfer.cu
 
 var (
 	//go:embed kernels/direct.fatbin
 	directImage []byte
 	//go:embed kernels/executor.fatbin
 	executorImage []byte
+	//go:embed kernels/express.fatbin
+	expressImage []byte
 	//go:embed kernels/transfer.fatbin
 	transferImage []byte
 )
@@ -30,12 +32,19 @@ const (
 // byType has a kernel for each data type, and at zero one that reduces nothing.
 type byType [ibchan.Float64 + 1]*gpu.Kernel
 
+func (k *byType) of(c *call) *gpu.Kernel {
+	if c.reduces() {
+		return k[c.typ]
+	}
+	return k[0]
+}
+
 // A gpuExecutor launches the kernels.
 type gpuExecutor struct {
 	comm *ibchan.Comm
 	tuning
-	direct, execute      byType
-	storeTable, transfer *gpu.Kernel
+	direct, execute, express byType
+	storeTable, transfer     *gpu.Kernel
 
 	// Launches run one after another, so all programs share these, once one needs them.
 	scratch, gates, table gpu.Span
@@ -47,7 +56,7 @@ func newGPUExecutor(comm *ibchan.Comm, t tuning) (*gpuExecutor, error) {
 	l := loader{device: comm.Device()}
 	e := &gpuExecutor{comm: comm, tuning: t, storeTable: l.load(executorImage, "store_table"), transfer: l.load(transferImage, "transfer")}
 	for typ := range ibchan.Float64 + 1 {
-		l.loadType(e, typ, directImage, executorImage)
+		l.loadType(e, typ, directImage, executorImage, expressImage)
 	}
 	return e, l.err
 }
@@ -69,11 +78,12 @@ func (l *loader) load(image []byte, name string) (kernel *gpu.Kernel) {
 	return kernel
 }
 
-func (l *loader) loadType(e *gpuExecutor, typ ibchan.DataType, direct, executor []byte) {
-	if typ == 0 {
-		e.direct[0], e.execute[0] = l.load(direct, "all_gather_direct"), l.load(executor, "execute_bytes")
-		return
+func (l *loader) loadType(e *gpuExecutor, typ ibchan.DataType, direct, executor, express []byte) {
+	element, directName := "bytes", "all_gather_direct"
+	if typ != 0 {
+		element, directName = typ.String(), fmt.Sprintf("reduce_scatter_%s_%v", e.staging, typ)
 	}
-	e.direct[typ] = l.load(direct, fmt.Sprintf("reduce_scatter_%s_%v", e.staging, typ))
-	e.execute[typ] = l.load(executor, fmt.Sprint("execute_", typ))
+	e.direct[typ] = l.load(direct, directName)
+	e.execute[typ] = l.load(executor, "execute_"+element)
+	e.express[typ] = l.load(express, "express_"+element)
 }

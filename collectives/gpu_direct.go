@@ -31,27 +31,24 @@ type tuning struct {
 	staging staging
 	// The worker warps of a block's two groups, 16 at most together.
 	sendWorkers, recvWorkers int
+	// Calls that send each peer up to rowsUpTo bytes go in rows, of which a block takes rowsInBlock before another is added.
+	rowsUpTo, rowsInBlock int
 }
 
-var defaultTuning = tuning{staging: inShared, sendWorkers: 8, recvWorkers: 8}
+var defaultTuning = tuning{staging: inShared, sendWorkers: 8, recvWorkers: 8, rowsUpTo: 256 << 10, rowsInBlock: 8}
 
-// hasDirectKernel reports whether a kernel written for the call can run it, in place
-// of the executor.
-func (c *call) hasDirectKernel(ranks int) bool {
-	return c.algorithm == Direct && !c.uneven && ranks <= smallJob &&
-		(c.collective == plan.ReduceScatter || c.collective == plan.AllGather)
+// exchangesShards reports whether a makes the call one of the two that have kernels
+// of their own, in place of the executor.
+func (c *call) exchangesShards(a Algorithm) bool {
+	return a == Direct && !c.uneven && (c.collective == plan.ReduceScatter || c.collective == plan.AllGather)
 }
 
 func (e *gpuExecutor) runDirect(c *call, launch gpu.Launch) error {
 	direct := needs{chunks: 1, channels: 1, parts: 1, bounded: true}
 	cut := direct.cut(e.comm.Geometry(), c.shard, pieceBytes, false)
 	launch.Blocks, launch.Threads = cut.replicas, (e.sendWorkers+e.recvWorkers+2*controlWarps)*warpThreads
-	kernel := e.direct[0]
-	if c.reduces() {
-		kernel = e.direct[c.typ]
-		if e.staging == inShared {
-			launch.SharedBytes = e.recvWorkers * stagingBytes
-		}
+	if c.reduces() && e.staging == inShared {
+		launch.SharedBytes = e.recvWorkers * stagingBytes
 	}
 	description := c.describe(cut.replicas)
 	args := directArgs{
@@ -59,5 +56,5 @@ func (e *gpuExecutor) runDirect(c *call, launch gpu.Launch) error {
 		dst: c.dst.Ptr(), src: c.src.Ptr(), shardBytes: uint64(c.shard),
 		tileBytes: uint32(cut.tile), sendThreads: uint32((e.sendWorkers + controlWarps) * warpThreads), op: uint32(c.op),
 	}
-	return e.comm.Launch(kernel, launch, gpu.Arg(&args))
+	return e.comm.Launch(e.direct.of(c), launch, gpu.Arg(&args))
 }

@@ -155,12 +155,8 @@ func (e *gpuExecutor) runPlan(c *call, launch gpu.Launch) error {
 	}
 	job.misalignment = uint32(bits % wordBytes)
 
-	kernel := e.execute[0]
-	if p.reduces {
-		kernel = e.execute[c.typ]
-	}
 	launch.Blocks, launch.Threads, launch.SharedBytes = cut.replicas, p.gpu.threads, p.gpu.sharedBytes
-	return e.comm.Launch(kernel, launch, gpu.Arg(&job))
+	return e.comm.Launch(e.execute.of(c), launch, gpu.Arg(&job))
 }
 
 func bufferOnGPU(b *ibchan.Buffer) gpuBuffer {

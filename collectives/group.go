@@ -145,7 +145,10 @@ func (g Group) run(ctx context.Context, c *call) error {
 		if err := g.choose(c); err != nil {
 			return g.invalid(op, err)
 		}
-		if g.gpu != nil && c.hasDirectKernel(g.comm.Size()) {
+		if g.goesExpress(c, c.algorithm) {
+			return g.began(ctx, op, func() error { return g.gpu.runExpress(c, g.launch) })
+		}
+		if g.gpu != nil && c.exchangesShards(c.algorithm) && g.comm.Size() <= smallJob {
 			return g.began(ctx, op, func() error { return g.gpu.runDirect(c, g.launch) })
 		}
 		if err := g.loadBuiltin(ctx, c); err != nil {

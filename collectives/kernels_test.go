@@ -15,7 +15,7 @@ import (
 )
 
 func TestImageIsCurrent(t *testing.T) {
-	for _, source := range []string{"kernels/direct.cu", "kernels/executor.cu", "kernels/transfer.cu"} {
+	for _, source := range []string{"kernels/direct.cu", "kernels/executor.cu", "kernels/express.cu", "kernels/transfer.cu"} {
 		require.NoError(t, fatbin.Check(source))
 	}
 }

@@ -89,7 +89,7 @@ func (g Group) loadBuiltin(ctx context.Context, c *call) error {
 	n := needsOf(p)
 	if c.algorithm == ZeroCopy || c.algorithm == NVLS {
 		// One rank's part need not show what its peers do.
-		n.registered, n.shared = true, [...]bool{plan.Input: c.reduces(), plan.Output: !c.reduces()}
+		n.registered, n.shared = true, [...]bool{plan.Input: c.reduces(), plan.Output: c.collective != plan.ReduceScatter}
 	}
 	if c.program, err = g.load(ctx, op, p, n); err == nil {
 		g.builtins[key], g.recent = c.program, c.program

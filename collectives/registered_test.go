@@ -1,6 +1,7 @@
 package collectives_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -20,6 +21,17 @@ import (
 )
 
 var zeroCopyMethods = methods(collectives.ZeroCopy, collectives.NVLS)
+
+// call makes one of those, as a sum if it reduces.
+func (m method) call(ctx context.Context, g *collectives.Group, dst, src ibchan.Buffer) error {
+	switch g = g.Using(m.algorithm); m.collective {
+	case plan.ReduceScatter:
+		return g.ReduceScatter(ctx, dst, src, collectives.Sum)
+	case plan.AllReduce:
+		return g.AllReduce(ctx, dst, src, collectives.Sum)
+	}
+	return g.AllGather(ctx, dst, src)
+}
 
 // Rank 0's rings to ranks 1 and 2 are full of messages, which wait there while the
 // collectives run. One that took a slot would hang, or spoil them.
@@ -76,8 +88,11 @@ func TestNICsReadRegisteredBuffersInPlace(t *testing.T) {
 	for _, m := range zeroCopyMethods {
 		want := fabric.Stats().Bytes + ranks*(ranks-1)*(4*count+layout.FingerprintBytes)
 		trial := ranktest.Trial{Collective: m.collective, Algorithm: m.algorithm, Type: oracle.Float32, Count: count, Registered: true}
-		if m.collective == plan.ReduceScatter {
+		if m.collective != plan.AllGather {
 			trial.Op = oracle.Sum
+		}
+		if m.collective == plan.AllReduce {
+			trial.Count, want = ranks*count, want+ranks*(ranks-1)*4*count
 		}
 		j.run(t, trial)
 		require.NoError(t, untouched(), m)
@@ -99,24 +114,22 @@ func TestSourcesAreFreeOnceTheCallHasEnded(t *testing.T) {
 		for round := range 30 {
 			m := zeroCopyMethods[round%len(zeroCopyMethods)]
 			j.must(t, func(b *ranktest.Bench) (err error) {
-				a, g, rank := ranktest.WindowArena(t, b.Window), b.Group.Using(m.algorithm), b.Comm.Rank()
+				a, rank := ranktest.WindowArena(t, b.Window), b.Comm.Rank()
 				whole, part := ibchan.Registered(b.Window, 0, ranks*n, ibchan.Int32), ibchan.Registered(b.Window, ranks*n, n, ibchan.Int32)
 				// Every rank has the same source, so that a sum is a multiple of it.
 				pattern := ranktest.PatternOf(round)
 				src, dst, want := part, whole, slices.Repeat(pattern.Bytes(n), ranks)
-				if m.collective == plan.ReduceScatter {
+				switch m.collective {
+				case plan.ReduceScatter:
 					src, dst, want = whole, part, (ranks * pattern).Bytes(ranks * n)[rank*n:][:n]
+				case plan.AllReduce:
+					dst, want = whole.Slice(0, n/4), (ranks * pattern).Bytes(n)
 				}
 				_, from := src.Window()
 				_, to := dst.Window()
 				a.Write(from, pattern.Bytes(src.Len()))
 				a.WriteSentinels(to, dst.Len())
-				if m.collective == plan.ReduceScatter {
-					err = g.ReduceScatter(t.Context(), dst, src, collectives.Sum)
-				} else {
-					err = g.AllGather(t.Context(), dst, src)
-				}
-				if err = errors.Join(err, b.Wait(t.Context())); err == nil {
+				if err = errors.Join(m.call(t.Context(), b.Group, dst, src), b.Wait(t.Context())); err == nil {
 					a.WriteSentinels(from, src.Len())
 					err = ranktest.CompareBytes(want, a.Read(to, dst.Len()))
 				}
@@ -153,10 +166,13 @@ func TestRegistrationsThatDifferFailEveryRank(t *testing.T) {
 							w = windows[1][rank]
 						}
 						whole, part := ibchan.Registered(w, at, ranks*n, ibchan.Int32), ibchan.Registered(windows[0][rank], partAt, n, ibchan.Int32)
-						if m.collective == plan.AllGather {
-							return b.Group.Using(m.algorithm).AllGather(t.Context(), whole, part)
+						switch m.collective {
+						case plan.ReduceScatter:
+							return m.call(t.Context(), b.Group, part, whole)
+						case plan.AllReduce:
+							whole = whole.Slice(0, n/4)
 						}
-						return b.Group.Using(m.algorithm).ReduceScatter(t.Context(), part, whole, collectives.Sum)
+						return m.call(t.Context(), b.Group, whole, part)
 					}), ibchan.ErrMismatch, "the digest of the plan, windows and uneven counts", "on rank 1")
 					// Not even the buffers have been written.
 					for i, w := range all {

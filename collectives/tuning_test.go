@@ -52,7 +52,7 @@ func BenchmarkTuning(b *testing.B) {
 					for _, senders := range numbers(b, *tuneSenders) {
 						for _, kib := range numbers(b, *tuneSizes) {
 							b.Run(fmt.Sprintf("kernel=%s/senders=%d/KiB=%d", kernel, senders, kib), func(b *testing.B) {
-								tuning := collectives.Tuning{SendWorkers: senders, RecvWorkers: 16 - senders}
+								tuning := collectives.Tuning{SendWorkers: senders, RecvWorkers: 16 - senders, SlotsOnly: true}
 								measure(b, ranks, kernel, tuning, kib<<10)
 							})
 						}

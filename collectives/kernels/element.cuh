@@ -122,6 +122,29 @@ struct Fold {
   }
 };
 
+// Calls f with the Fold of an operator.
+template <class Element, class F>
+__device__ inline void with_fold(Op op, F f) {
+  switch (op) {
+    case Op::kProd:
+      return f(Fold<Element, Op::kProd>{});
+    case Op::kMin:
+      return f(Fold<Element, Op::kMin>{});
+    case Op::kMax:
+      return f(Fold<Element, Op::kMax>{});
+    default:
+      return f(Fold<Element, Op::kSum>{});
+  }
+}
+
+// Stands for the element of a call that reduces nothing.
+struct Bytes {};
+
+template <class Element>
+constexpr bool is_bytes = false;
+template <>
+constexpr bool is_bytes<Bytes> = true;
+
 // Calls X(name, Element) for each type, named as in Go.
 #define IBCHAN_EACH_ELEMENT(X) \
   X(int8, Int8)                \

@@ -216,19 +216,4 @@ __device__ inline void reduce_tile(Worker& worker, const Reduction& job) {
   if (whole != job.bytes) reduce_elements<F>(worker, job, whole);
 }
 
-// Calls f with the Fold of an operator.
-template <class Element, class F>
-__device__ inline void with_fold(Op op, F f) {
-  switch (op) {
-    case Op::kProd:
-      return f(Fold<Element, Op::kProd>{});
-    case Op::kMin:
-      return f(Fold<Element, Op::kMin>{});
-    case Op::kMax:
-      return f(Fold<Element, Op::kMax>{});
-    default:
-      return f(Fold<Element, Op::kSum>{});
-  }
-}
-
 }  // namespace ibchan::kernels

@@ -96,9 +96,6 @@ __device__ inline void copy(const Job& job, const Stage& stage, const Heading& h
   }
 }
 
-// Stands for the element of a plan that reduces nothing.
-struct Bytes {};
-
 template <class Element>
 __device__ inline void reduce(const Job& job, const Stage& stage, const Work& work, Worker& worker,
                               uint4* staging) {

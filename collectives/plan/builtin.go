@@ -42,6 +42,7 @@ var recipes = map[string]recipe{
 	"all_reduce/ring":             {steps: author.ringAllReduce, split: true},
 	"all_reduce/pat":              {steps: author.patAllReduce, split: true},
 	"all_reduce/hierarchical":     {steps: author.hierarchicalAllReduce, split: true},
+	"all_reduce/zero_copy":        {steps: author.zeroCopyAllReduce, split: true},
 	"broadcast/direct":            {steps: broadcastAlong(star)},
 	"broadcast/ring":              {steps: broadcastAlong(chain)},
 	"broadcast/tree":              {steps: broadcastAlong(binomial)},

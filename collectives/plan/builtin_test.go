@@ -129,7 +129,7 @@ func TestBuiltinPartsAgree(t *testing.T) {
 	}, "/")
 }
 
-var rankOrdered = []string{"reduce_scatter/direct", "reduce_scatter/zero_copy", "all_reduce/one_shot", "all_reduce/two_shot", "reduce/direct"}
+var rankOrdered = []string{"reduce_scatter/direct", "reduce_scatter/zero_copy", "all_reduce/one_shot", "all_reduce/two_shot", "all_reduce/zero_copy", "reduce/direct"}
 
 func TestBuiltinsFitAGPU(t *testing.T) {
 	eachBuiltin(t, func(t *testing.T, p *plan.Plan, job plan.Job) {

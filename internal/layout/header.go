@@ -19,6 +19,9 @@ func Header() []byte {
 	}{
 		{"Line", Line},
 		{"SmallJob", SmallJob},
+		{"ExpressRanks", ExpressRanks},
+		{"ExpressRows", ExpressRows},
+		{"ExpressOffset", ExpressOffset},
 		{"CountBits", CountBits},
 		{"CohortTickets", CohortTickets},
 		{"FaultTimeout", uint32(FaultTimeout)},
@@ -43,6 +46,7 @@ func Header() []byte {
 		reflect.TypeFor[Fingerprint](), reflect.TypeFor[Mailbox](), reflect.TypeFor[State](),
 		reflect.TypeFor[Status](), reflect.TypeFor[WorkQueue](), reflect.TypeFor[Tally](),
 		reflect.TypeFor[TraceHead](), reflect.TypeFor[CallRecord](), reflect.TypeFor[BlockRecord](),
+		reflect.TypeFor[Row](),
 	} {
 		fmt.Fprintf(&decls, "\n%s {\n", cType(t))
 		fmt.Fprintf(&checks, "static_assert(sizeof(%s) == %d, \"size\");\n", cType(t), t.Size())

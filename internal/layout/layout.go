@@ -172,6 +172,8 @@ type State struct {
 	// Blocks counts those that have started, whether or not they may go ahead.
 	Blocks uint64
 	_      [Line - 8]byte
+	// Turns counts the swaps of each Row.
+	Turns [ExpressRows]uint8
 }
 
 // Tally counts what has happened on one channel to one peer.

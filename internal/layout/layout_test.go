@@ -43,6 +43,7 @@ func TestCAgreesWithGo(t *testing.T) {
 var shapes = []layout.Shape{
 	{Channels: 1, ChannelBytes: 32, Lanes: 1},
 	{Channels: 3, ChannelBytes: 192, Lanes: 5},
+	{Channels: 8, ChannelBytes: 64, Lanes: 1, Express: true},
 	// Their counters end just short of 64 KiB, and just past it.
 	{Channels: 169, ChannelBytes: 64, Lanes: 1},
 	{Channels: 127, ChannelBytes: 64, Lanes: 2},
@@ -72,6 +73,9 @@ func TestRangesAreApartAndInTheirRegions(t *testing.T) {
 		lines(here+layout.Probe, 1)
 		lines(row[2*s.Channels].Ring, layout.Mailboxes)
 		lines(row[2*s.Channels].Counter, layout.Mailboxes)
+		if s.Express {
+			lines(row[2*s.Channels].Counter+uint64(layout.ExpressOffset), 2*layout.ExpressRows*layout.SizeOf[layout.Row]()/layout.Line)
+		}
 		for ch := range s.Channels {
 			send, recv := row[layout.Column(ch, 0)], row[layout.Column(ch, 1)]
 			lines(send.Counter, 1)

@@ -22,13 +22,15 @@ const (
 	Sink     = 8
 	inbox    = Line
 	outbox   = inbox + Mailboxes*MailboxBytes // where a NIC reads this rank's mail
-	counters = outbox + Mailboxes*MailboxBytes
+	express  = outbox + Mailboxes*MailboxBytes // if the shape has rows
 )
 
 // A Shape sizes the memory that a rank keeps for one peer: the control block,
 // the rings that the peer fills, and, if a NIC joins them, the staging rings.
 type Shape struct {
 	Channels, ChannelBytes, Lanes int
+	// Express puts [ExpressRows] in the control block.
+	Express bool
 }
 
 // ControlBytes is the size of the control block. It fills whole pages of any
@@ -41,7 +43,14 @@ func (s Shape) ControlBytes() int {
 // RingBytes is the size of all channels' rings in one direction.
 func (s Shape) RingBytes() int { return s.Channels * s.ChannelBytes }
 
-func (s Shape) slotFree(channel int) uint64  { return counters + uint64(channel*(2+s.Lanes)*Line) }
+func (s Shape) counters() uint64 {
+	if s.Express {
+		return express + expressBytes
+	}
+	return express
+}
+
+func (s Shape) slotFree(channel int) uint64  { return s.counters() + uint64(channel*(2+s.Lanes)*Line) }
 func (s Shape) signal(channel int) uint64    { return s.slotFree(channel) + Line }
 func (s Shape) dataReady(channel int) uint64 { return s.slotFree(channel) + 2*Line }
 

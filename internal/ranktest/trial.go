@@ -107,7 +107,7 @@ func (t Trial) place(counts []int, rank, variant int) (dst, src extent, end int)
 		if t.Registered {
 			wholeShift = 0
 		}
-		if t.Registered && t.Program != nil {
+		if t.Registered && (t.Program != nil || t.collective() == plan.AllReduce) {
 			partShift = 0
 		}
 		whole.at += (wholeShift + variant) % 8 * width

@@ -6,6 +6,9 @@
 enum {
   IBCHAN_LINE = 128,
   IBCHAN_SMALL_JOB = 32,
+  IBCHAN_EXPRESS_RANKS = 8,
+  IBCHAN_EXPRESS_ROWS = 128,
+  IBCHAN_EXPRESS_OFFSET = 512,
   IBCHAN_COUNT_BITS = 48,
   IBCHAN_COHORT_TICKETS = 65536,
   IBCHAN_FAULT_TIMEOUT = 1,
@@ -114,6 +117,7 @@ struct ibchan_state {
   unsigned char padding_8[120];
   unsigned long long blocks;
   unsigned char padding_136[120];
+  unsigned char turns[128];
 };
 
 struct ibchan_status {
@@ -180,6 +184,12 @@ struct ibchan_block_record {
   unsigned int failed;
   unsigned int stamp;
   unsigned char padding_44[4];
+};
+
+struct ibchan_row {
+  unsigned long long words[64];
+  unsigned long long displaced[2];
+  unsigned char padding_528[112];
 };
 
 // NVRTC has no standard headers; it lays structs out as nvcc does.
@@ -258,12 +268,13 @@ static_assert(sizeof(struct ibchan_mailbox) == 128, "size");
 static_assert(offsetof(struct ibchan_mailbox, fingerprint) == 0, "offset");
 static_assert(offsetof(struct ibchan_mailbox, stamp) == 56, "offset");
 static_assert(offsetof(struct ibchan_mailbox, padding_64) == 64, "offset");
-static_assert(sizeof(struct ibchan_state) == 256, "size");
+static_assert(sizeof(struct ibchan_state) == 384, "size");
 static_assert(offsetof(struct ibchan_state, failed) == 0, "offset");
 static_assert(offsetof(struct ibchan_state, calls) == 4, "offset");
 static_assert(offsetof(struct ibchan_state, padding_8) == 8, "offset");
 static_assert(offsetof(struct ibchan_state, blocks) == 128, "offset");
 static_assert(offsetof(struct ibchan_state, padding_136) == 136, "offset");
+static_assert(offsetof(struct ibchan_state, turns) == 256, "offset");
 static_assert(sizeof(struct ibchan_status) == 264, "size");
 static_assert(offsetof(struct ibchan_status, failed) == 0, "offset");
 static_assert(offsetof(struct ibchan_status, padding_4) == 4, "offset");
@@ -318,4 +329,8 @@ static_assert(offsetof(struct ibchan_block_record, workers) == 32, "offset");
 static_assert(offsetof(struct ibchan_block_record, failed) == 36, "offset");
 static_assert(offsetof(struct ibchan_block_record, stamp) == 40, "offset");
 static_assert(offsetof(struct ibchan_block_record, padding_44) == 44, "offset");
+static_assert(sizeof(struct ibchan_row) == 640, "size");
+static_assert(offsetof(struct ibchan_row, words) == 0, "offset");
+static_assert(offsetof(struct ibchan_row, displaced) == 512, "offset");
+static_assert(offsetof(struct ibchan_row, padding_528) == 528, "offset");
 #endif

@@ -1,0 +1,53 @@
+package collectives_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/oracle"
+	"github.com/ibchan/ibchan/internal/ranktest"
+)
+
+var expressMethods = []method{
+	{plan.ReduceScatter, collectives.Direct, false},
+	{plan.AllGather, collectives.Direct, false},
+	{plan.AllReduce, collectives.OneShot, false},
+	{plan.AllReduce, collectives.TwoShot, false},
+}
+
+// Sizes go up and down, so that a row is used again long after it last was. A full ring
+// waits meanwhile, so a call that took a slot would hang.
+func TestShortCallsGoInRows(t *testing.T) {
+	const longest = 100<<10 + 8 // more than all rows hold at once
+	cfg := ibchan.Config{Geometry: ibchan.Geometry{ChannelBytes: 64 << 10}}
+	for _, ranks := range []int{2, 3, 8} {
+		t.Run(fmt.Sprint("gpu-nvl-", ranks), func(t *testing.T) {
+			j, ring := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: ranks, Config: cfg}, longest), cfg.Geometry.ChannelBytes
+			sender, receiver := ranktest.Players(t, j.ranks, 0, 1, 0, ring)
+			require.NoError(t, sender.Play(ranktest.Step{Verb: ranktest.Send, Bytes: ring}))
+			d := dealer{ranks: ranks}
+			for _, m := range expressMethods {
+				for _, n := range []int{8, longest, 504, 512, 520, 8, 8, 40 << 10, 8200, 24} {
+					j.run(t, d.deal(m, bytesOf(n)))
+				}
+			}
+			for _, typ := range oracle.Types {
+				for _, op := range oracle.Ops {
+					j.run(t, ranktest.Trial{Algorithm: collectives.Direct, Type: typ, Op: op, Count: 601})
+				}
+			}
+			require.NoError(t, receiver.Play(ranktest.Step{Verb: ranktest.Recv, Bytes: ring}))
+			receiver.Window.RequirePattern(0, ring, ranktest.PatternOf(1), 0)
+		})
+	}
+}
+
+// These would go in rows if there were fewer ranks.
+func TestShortCallsOfNineRanks(t *testing.T) {
+	sweep(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 9, Config: tiny}, 9*longBytes, expressMethods, trialsOfAllSizes)
+}

@@ -1,0 +1,122 @@
+// Swaps of 16 bytes a lane with every peer, in which the data announces itself: no counter, no fence.
+//
+// Each 64-bit word gives up its lowest bit for a flag, and so is known to have come. A row has two copies,
+// used in turn. A rank refills one only after the peer's next row, which the peer sends only after reading
+// that copy, so there are no credits either. Every turn writes a whole copy and flips its flag, so what is
+// stale is always one use old, and no count of turns can wrap into it.
+#pragma once
+
+#include <ibchan/await.cuh>
+
+namespace ibchan::kernels {
+
+using Word = ulonglong2;
+constexpr int kRanks = IBCHAN_EXPRESS_RANKS;
+constexpr u32 kRowBytes = kWarp * sizeof(Word);
+
+// One warp holds a row at a time, and all its lanes make each call.
+class Row {
+ public:
+  __device__ Row(const Comm& comm, u32 index) : comm_(comm), index_(index) {
+    if (is_peer(lane_id())) {
+      const ibchan_endpoint* mail =
+          detail::at<ibchan_endpoint>(comm.endpoints) + u64{2 * comm.channels + 1} * (lane_id() + 1) - 1;
+      theirs_ = mail->ring;
+      ours_ = mail->counter;
+    }
+    turn_ = *turns();
+  }
+
+  __device__ bool is_peer(u32 rank) const { return rank < comm_.size && rank != comm_.rank; }
+
+  // Sends each peer its word.
+  __device__ void send(const Word (&words)[kRanks]) const {
+#pragma unroll
+    for (int rank = 0; rank < kRanks; ++rank) {
+      if (!is_peer(rank)) continue;
+      const Word w = words[rank];
+      const u64 x = __ballot_sync(kAllLanes, w.x & 1), y = __ballot_sync(kAllLanes, w.y & 1);
+      ibchan_row* row = copy(theirs_, rank);
+      detail::store_relaxed(row->words + 2 * lane_id(), w.x & ~1ull | flag(), w.y & ~1ull | flag());
+      if (lane_id() == 0) detail::store_relaxed(row->displaced, x << 32 | flag(), y << 32 | flag());
+    }
+  }
+
+  // Replaces each peer's word by the one that it sent, and ends the turn.
+  __device__ bool receive(Word (&words)[kRanks]) {
+    constexpr u32 kPollsTogether = 64;
+    u32 late = (1u << comm_.size) - 1 & ~(1u << comm_.rank);
+#pragma unroll 1
+    for (u32 polls = 1; late != 0; ++polls) {
+      const u32 mine = poll(words, late);
+      late = __reduce_or_sync(kAllLanes, mine);
+      if (late != 0 && polls >= kPollsTogether && !await_one(__ffs(late) - 1, mine)) return false;
+    }
+    ++turn_;
+    return true;
+  }
+
+  __device__ void save() const {
+    if (lane_id() == 0) *turns() = turn_;
+  }
+
+ private:
+  __device__ unsigned char* turns() const { return detail::at<ibchan_state>(comm_.state)->turns + index_; }
+
+  // New memory is all zeros.
+  __device__ u64 flag() const { return ~turn_ >> 1 & 1; }
+
+  // Lane r knows where rank r's mailboxes are.
+  __device__ ibchan_row* copy(u64 mailboxes, u32 rank) const {
+    const u32 offset = IBCHAN_EXPRESS_OFFSET + (2 * index_ + turn_ % 2) * sizeof(ibchan_row);
+    return detail::at<ibchan_row>(__shfl_sync(kAllLanes, mailboxes + offset, rank));
+  }
+
+  __device__ static void read(const ibchan_row* row, Word& word, Word& displaced) {
+    detail::load_relaxed(row->words + 2 * lane_id(), word.x, word.y);
+    detail::load_relaxed(row->displaced, displaced.x, displaced.y);
+  }
+
+  __device__ bool stale(Word word, Word displaced) const {
+    return ((word.x ^ flag() | word.y ^ flag() | displaced.x ^ flag() | displaced.y ^ flag()) & 1) != 0;
+  }
+
+  // Reads from a set of ranks, and returns those whose word for this lane has yet to come.
+  __device__ u32 poll(Word (&words)[kRanks], u32 ranks) const {
+    Word displaced[kRanks];
+#pragma unroll
+    for (int rank = 0; rank < kRanks; ++rank) {
+      if (ranks >> rank & 1) read(copy(ours_, rank), words[rank], displaced[rank]);
+    }
+    u32 late = 0;
+#pragma unroll
+    for (int rank = 0; rank < kRanks; ++rank) {
+      if (!(ranks >> rank & 1)) continue;
+      Word& w = words[rank];
+      late |= stale(w, displaced[rank]) << rank;
+      w.x = w.x & ~1ull | u32(displaced[rank].x >> 32) >> lane_id() & 1;
+      w.y = w.y & ~1ull | u32(displaced[rank].y >> 32) >> lane_id() & 1;
+    }
+    return late;
+  }
+
+  // A long wait is one lane's, and watches for errors.
+  __device__ bool await_one(int peer, u32 late) const {
+    const ibchan_row* row = copy(ours_, peer);
+    const int waiter = __ffs(__ballot_sync(kAllLanes, late >> peer & 1)) - 1;
+    const auto come = [&] {
+      Word word, displaced;
+      read(row, word, displaced);
+      return !stale(word, displaced);
+    };
+    const detail::Place place = {peer, static_cast<int>(blockIdx.x)};
+    return __all_sync(kAllLanes, lane_id() != waiter || detail::await(comm_, place, IBCHAN_AWAITED_DATA, come));
+  }
+
+  const Comm& comm_;
+  const u32 index_;
+  u64 ours_ = 0, theirs_ = 0;
+  u32 turn_;
+};
+
+}  // namespace ibchan::kernels
