@@ -27,7 +27,7 @@ func (k *kernels) admit(kernel *gpu.Kernel, l *gpu.Launch) error {
 	need := (l.Blocks*ranks + each - 1) / each
 	// An early launch may be a cluster, which needs room within one part of the GPU.
 	room := all
-	if l.Early {
+	if l.Early || l.Prompt {
 		room = all / 2
 	}
 	taken := k.takenByOthers(l.Stream.Handle(), room-need)
@@ -35,7 +35,9 @@ func (k *kernels) admit(kernel *gpu.Kernel, l *gpu.Launch) error {
 		return fmt.Errorf("%d blocks for each of %d ranks cannot run at once on a GPU that holds %d, while the kernels and graphs of other communicators may take %d; "+
 			"wait for those, or use fewer channels", l.Blocks, ranks, resident, taken*each)
 	}
-	l.Early = l.Early && need+taken <= room
+	if need+taken > room {
+		l.Early, l.Prompt = false, false
+	}
 	k.widest.Store(max(k.widest.Load(), int64(need)))
 	return nil
 }

@@ -156,6 +156,7 @@ func (c *call) offers(a Algorithm) error {
 const (
 	oneShotBytes = 256 << 10 // that a rank receives
 	shortBytes   = 1 << 20
+	pairBytes    = 8 << 20 // between two GPUs
 )
 
 // best uses only what is the same on all ranks.
@@ -168,7 +169,7 @@ func (g Group) best(c *call) Algorithm {
 	case plan.ReduceScatter, plan.AllGather:
 		short := c.shard*size <= shortBytes
 		switch dst, _ := c.dst.Window(); {
-		case g.goesExpress(c, Direct):
+		case g.beatsZeroCopy(c, Direct):
 			return Direct
 		case small && !c.uneven && c.registered() && c.collective == plan.AllGather && dst.HasMulticast():
 			return NVLS
@@ -184,9 +185,9 @@ func (g Group) best(c *call) Algorithm {
 		return Ring
 	case plan.AllReduce:
 		switch {
-		case g.Mapped && c.registered() && !g.goesExpress(c, TwoShot):
+		case g.Mapped && c.registered() && !g.beatsZeroCopy(c, TwoShot):
 			return ZeroCopy
-		case ordered && (size <= 2 || small && c.shard*(size-1) <= oneShotBytes):
+		case ordered && g.prefersOneShot(c):
 			return OneShot
 		case ordered:
 			return TwoShot
@@ -210,6 +211,14 @@ func (g Group) best(c *call) Algorithm {
 		}
 	}
 	return Direct
+}
+
+func (g Group) prefersOneShot(c *call) bool {
+	if size := g.comm.Size(); size != 2 {
+		return size <= smallJob && c.shard*(size-1) <= oneShotBytes
+	}
+	// A pair sends as much either way. But two shots read less, and fit rows up to twice the size.
+	return !g.hasRows() || c.shard < pairBytes && g.goesExpress(c, OneShot) == g.goesExpress(c, TwoShot)
 }
 
 // fitsPAT reports whether a slot holds a word from half of all ranks.

@@ -89,6 +89,28 @@ func TestAutoReducesRegisteredBuffersInPlaceAmongMappedRanks(t *testing.T) {
 	require.Equal(t, collectives.ZeroCopy, got)
 }
 
+func TestAutoChoosesOnGPUs(t *testing.T) {
+	const most = 8 << 20
+	b := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2}, most).benches[0]
+	plain := func(n int) ibchan.Buffer { return b.Arena.Buffer(0, n, ibchan.Uint8) }
+	registered := func(n int) ibchan.Buffer { return ibchan.Registered(b.Window, 0, n, ibchan.Uint8) }
+	for _, c := range []struct {
+		collective plan.Collective
+		buffer     func(int) ibchan.Buffer
+		want       map[int]string // by KiB in a shard
+	}{
+		{plan.AllReduce, plain, map[int]string{256: "one_shot", 257: "two_shot", 513: "one_shot", most >> 10: "two_shot"}},
+		{plan.AllReduce, registered, map[int]string{256: "one_shot", 257: "zero_copy"}},
+		{plan.AllGather, registered, map[int]string{128: "direct", 129: "zero_copy"}},
+	} {
+		for kib, want := range c.want {
+			got, err := choice(b.Group, 2, c.collective, kib<<10, c.buffer)
+			require.NoError(t, err)
+			require.Equal(t, want, got.String(), "%s of %d KiB", c.collective, kib)
+		}
+	}
+}
+
 func TestForcedAlgorithms(t *testing.T) {
 	plain := func(n int) ibchan.Buffer { return ibchan.Host(make([]byte, n)) }
 	group := func(path ranktest.Path, ranks int) *collectives.Group {

@@ -38,7 +38,7 @@ func ones(t *testing.T, j *job, count int) (call func(g *collectives.Group, rank
 
 // Another kernel leaves room for four of the eight blocks.
 func TestBlocksStartTogetherOrNotAtAll(t *testing.T) {
-	const count = 8 << 10
+	const count = 128 << 10 // A shorter call's blocks would fit beside that kernel's.
 	j := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 1}, 4*count)
 	b := j.benches[0]
 	hog, blocks := loadNeighbours(t, b.Device()), b.Device().Multiprocessors()-4
@@ -97,7 +97,7 @@ func TestCohortThatAnotherCommunicatorLeavesNoRoomForIsRefused(t *testing.T) {
 	all := gputest.Require(t).Multiprocessors()
 	channels := all / 3
 	spec := ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2, Config: ibchan.Config{Geometry: ibchan.Geometry{Channels: channels, ChannelBytes: 16 << 10}}}
-	count := channels << 10
+	count := channels << 11 // too many for rows
 	busy, idle := start(t, spec, 4*count), start(t, spec, 4*count)
 	first, checkFirst := ones(t, busy, count)
 	second, checkSecond := ones(t, idle, count)

@@ -72,18 +72,19 @@ func (c *cut) start(chunk int) int {
 	return quick.Div(chunk, c.chunks)*c.shard + quick.Mod(chunk, c.chunks)*c.chunk
 }
 
-// bytes returns the length of the tile at offset in a chunk, which may be whole.
-func (c *cut) bytes(chunk, offset int) int {
-	length := c.chunk
+// length returns that of a chunk, which may be whole.
+func (c *cut) length(chunk int) int {
 	switch {
 	case chunk == whole:
+		return c.chunk
 	case c.offsets != nil:
-		length = c.offsets[chunk+1] - c.offsets[chunk]
-	default:
-		length = min(length, c.shard-quick.Mod(chunk, c.chunks)*c.chunk)
+		return c.offsets[chunk+1] - c.offsets[chunk]
 	}
-	return max(min(length-offset, c.tile), 0)
+	return max(min(c.chunk, c.shard-quick.Mod(chunk, c.chunks)*c.chunk), 0)
 }
+
+// bytes returns the length of the tile at offset in a chunk.
+func (c *cut) bytes(chunk, offset int) int { return max(min(c.length(chunk)-offset, c.tile), 0) }
 
 // skips reports whether both ends of a slot pass over it. They can only if both
 // know its chunk, as those of the plans that serve uneven shards do.

@@ -146,7 +146,8 @@ func (s staging) try(t *testing.T, j *job, kernels []neighbours) error {
 
 func TestEarlyDispatch(t *testing.T) {
 	// A channel takes at least 4 KiB of a shard, so this is the least that needs all eight.
-	const shard, ranks = 8 << 10, 2
+	// A long one goes in slots, even to a mapped peer.
+	const shard, long, ranks = 8 << 10, 128 << 10, 2
 	ctx := t.Context()
 	reduceScatter := func(shard int) staging {
 		return staging{
@@ -158,9 +159,10 @@ func TestEarlyDispatch(t *testing.T) {
 		}
 	}
 	kinds := map[string]staging{
-		"direct": reduceScatter(shard),
+		"short":  reduceScatter(shard),
+		"direct": reduceScatter(long),
 		"executor": {
-			count: shard, outputs: shard,
+			count: long, outputs: long,
 			call: func(g *collectives.Group, _ int, dst, src ibchan.Buffer) error {
 				return g.AllReduce(ctx, dst, src, collectives.Sum)
 			},
@@ -175,7 +177,7 @@ func TestEarlyDispatch(t *testing.T) {
 		},
 	}
 	ranktest.Each(t, graphPaths, func(t *testing.T, path ranktest.Path) {
-		j := start(t, ranktest.Job{Path: path, Ranks: ranks}, 4*shard)
+		j := start(t, ranktest.Job{Path: path, Ranks: ranks}, 4*long)
 		device := j.ranks[0].Device()
 		if major, _ := device.Capability(); major < 9 {
 			t.Skip("needs a GPU with compute capability 9.0")
@@ -192,6 +194,11 @@ func TestEarlyDispatch(t *testing.T) {
 		if path != ranktest.GPUNVL {
 			return
 		}
+		t.Run("unasked", func(t *testing.T) {
+			s := reduceScatter(shard)
+			s.patience = time.Second
+			require.NoError(t, s.try(t, j, kernels))
+		})
 		t.Run("goes red", func(t *testing.T) {
 			off, short := reduceScatter(shard), reduceScatter(shard/8*7)
 			off.captured, off.patience = true, 100*time.Millisecond

@@ -8,7 +8,7 @@ import (
 	"github.com/ibchan/ibchan/gpu"
 )
 
-//go:generate go run ../internal/fatbin/gen kernels/direct.cu kernels/executor.cu kernels/express.cu kernels/transfer.cu
+//go:generate go run ../internal/fatbin/gen kernels/direct.cu kernels/executor.cu kernels/express.cu kernels/transfer.cu kernels/zero_copy.cu
 
 var (
 	//go:embed kernels/direct.fatbin
@@ -19,14 +19,17 @@ var (
 	expressImage []byte
 	//go:embed kernels/transfer.fatbin
 	transferImage []byte
+	//go:embed kernels/zero_copy.fatbin
+	zeroCopyImage []byte
 )
 
 // These mirror the kernels.
 const (
-	warpThreads  = 32
-	controlWarps = 2           // in each group, beside its workers
-	pieceBytes   = 4 << 10     // what a warp copies at once
-	stagingBytes = 6 * 2 << 10 // of shared memory, for a worker that stages there
+	warpThreads      = 32
+	controlWarps     = 2           // in each group, beside its workers
+	pieceBytes       = 4 << 10     // what a warp copies at once
+	stagingBytes     = 6 * 2 << 10 // of shared memory, for a worker that stages there
+	fixedSharedBytes = 1 << 10     // a kernel's own, at most
 )
 
 // byType has a kernel for each data type, and at zero one that reduces nothing.
@@ -43,8 +46,8 @@ func (k *byType) of(c *call) *gpu.Kernel {
 type gpuExecutor struct {
 	comm *ibchan.Comm
 	tuning
-	direct, execute, express byType
-	storeTable, transfer     *gpu.Kernel
+	direct, execute, express, zeroCopy byType
+	storeTable, transfer               *gpu.Kernel
 
 	// Launches run one after another, so all programs share these, once one needs them.
 	scratch, gates, table gpu.Span
@@ -57,6 +60,7 @@ func newGPUExecutor(comm *ibchan.Comm, t tuning) (*gpuExecutor, error) {
 	e := &gpuExecutor{comm: comm, tuning: t, storeTable: l.load(executorImage, "store_table"), transfer: l.load(transferImage, "transfer")}
 	for typ := range ibchan.Float64 + 1 {
 		l.loadType(e, typ, directImage, executorImage, expressImage)
+		e.zeroCopy[typ] = l.load(zeroCopyImage, "zero_copy_"+elementName(typ))
 	}
 	return e, l.err
 }
@@ -79,11 +83,18 @@ func (l *loader) load(image []byte, name string) (kernel *gpu.Kernel) {
 }
 
 func (l *loader) loadType(e *gpuExecutor, typ ibchan.DataType, direct, executor, express []byte) {
-	element, directName := "bytes", "all_gather_direct"
+	name := "all_gather_direct"
 	if typ != 0 {
-		element, directName = typ.String(), fmt.Sprintf("reduce_scatter_%s_%v", e.staging, typ)
+		name = fmt.Sprintf("reduce_scatter_%s_%v", e.staging, typ)
 	}
-	e.direct[typ] = l.load(direct, directName)
-	e.execute[typ] = l.load(executor, "execute_"+element)
-	e.express[typ] = l.load(express, "express_"+element)
+	e.direct[typ] = l.load(direct, name)
+	e.execute[typ] = l.load(executor, "execute_"+elementName(typ))
+	e.express[typ] = l.load(express, "express_"+elementName(typ))
+}
+
+func elementName(typ ibchan.DataType) string {
+	if typ == 0 {
+		return "bytes"
+	}
+	return typ.String()
 }

@@ -31,11 +31,11 @@ type tuning struct {
 	staging staging
 	// The worker warps of a block's two groups, 16 at most together.
 	sendWorkers, recvWorkers int
-	// Calls that send each peer up to rowsUpTo bytes go in rows, of which a block takes rowsInBlock before another is added.
-	rowsUpTo, rowsInBlock int
+	// Calls that send each peer up to rowsUpTo bytes may go in rows.
+	rowsUpTo int
 }
 
-var defaultTuning = tuning{staging: inShared, sendWorkers: 8, recvWorkers: 8, rowsUpTo: 256 << 10, rowsInBlock: 8}
+var defaultTuning = tuning{staging: inShared, sendWorkers: 8, recvWorkers: 8, rowsUpTo: 256 << 10}
 
 // exchangesShards reports whether a makes the call one of the two that have kernels
 // of their own, in place of the executor.

@@ -14,7 +14,7 @@ type expressArgs struct {
 	call                           channel.Fingerprint
 	dst, src                       gpu.Ptr
 	shardBytes, stride, wholeBytes uint32
-	gathers, op                    uint32
+	gathers, ragged, op            uint32
 }
 
 const (
@@ -22,25 +22,31 @@ const (
 	expressWorkers = 16 // in a block, at most
 )
 
-// expressBytes is the most that the express kernel sends each peer in one call, or zero if the job cannot use it.
-func (g Group) expressBytes() int {
-	if g.gpu == nil || !g.Mapped || g.comm.Size() > layout.ExpressRanks {
-		return 0
-	}
-	geometry := g.comm.Geometry()
-	return min(g.gpu.rowsUpTo, geometry.Channels*geometry.SlotBytes())
+func (g Group) hasRows() bool {
+	return g.gpu != nil && g.Mapped && g.comm.Size() <= layout.ExpressRanks
 }
 
-// goesExpress reports whether a call travels in rows that carry their own flags, in place of slots.
+// goesExpress reports whether a would send the call in rows that carry their own flags, in
+// place of slots.
 func (g Group) goesExpress(c *call, a Algorithm) bool {
-	toEach := c.shard
-	switch {
-	case a == TwoShot:
-		toEach = 2 * ceilDiv(c.shard, g.comm.Size())
-	case a != OneShot && !c.exchangesShards(a):
+	if !g.hasRows() || a != OneShot && a != TwoShot && !c.exchangesShards(a) {
 		return false
 	}
-	return toEach > 0 && toEach <= g.expressBytes()
+	n, geometry := g.toEachPeer(c, a), g.comm.Geometry()
+	return n > 0 && n <= min(g.gpu.rowsUpTo, geometry.Channels*geometry.SlotBytes())
+}
+
+// toEachPeer is what a direct algorithm sends in each of its exchanges.
+func (g Group) toEachPeer(c *call, a Algorithm) int {
+	if a == TwoShot {
+		return ceilDiv(c.shard, g.comm.Size())
+	}
+	return c.shard
+}
+
+// beatsZeroCopy reports whether a call is so short that rows cost less than meeting the peers twice.
+func (g Group) beatsZeroCopy(c *call, a Algorithm) bool {
+	return g.goesExpress(c, a) && g.toEachPeer(c, a) <= g.gpu.rowsUpTo/2
 }
 
 func (e *gpuExecutor) runExpress(c *call, launch gpu.Launch) error {
@@ -54,13 +60,14 @@ func (e *gpuExecutor) runExpress(c *call, launch gpu.Launch) error {
 		stride, whole = shard, c.shard
 	}
 	rows := ceilDiv(shard, rowBytes)
-	blocks := min(ceilDiv(rows, e.rowsInBlock), e.comm.Geometry().Channels, layout.ExpressRows/expressWorkers)
+	blocks := min(ceilDiv(shard, pieceBytes), e.comm.Geometry().Channels, layout.ExpressRows/expressWorkers)
 	launch.Blocks, launch.Threads = blocks, (min(ceilDiv(rows, blocks), expressWorkers)+1)*warpThreads
 	description := c.describe(blocks)
 	args := expressArgs{
 		comm: e.comm.Handle(), call: description.Fingerprint(), dst: c.dst.Ptr(), src: c.src.Ptr(),
 		shardBytes: uint32(shard), stride: uint32(stride), wholeBytes: uint32(whole), op: uint32(c.op),
 	}
+	args.ragged = uint32(int(args.dst|args.src)|shard|whole) % wordBytes
 	if c.collective == plan.AllGather || c.algorithm == TwoShot {
 		args.gathers = 1
 	}

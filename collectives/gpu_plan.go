@@ -107,10 +107,9 @@ func (g *gpuProgram) staff(p *Program, sharedLimit int) error {
 	count := func(flags []bool) int {
 		return max(len(slices.DeleteFunc(slices.Clone(flags), func(b bool) bool { return !b })), 1)
 	}
-	const fixedBytes = 1 << 10 // the kernel's own, at most
 	g.sharedBytes = len(p.groups) * groupBytes
 	workers := min((groupWarps-controlWarps*len(p.groups))/count(moves), maxWorkers)
-	stagers := min(workers, (sharedLimit-fixedBytes-g.sharedBytes)/stagingBytes/count(reduces))
+	stagers := min(workers, (sharedLimit-fixedSharedBytes-g.sharedBytes)/stagingBytes/count(reduces))
 	if stagers < 1 {
 		return fmt.Errorf("%d groups need more shared memory than the GPU's %d bytes", len(p.groups), sharedLimit)
 	}

@@ -65,7 +65,7 @@ func New(comm *ibchan.Comm) (*Group, error) {
 		g.host = &hostExecutor{comm: comm}
 		return g, nil
 	}
-	g.launch.Stream = comm.Device().Stream(0)
+	g.launch = gpu.Launch{Stream: comm.Device().Stream(0), Prompt: true}
 	var err error
 	if g.gpu, err = newGPUExecutor(comm, defaultTuning); err != nil {
 		return nil, g.errorIn("load kernels", err)
@@ -80,10 +80,12 @@ func (g Group) On(stream gpu.Stream) *Group {
 	return &g
 }
 
-// Early returns a group whose kernels may start while the kernel before them in the stream
-// still runs, on sm_90 and later, if that one calls cudaTriggerProgrammaticLaunchCompletion.
-// They touch no buffer until it has ended, and what follows them stays behind them. It saves
-// the time of a launch. It makes no difference to host memory.
+// Early returns a group whose call may start early even as the communicator's first in a graph,
+// as all others may. The kernel before it then waits for the communicator's earlier work too.
+//
+// On sm_90 and later, an early call starts while the kernel before it in the stream still runs,
+// if that one calls cudaTriggerProgrammaticLaunchCompletion. It touches no buffer until that has
+// ended, and what follows it stays behind it. It makes no difference to host memory.
 func (g Group) Early() *Group {
 	g.launch.Early = true
 	return &g
@@ -159,7 +161,10 @@ func (g Group) run(ctx context.Context, c *call) error {
 		return g.invalid(op, err)
 	}
 	return g.began(ctx, op, func() error {
-		if g.gpu != nil {
+		switch {
+		case g.hasZeroCopyKernel(c):
+			return g.gpu.runZeroCopy(c, g.launch)
+		case g.gpu != nil:
 			return g.gpu.runPlan(c, g.launch)
 		}
 		return g.host.runPlan(ctx, c)

@@ -15,21 +15,23 @@ import (
 )
 
 func TestImageIsCurrent(t *testing.T) {
-	for _, source := range []string{"kernels/direct.cu", "kernels/executor.cu", "kernels/express.cu", "kernels/transfer.cu"} {
+	for _, source := range []string{"kernels/direct.cu", "kernels/executor.cu", "kernels/express.cu", "kernels/transfer.cu", "kernels/zero_copy.cu"} {
 		require.NoError(t, fatbin.Check(source))
 	}
 }
 
 func TestEveryKernel(t *testing.T) {
-	const executor, shardBytes = "executor", 200<<10 + 48
+	const executor, zeroCopy, shardBytes = "executor", "zero-copy", 200<<10 + 48
 	cfg := ibchan.Config{Geometry: ibchan.Geometry{Channels: 1, ChannelBytes: 80 << 10, Depth: 2}}
-	for _, kernels := range append([]string{executor}, collectives.Stagings...) {
+	for _, kernels := range append([]string{executor, zeroCopy}, collectives.Stagings...) {
 		// One rank, a batch of operands that is not full, and several batches.
 		for _, ranks := range []int{1, 2, 7} {
 			t.Run(fmt.Sprint("gpu-", kernels, "-", ranks), func(t *testing.T) {
 				j := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: ranks, Config: cfg}, shardBytes)
 				trial := ranktest.Trial{Collective: plan.AllReduce, Algorithm: collectives.OneShot}
-				if kernels != executor {
+				if kernels == zeroCopy {
+					trial.Algorithm, trial.Registered = collectives.ZeroCopy, true
+				} else if kernels != executor {
 					trial = ranktest.Trial{Algorithm: collectives.Direct}
 					for _, b := range j.benches {
 						var err error

@@ -42,5 +42,5 @@ type launchArgs struct {
 	stream                       StreamHandle
 	chain                        cuEvent
 	blocks, threads, sharedBytes int
-	cohort, early                bool
+	cohort, early, insists       bool
 }

@@ -40,6 +40,7 @@ typedef struct {
   ibgpu_handle context, function, stream, chain;
   unsigned blocks, threads, shared_bytes;
   bool cohort, early;
+  bool insists;  // on being early, even where the kernel before must then wait for the chain
 } ibgpu_launch_args;
 
 // Opens the library and finds every required entry point, or says why it could not.

@@ -279,5 +279,6 @@ func (c cuContext) launch(l launchArgs, arg []byte) error {
 		shared_bytes: C.unsigned(l.sharedBytes),
 		cohort:       C.bool(l.cohort),
 		early:        C.bool(l.early),
+		insists:      C.bool(l.insists),
 	}, first(arg), C.size_t(len(arg))))
 }

@@ -3,6 +3,7 @@
 package gpu_test
 
 import (
+	"encoding/binary"
 	"errors"
 	"os"
 	"testing"
@@ -13,6 +14,7 @@ import (
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/gpu/internal/foreign"
 	"github.com/ibchan/ibchan/internal/gputest"
+	"github.com/ibchan/ibchan/internal/layout"
 )
 
 // The capture forks, so nothing but the chain puts its second kernel behind its first.
@@ -20,39 +22,50 @@ func TestChainOrdersAGraphsBranchesAndItsReplays(t *testing.T) {
 	d := gputest.Require(t)
 	stamp, spinKernel := kernel(t, d, "stamp"), kernel(t, d, "spin")
 	main, branch, other := own(d.NewStream())(t), own(d.NewStream())(t), own(d.NewStream())(t)
-	chain, out := own(d.NewEvent())(t), own(d.Alloc(8))(t)
-	flag, report := own(d.AllocShared(8))(t), own(d.AllocPinned(8))(t)
+	// All is in host memory, since a copy may share a hardware queue with the replay that waits for it.
+	chain, out := own(d.NewEvent())(t), own(d.AllocPinned(8))(t)
+	flag, report := own(d.AllocPinned(16))(t), own(d.AllocPinned(16))(t)
+	hold := func(i gpu.Ptr) []byte {
+		return gpu.Arg(&spinArg{flag.Ptr() + 8*i, report.Ptr() + 8*i, 10 * time.Second})
+	}
+	earlier, inGraph := spinner{report: report.Bytes()[:8], stream: other}, spinner{report: report.Bytes()[8:], stream: main}
+	starts := func(s spinner) {
+		require.Eventually(t, func() bool { return s.reports([]byte{1, 7: 0}) }, 5*time.Second, time.Millisecond)
+	}
+	release := func(i int) {
+		layout.Counter(layout.Addr(flag.Bytes()[8*i:])).Store(binary.NativeEndian.Uint64(released))
+	}
 	on := func(s gpu.Stream) gpu.Launch { return gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Chain: chain} }
 	before := append(stamped(1, 1), stamped(1, 1)...)
-	require.NoError(t, out.Write(before))
+	copy(out.Bytes(), before)
 
 	graph := own(main.Capture(func() error {
 		return errors.Join(
 			foreign.Follow(branch, main),
-			spinKernel.Launch(on(main), gpu.Arg(&spinArg{flag.Ptr, report.Ptr(), 10 * time.Second})),
-			stamp.Launch(on(branch), gpu.Arg(&stampArg{out.Ptr, 7})),
+			spinKernel.Launch(on(main), hold(1)),
+			stamp.Launch(on(branch), gpu.Arg(&stampArg{out.Ptr(), 7})),
 			foreign.Follow(main, branch))
 	}))(t)
 	require.Equal(t, 1, chain.Graphs())
 	require.True(t, must(chain.Done())(t), "a capture runs nothing")
 
-	earlier := spin(t, on(other))
+	require.NoError(t, spinKernel.Launch(on(other), hold(0)))
+	starts(earlier)
 	require.NoError(t, graph.Launch(main))
-	require.NoError(t, stamp.Launch(on(other), gpu.Arg(&stampArg{out.Ptr + 4, 8})))
-	inGraph := spinner{flag.Span, report.Bytes(), main}
+	require.NoError(t, stamp.Launch(on(other), gpu.Arg(&stampArg{out.Ptr() + 4, 8})))
 	time.Sleep(30 * time.Millisecond) // room for a kernel that does not wait to show itself
 	require.True(t, inGraph.reports(make([]byte, 8)), "the replay began before the launch ahead of it ended")
 
-	require.NoError(t, earlier.flag.Write(released))
-	require.Eventually(t, func() bool { return inGraph.reports([]byte{1, 7: 0}) }, 5*time.Second, time.Millisecond)
+	release(0)
+	starts(inGraph)
 	time.Sleep(30 * time.Millisecond)
 	require.False(t, must(chain.Done())(t))
-	requireHolds(t, before, out.Span)
+	require.Equal(t, before, out.Bytes())
 
-	require.NoError(t, flag.Write(released))
+	release(1)
 	inGraph.requireReleased(t)
-	require.NoError(t, other.Sync())
-	requireHolds(t, append(stamped(7, 1), stamped(8, 1)...), out.Span)
+	earlier.requireReleased(t)
+	require.Equal(t, append(stamped(7, 1), stamped(8, 1)...), out.Bytes())
 
 	require.NoError(t, graph.Close())
 	require.ErrorIs(t, graph.Launch(main), os.ErrClosed)

@@ -138,6 +138,8 @@ type Launch struct {
 	// must then wait for that one itself, as ibchan::begin does. Early does nothing to code for GPUs before sm_90, nor
 	// outside a graph to a cohort of over 8 blocks. In a graph, the kernel before waits for Chain too.
 	Early bool
+	// Prompt is Early but for the first launch of a Chain in a graph, and so holds no other kernel back.
+	Prompt bool
 }
 
 // Launch enqueues the kernel with a copy of arg as its parameter; see [Arg].
@@ -157,7 +159,7 @@ func (k *Kernel) Launch(l Launch, arg []byte) error {
 	args := launchArgs{
 		function: k.handle, stream: l.Stream.handle,
 		blocks: l.Blocks, threads: l.Threads, sharedBytes: l.SharedBytes,
-		cohort: l.Cohort, early: l.Early && k.canWait,
+		cohort: l.Cohort, early: (l.Early || l.Prompt) && k.canWait, insists: l.Early,
 	}
 	if l.Chain != nil {
 		if args.chain, err = l.Chain.live(); err != nil {

@@ -54,12 +54,12 @@ int ibgpu_event_graphs(ibgpu_handle event) { return ((chain*)event)->holders - 1
 // The most blocks that any GPU with clusters takes in one.
 enum { MAX_CLUSTER = 8 };
 
-// A cooperative launch starts whole, but early only in a graph. A cluster starts whole too.
-static unsigned choose_attributes(ibgpu_launch_args l, bool capturing, CUlaunchAttribute* attributes) {
+// A cooperative launch starts whole, but early only in a graph. A cluster starts whole too, and costs less.
+static unsigned choose_attributes(ibgpu_launch_args l, CUlaunchAttribute* attributes) {
   unsigned n = 0;
   if (l.cohort && l.blocks > 1) {
     attributes[n++] =
-        l.early && !capturing && l.blocks <= MAX_CLUSTER
+        l.early && l.blocks <= MAX_CLUSTER
             ? (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {l.blocks, 1, 1}}
             : (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
   }
@@ -81,7 +81,7 @@ static void launch(scope* s, ibgpu_launch_args l, uint8_t* arg, size_t n) {
                            l.shared_bytes,
                            (CUstream)l.stream,
                            attributes,
-                           choose_attributes(l, s->capturing, attributes)};
+                           choose_attributes(l, attributes)};
   if (s->capturing && l.cohort && l.blocks > 1) {
     // A graph takes a cooperative kernel's parameters only as a list, of which the driver reads one for each.
     size_t offset, size;
@@ -143,10 +143,11 @@ static void capture_in_chain(scope* s, ibgpu_launch_args l, uint8_t* arg, size_t
     hold(s, f.graph, c);
     TRY(*s, cuGraphAddEventWaitNode, &ahead, f.graph, NULL, 0, c->event);
     // A kernel that waits for the event itself does not start early, so its producers wait instead.
-    if (l.early && (f = frontier_of(s, stream)).count > 0) {
+    if (l.early && l.insists && (f = frontier_of(s, stream)).count > 0) {
       for (size_t i = 0; i < f.count; i++) join(s, f.graph, ahead, f.nodes[i]);
       ahead = NULL;
     }
+    l.early = l.early && l.insists;
   } else if (stream != c->capture_stream && !includes(f, c->kernel)) {
     ahead = c->kernel;
   }

@@ -2,15 +2,11 @@ package proxy
 
 import (
 	"runtime"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/ibchan/ibchan/ib"
 )
-
-// boundThreads counts the process's workers that have a thread of their own.
-var boundThreads atomic.Int32
 
 // A cpuSet is where workers run. Empty means anywhere.
 type cpuSet struct{ unix.CPUSet }
@@ -65,7 +61,5 @@ func (s *cpuSet) bind(f func(bound bool)) {
 		f(false)
 		return
 	}
-	boundThreads.Add(1)
-	defer boundThreads.Add(-1)
 	f(true)
 }

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"runtime"
+	"sync/atomic"
 	"time"
 
 	"github.com/ibchan/ibchan/internal/wait"
@@ -18,9 +19,13 @@ const (
 // restTime is how long a worker of a crowded pool leaves its work to helpers.
 const restTime = time.Millisecond
 
-// turnTime is how long a worker with a thread of its own goes without yielding to
-// other goroutines, which costs it two switches of thread.
+// turnTime is how long a worker goes without yielding to other goroutines, while they have
+// somewhere else to run. That yield wakes a thread, which may carry the worker off to a core
+// where another spins, for a whole time slice.
 const turnTime = 500 * time.Microsecond
+
+// awake counts the process's workers that are not parked.
+var awake atomic.Int32
 
 // maxStreak is the most passes that a worker makes without yielding, work or no work.
 const maxStreak = 64
@@ -36,6 +41,8 @@ const (
 // run is the worker's goroutine. If bound, it has a thread of its own.
 func (w *worker) run(bound bool) {
 	defer close(w.done)
+	awake.Add(1)
+	defer awake.Add(-1)
 	spin, procs := spinTime, runtime.GOMAXPROCS(0)
 	if procs == 1 {
 		spin = 0 // no producer runs until this yields
@@ -72,8 +79,8 @@ func (w *worker) run(bound bool) {
 		case (worked || now < spinEnd) && streak < maxStreak:
 		case now < idleEnd:
 			streak = 0
-			if bound && now < turnEnd && int(boundThreads.Load()) < procs {
-				wait.YieldThread() // other goroutines have somewhere else to run
+			if now < turnEnd && int(awake.Load()) < procs && (bound || !wait.Contended()) {
+				wait.YieldThread()
 			} else {
 				wait.Yield()
 				turnEnd = now + turnTime
@@ -123,7 +130,9 @@ func (w *worker) park() {
 	slow.stir()
 	w.mu.Lock()
 	if !w.step(true) && !w.pool.closed.Load() {
+		awake.Add(-1)
 		<-w.wake
+		awake.Add(1)
 	}
 	w.state.Store(running)
 }

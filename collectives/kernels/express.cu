@@ -11,8 +11,8 @@ namespace ibchan::kernels {
 
 constexpr int kMaxThreads = 17 * kWarp;
 
-// Mirrors expressArgs in Go. Rank r's shard starts at r * stride in the larger buffer, and may be cut short by
-// its end.
+// Mirrors expressArgs in Go. Rank r's shard starts at r * stride in the larger buffer, and may be cut short
+// by its end.
 struct Args {
   Comm comm;
   Fingerprint call;
@@ -20,16 +20,24 @@ struct Args {
   const char* src;
   u32 shard_bytes, stride, whole_bytes;
   u32 gathers;  // Whether every rank gets every result.
+  u32 ragged;   // Whether some address or length is no multiple of a word.
   Op op;
 
-  // How much of a rank's shard lies at and after pos.
-  __device__ int left(u32 rank, u32 pos) const {
-    return min(static_cast<int>(shard_bytes - pos), static_cast<int>(whole_bytes - rank * stride - pos));
+  // How much of a shard lies at and after pos, which is at offset in the larger buffer.
+  __device__ int left(u32 pos, u32 offset) const {
+    return min(static_cast<int>(shard_bytes - pos), static_cast<int>(whole_bytes - offset));
   }
 };
 static_assert(sizeof(Args) == 160);
 
-__device__ __noinline__ Word load_bytes(const char* p, int n) {
+__device__ inline bool is_word(const char* p, int n) {
+  return n >= static_cast<int>(sizeof(Word)) && reinterpret_cast<u64>(p) % sizeof(Word) == 0;
+}
+
+// These touch no more than n bytes, at any alignment.
+
+__device__ __noinline__ Word load_part(const char* p, int n) {
+  if (is_word(p, n)) return load<Word>(p, {});
   unsigned char bytes[sizeof(Word)] = {};
 #pragma unroll
   for (int i = 0; i < sizeof bytes; ++i) {
@@ -40,7 +48,8 @@ __device__ __noinline__ Word load_bytes(const char* p, int n) {
   return w;
 }
 
-__device__ __noinline__ void store_bytes(char* p, int n, Word w) {
+__device__ __noinline__ void store_part(char* p, int n, Word w) {
+  if (is_word(p, n)) return store(p, w, {});
   unsigned char bytes[sizeof w];
   memcpy(bytes, &w, sizeof w);
 #pragma unroll
@@ -49,22 +58,31 @@ __device__ __noinline__ void store_bytes(char* p, int n, Word w) {
   }
 }
 
-__device__ inline bool is_word(const char* p, int left) {
-  return left >= static_cast<int>(sizeof(Word)) && reinterpret_cast<u64>(p) % sizeof(Word) == 0;
+// Calls whole(rank, offset) for each of the first shards that reaches pos or, if the call has words that are
+// not whole, part(rank, offset). The two are kept apart, since a load must land before a function is called.
+template <class Whole, class Part>
+__device__ inline void each_word(const Args& args, u32 shards, u32 pos, Whole whole, Part part) {
+  const auto each = [&](auto visit) {
+    u32 offset = pos, end = pos < args.shard_bytes ? args.whole_bytes : 0;
+#pragma unroll
+    for (int rank = 0; rank < kRanks; ++rank, offset += args.stride) {
+      asm volatile("" : "+r"(offset));  // Or each rank's addresses would take registers for the whole call.
+      if (rank < shards && offset < end) visit(rank, offset);
+    }
+  };
+  __builtin_expect(args.ragged, 0) ? each(part) : each(whole);
 }
 
-// These touch no more than left bytes.
-
-__device__ inline Word load_word(const char* p, int left) {
-  Word w = {};
-  if (is_word(p, left)) w = load<Word>(p, {});
-  if (__builtin_expect(!is_word(p, left) && left > 0, 0)) w = load_bytes(p, left);
-  return w;
+__device__ inline void load_words(const Args& args, u32 shards, u32 pos, Word (&words)[kRanks]) {
+  each_word(
+      args, shards, pos, [&](u32 rank, u32 at) { words[rank] = load<Word>(args.src + at, {}); },
+      [&](u32 rank, u32 at) { words[rank] = load_part(args.src + at, args.left(pos, at)); });
 }
 
-__device__ inline void store_word(char* p, int left, Word w) {
-  if (is_word(p, left)) store(p, w, {});
-  if (__builtin_expect(!is_word(p, left) && left > 0, 0)) store_bytes(p, left, w);
+__device__ inline void store_words(const Args& args, u32 shards, u32 pos, const Word (&words)[kRanks]) {
+  each_word(
+      args, shards, pos, [&](u32 rank, u32 at) { store(args.dst + at, words[rank], {}); },
+      [&](u32 rank, u32 at) { store_part(args.dst + at, args.left(pos, at), words[rank]); });
 }
 
 template <class Element>
@@ -90,6 +108,13 @@ __device__ inline Word reduce(const Args& args, const Word (&words)[kRanks]) {
   return w;
 }
 
+// Lets the stream's next kernel start early, once all warps have called this or ended.
+__device__ inline void admit_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Takes the row at pos of each shard through its turns: one to reduce, one to gather, or both.
 template <class Element>
 __device__ inline bool swap_rows(const Args& args, Meter& meter, Row& row, u32 pos) {
@@ -100,30 +125,20 @@ __device__ inline bool swap_rows(const Args& args, Meter& meter, Row& row, u32 p
 #pragma unroll
     for (Word& w : words) w = own;
   };
-  if constexpr (kReduces) {
-#pragma unroll
-    for (int rank = 0; rank < kRanks; ++rank) {
-      if (rank < comm.size) words[rank] = load_word(args.src + rank * args.stride + pos, args.left(rank, pos));
-    }
-  } else {
-    offer(load_word(args.src + pos, args.left(0, pos)));
-  }
+  load_words(args, kReduces ? comm.size : 1, pos, words);
   if (__any_sync(kAllLanes, failed(comm))) return false;
+  if (!kReduces) offer(words[0]);
 
 #pragma unroll 1
   for (bool reduces = kReduces;; reduces = false) {
     meter.time(comm, Meter::kCopying, [&] { row.send(words); });
     if (!row.receive(words)) return false;
+    admit_next();  // The peers' blocks have all started, so it takes nobody's room.
     if (!reduces) break;
     if constexpr (kReduces) meter.time(comm, Meter::kReducing, [&] { offer(reduce<Element>(args, words)); });
-    if (args.gathers) continue;
-    store_word(args.dst + pos, args.left(0, pos), words[0]);
-    return true;
+    if (!args.gathers) break;
   }
-#pragma unroll
-  for (int rank = 0; rank < kRanks; ++rank) {
-    if (rank < comm.size) store_word(args.dst + rank * args.stride + pos, args.left(rank, pos), words[rank]);
-  }
+  store_words(args, args.gathers ? comm.size : 1, pos, words);
   return true;
 }
 
@@ -133,13 +148,15 @@ __device__ inline void count(const Args& args, u32 block_bytes, bool reduces) {
   if (peer >= args.comm.size || peer == args.comm.rank) return;
   u32 bytes = 0, posts = 0;
   for (u32 pos = blockIdx.x * block_bytes; pos < args.shard_bytes; pos += gridDim.x * block_bytes) {
-    const auto part = [&](u32 rank) { return min(max(args.left(rank, pos), 0), static_cast<int>(block_bytes)); };
+    const auto part = [&](u32 rank) {
+      return min(max(args.left(pos, rank * args.stride + pos), 0), static_cast<int>(block_bytes));
+    };
     bytes += (reduces ? part(peer) : 0) + (args.gathers ? part(args.comm.rank) : 0);
     posts += reduces + args.gathers;
   }
   ibchan_tally* t = detail::tally(args.comm, {static_cast<int>(peer), static_cast<int>(blockIdx.x)});
-  atomicAdd(&t->bytes, bytes);
-  atomicAdd(&t->posts, posts);
+  detail::add(&t->bytes, bytes);
+  detail::add(&t->posts, posts);
 }
 
 template <class Element>
@@ -149,7 +166,7 @@ __device__ inline void express(const Args& args) {
   // The shuffle tells the compiler that a warp's lanes stay together.
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), workers = blockDim.x / kWarp - 1;
   begin(comm);
-  meter.start(comm);
+  meter.start(comm, blockDim.x - 1);
   bool ok = true;
   if (warp < workers) {
     const u32 index = blockIdx.x * workers + warp;
@@ -159,8 +176,10 @@ __device__ inline void express(const Args& args) {
       ok = swap_rows<Element>(args, meter, row, pos + lane_id() * sizeof(Word));
     }
     row.save();
-  } else if ((ok = blockIdx.x != 0 || agree(comm, args.call))) {
+  } else {
+    admit_next();
     count(args, workers * kRowBytes, !is_bytes<Element>);
+    ok = blockIdx.x != 0 || detail::agree_among_mapped(comm, args.call);
   }
   meter.stop(comm, args.call, gridDim.x, workers, ok);
 }

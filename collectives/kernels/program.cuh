@@ -4,6 +4,7 @@
 
 #include <ibchan/ibchan.cuh>
 
+#include "buffer.cuh"
 #include "element.cuh"
 
 namespace ibchan::kernels {
@@ -116,13 +117,6 @@ struct Cut {
 
   // The length of the tile at offset in a chunk.
   __device__ u32 bytes(u64 length, u64 offset) const { return min(length - min(length, offset), u64{tile}); }
-};
-
-// A caller's buffer, and where it lies in its window if it is registered.
-struct Buffer {
-  char* data;
-  Window window;
-  u64 offset;
 };
 
 struct Job {

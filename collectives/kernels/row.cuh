@@ -33,7 +33,8 @@ class Row {
   __device__ void send(const Word (&words)[kRanks]) const {
 #pragma unroll
     for (int rank = 0; rank < kRanks; ++rank) {
-      if (!is_peer(rank)) continue;
+      if (rank == comm_.size) break;
+      if (rank == comm_.rank) continue;
       const Word w = words[rank];
       const u64 x = __ballot_sync(kAllLanes, w.x & 1), y = __ballot_sync(kAllLanes, w.y & 1);
       ibchan_row* row = copy(theirs_, rank);
@@ -56,6 +57,13 @@ class Row {
     return true;
   }
 
+  // Makes visible what the peers did ahead of a fence and the words just received.
+  __device__ void acquire() const {
+    if (is_peer(lane_id()))
+      detail::load_acquire(detail::at<ibchan_row>(ours_ + offset(turn_ - 1))->displaced);
+    __syncwarp();
+  }
+
   __device__ void save() const {
     if (lane_id() == 0) *turns() = turn_;
   }
@@ -66,10 +74,13 @@ class Row {
   // New memory is all zeros.
   __device__ u64 flag() const { return ~turn_ >> 1 & 1; }
 
+  __device__ u32 offset(u32 turn) const {
+    return IBCHAN_EXPRESS_OFFSET + (2 * index_ + turn % 2) * sizeof(ibchan_row);
+  }
+
   // Lane r knows where rank r's mailboxes are.
   __device__ ibchan_row* copy(u64 mailboxes, u32 rank) const {
-    const u32 offset = IBCHAN_EXPRESS_OFFSET + (2 * index_ + turn_ % 2) * sizeof(ibchan_row);
-    return detail::at<ibchan_row>(__shfl_sync(kAllLanes, mailboxes + offset, rank));
+    return detail::at<ibchan_row>(__shfl_sync(kAllLanes, mailboxes + offset(turn_), rank));
   }
 
   __device__ static void read(const ibchan_row* row, Word& word, Word& displaced) {
@@ -86,11 +97,13 @@ class Row {
     Word displaced[kRanks];
 #pragma unroll
     for (int rank = 0; rank < kRanks; ++rank) {
+      if (rank == comm_.size) break;
       if (ranks >> rank & 1) read(copy(ours_, rank), words[rank], displaced[rank]);
     }
     u32 late = 0;
 #pragma unroll
     for (int rank = 0; rank < kRanks; ++rank) {
+      if (rank == comm_.size) break;
       if (!(ranks >> rank & 1)) continue;
       Word& w = words[rank];
       late |= stale(w, displaced[rank]) << rank;
@@ -110,7 +123,8 @@ class Row {
       return !stale(word, displaced);
     };
     const detail::Place place = {peer, static_cast<int>(blockIdx.x)};
-    return __all_sync(kAllLanes, lane_id() != waiter || detail::await(comm_, place, IBCHAN_AWAITED_DATA, come));
+    return __all_sync(kAllLanes,
+                      lane_id() != waiter || detail::await(comm_, place, IBCHAN_AWAITED_DATA, come));
   }
 
   const Comm& comm_;

@@ -4,14 +4,13 @@ import "slices"
 
 // Zero-copy plans reach into registered buffers. They need no barrier on entry, as
 // an executor touches a peer's buffer only once that peer has made the call. Their
-// waits have a group of their own, or lag, so that no tile waits for the one before.
+// waits have a group of their own, so that no tile waits for the one before.
 
 func awaitTheirs(s *StepBuilder, peer int) { s.Wait(peer) }
 
-// gatherOwn posts to the peers on other hosts what they reduce, and returns the operands
-// of what this rank does, and the peers whose inputs are among them.
-func (a author) gatherOwn(g *GroupBuilder) (sources []Operand, mapped []int) {
-	var others []int
+// ownOperands returns those of what this rank reduces, the peers whose inputs are among them, and the
+// others, whose slots are.
+func (a author) ownOperands() (sources []Operand, mapped, others []int) {
 	sources = a.inRankOrder(In(a.rank))
 	for _, peer := range a.ahead() {
 		if a.hosts[peer] == a.hosts[a.rank] {
@@ -20,12 +19,12 @@ func (a author) gatherOwn(g *GroupBuilder) (sources []Operand, mapped []int) {
 			others = append(others, peer)
 		}
 	}
-	g.forPeers(others, func(s *StepBuilder, peer int) { s.Post(peer, In(peer)) })
-	return sources, mapped
+	return sources, mapped, others
 }
 
 func (a author) zeroCopyReduceScatter() {
-	sources, mapped := a.gatherOwn(a.group())
+	sources, mapped, others := a.ownOperands()
+	a.group().forPeers(others, func(s *StepBuilder, peer int) { s.Post(peer, In(peer)) })
 	// A rank may not leave while its input is still being read.
 	a.group().Step().Reduce(Out(0), sources...).Signal(mapped...)
 	a.group().forPeers(mapped, awaitTheirs)
@@ -36,13 +35,15 @@ func (a author) zeroCopyAllGather() {
 	a.group().forPeers(a.behind(), awaitTheirs)
 }
 
-// zeroCopyAllReduce works in place, as only the rank that has read a chunk writes it.
+// zeroCopyAllReduce works in place, as only the rank that has read a chunk writes it. It has one
+// group, since slots and signals from a peer share an owner.
 func (a author) zeroCopyAllReduce() {
 	g := a.group()
-	sources, _ := a.gatherOwn(g)
+	sources, _, others := a.ownOperands()
+	g.forPeers(others, sendTheirs) // A post would need a flush before the result may replace its source.
 	g.Step().Reduce(Out(a.rank), sources...)
 	a.putTo(g, a.ahead(), Out(a.rank))
-	g.forPeers(a.behind(), func(s *StepBuilder, peer int) { awaitTheirs(s.Lag(1), peer) })
+	g.forPeers(a.behind(), awaitTheirs)
 }
 
 // putTo copies src to this rank's chunk of some ranks' outputs, and signals those that are peers.

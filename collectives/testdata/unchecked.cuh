@@ -4,3 +4,4 @@
 #include "float32.cuh"
 
 #define agree(...) true
+#define agree_among_mapped(...) reached(0, 0)

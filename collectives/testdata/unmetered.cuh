@@ -5,7 +5,7 @@
 
 struct NoMeter {
   enum Phase { kCopying, kReducing };
-  __device__ void start(const ibchan::Comm&) {}
+  __device__ void start(const ibchan::Comm&, unsigned = 0) {}
   template <class Work>
   __device__ void time(const ibchan::Comm&, Phase, Work work) {
     work();

@@ -12,8 +12,8 @@ import (
 	"github.com/ibchan/ibchan/internal/reduce"
 )
 
-// A floor returns the microseconds that two cores take for only what a call cannot avoid.
-type floor func(c collective, size int) (float64, error)
+// A floor returns the microseconds that the hardware takes for only what a call cannot avoid.
+type floor func(load) (float64, error)
 
 const (
 	floorRounds = 3
@@ -54,15 +54,15 @@ var swept = sync.OnceValues(func() (src, dst [2][]byte) {
 
 // memoryFloor is a copy that touches as many bytes, by the faster kind of stores, and a flag
 // from each core to the other.
-func memoryFloor(c collective, size int) (float64, error) {
-	n, best := int(c.touched*float64(size)/2), math.Inf(1)
+func memoryFloor(l load) (float64, error) {
+	n, best := (l.read+l.written)/2, math.Inf(1)
 	src, dst := swept()
 	for _, stores := range []reduce.Stores{reduce.Cached, reduce.Streamed} {
 		var flags [2]struct {
 			atomic.Int64
 			_ [120]byte
 		}
-		t, err := fastest(size, func(rank, call int) error {
+		t, err := fastest(l.size, func(rank, call int) error {
 			at := call % (sweptBytes / n) * n
 			flags[rank].Add(1)
 			reduce.Copy(dst[rank][at:][:n], src[rank][at:][:n], stores)

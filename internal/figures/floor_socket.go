@@ -9,15 +9,15 @@ import (
 
 // socketFloor is the bytes that must cross, sent both ways at once over loopback, from and to
 // buffers that stay in cache.
-func socketFloor(c collective, size int) (micros float64, err error) {
+func socketFloor(l load) (micros float64, err error) {
 	ends, err := loopback()
 	if err != nil {
 		return 0, err
 	}
 	defer func() { err = errors.Join(err, unix.Close(ends[0]), unix.Close(ends[1])) }()
 	buffers := [2][]byte{make([]byte, 256<<10), make([]byte, 256<<10)}
-	return fastest(size, func(rank, _ int) error {
-		err := exchange(ends[rank], buffers[rank], int(c.sent*float64(size)))
+	return fastest(l.size, func(rank, _ int) error {
+		err := exchange(ends[rank], buffers[rank], l.sent)
 		if err != nil {
 			err = errors.Join(err, unix.Shutdown(ends[rank], unix.SHUT_RDWR))
 		}

@@ -1,64 +1,48 @@
-// Command figures measures the sweeps that docs/performance.md publishes, and rewrites their
-// tables and plots. Run it in the repository's root, with the names of some paths or none.
+// Command figures measures what docs/performance.md publishes, and rewrites its tables and
+// plots. Run it in the repository's root, with the starts of some sections' names.
 package main
 
 import (
-	"bytes"
-	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"flag"
 	"fmt"
 	"os"
-	"os/exec"
 	"os/signal"
 	"path/filepath"
 	"slices"
 	"strings"
-
-	"github.com/ibchan/ibchan/bench"
 )
 
-// A path is one table.
-type path struct {
-	name, flags string
-	floor       floor
+// A section is a part of the page that lies between marks of its name.
+type section struct {
+	name string
+	// make returns the text, and the plot if there is one.
+	make func(context.Context) (text string, plot []byte, err error)
 }
 
-const hostFlags = "--ranks 2 --memory host -b 1K -e 256M -f 4 -n 2000 --round-bytes 128M --rounds 5 --vs mpi"
-
-var paths = []path{
-	{"host-nvl", hostFlags, memoryFloor},
-	{"host-tcp", hostFlags + " --nic tcp", socketFloor},
+func sections() (all []section) {
+	for _, p := range paths {
+		all = append(all, section{p.name, p.make})
+	}
+	return append(all, section{"gpu-signal", signalSection}, section{"gpu-connect", connectSection})
 }
-
-// A collective is a column. Its shares are of the size, for each of two ranks.
-type collective struct {
-	name, title string
-	// touched is what must be read or written, and sent what must reach the other rank.
-	touched, sent float64
-}
-
-var collectives = []collective{
-	{"reduce_scatter", "Reduce-scatter", 1.5, 0.5},
-	{"all_gather", "Allgather", 1.5, 0.5},
-	{"all_reduce", "Allreduce", 2, 1},
-}
-
-// plotted is the collective in which ibchan has least to gain.
-const plotted = "all_gather"
 
 var (
-	ibchan = flag.String("ibchan", "bin/ibchan", "the command")
-	docs   = flag.String("docs", "docs", "the folder of performance.md")
-	runs   = flag.Int("runs", 5, "sweeps of each kind, of which the median is published")
+	command = flag.String("ibchan", "bin/ibchan", "the command")
+	docs    = flag.String("docs", "docs", "the folder of performance.md")
+	library = flag.String("connect", "", "act as a rank that times this library's start")
 )
 
 func main() {
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	err := remakeAll(ctx, flag.Args())
+	var err error
+	if *library != "" {
+		err = connectRank(ctx, *library)
+	} else {
+		err = remakeAll(ctx, flag.Args())
+	}
 	if stop(); err != nil {
 		fmt.Fprintln(os.Stderr, "figures:", err)
 		os.Exit(1)
@@ -66,94 +50,54 @@ func main() {
 }
 
 func remakeAll(ctx context.Context, names []string) error {
-	if *runs < 1 {
-		return fmt.Errorf("-runs is %d, but must be 1 or more", *runs)
+	if len(names) == 0 {
+		return errors.New("name some sections, as in host, gpu or gpu-nvl")
 	}
+	var chosen []section
 	for _, name := range names {
-		if !slices.ContainsFunc(paths, func(p path) bool { return p.name == name }) {
-			return fmt.Errorf("there is no path %q", name)
+		some := slices.DeleteFunc(sections(), func(s section) bool { return !strings.HasPrefix(s.name, name) })
+		if len(some) == 0 {
+			return fmt.Errorf("there is no section %q", name)
 		}
+		chosen = append(chosen, some...)
 	}
-	for _, p := range paths {
-		if len(names) > 0 && !slices.Contains(names, p.name) {
-			continue
-		}
-		if err := p.remake(ctx); err != nil {
-			return fmt.Errorf("%s: %w", p.name, err)
+	for _, s := range chosen {
+		if err := s.remake(ctx); err != nil {
+			return fmt.Errorf("%s: %w", s.name, err)
 		}
 	}
 	return nil
 }
 
-func (p path) remake(ctx context.Context) error {
-	var columns []column
-	var plot bytes.Buffer
-	for _, c := range collectives {
-		col, err := p.measure(ctx, c)
-		if err == nil && c.name == plotted {
-			err = col.median().Plot(&plot, "png")
-		}
-		if err != nil {
-			return fmt.Errorf("%s: %w", c.name, err)
-		}
-		columns = append(columns, col)
-	}
-	page := filepath.Join(*docs, "performance.md")
-	text, err := os.ReadFile(page)
+func (s section) remake(ctx context.Context) error {
+	text, plot, err := s.make(ctx)
 	if err != nil {
 		return err
 	}
-	remade, err := splice(string(text), p.name, p.section(columns))
+	file := filepath.Join(*docs, "performance.md")
+	page, err := os.ReadFile(file)
 	if err != nil {
-		return fmt.Errorf("%s: %w", page, err)
-	}
-	if err := os.WriteFile(filepath.Join(*docs, "plots", p.name+".png"), plot.Bytes(), 0o644); err != nil {
 		return err
 	}
-	return os.WriteFile(page, []byte(remade), 0o644)
-}
-
-func (p path) measure(ctx context.Context, c collective) (column, error) {
-	col := column{collective: c}
-	for range *runs {
-		report, err := p.sweep(ctx, c)
-		if err != nil {
-			return col, err
-		}
-		col.runs = append(col.runs, report)
-		// A shared host's speed drifts, so the floors are taken beside every sweep.
-		for i, row := range report.Rows {
-			micros, err := p.floor(c, row.Bytes)
-			if err != nil {
-				return col, fmt.Errorf("floor: %w", err)
-			}
-			if i == len(col.floors) {
-				col.floors = append(col.floors, micros)
-			}
-			col.floors[i] = min(col.floors[i], micros)
+	remade, err := splice(string(page), s.name, text)
+	if err != nil {
+		return fmt.Errorf("%s: %w", file, err)
+	}
+	if plot != nil {
+		if err := os.WriteFile(filepath.Join(*docs, "plots", s.name+".png"), plot, 0o644); err != nil {
+			return err
 		}
 	}
-	slices.SortFunc(col.runs, func(a, b *bench.Report) int { return cmp.Compare(meanRatio(a), meanRatio(b)) })
-	return col, nil
+	return os.WriteFile(file, []byte(remade), 0o644)
 }
 
-// sweep fails if any result is wrong, since the command does.
-func (p path) sweep(ctx context.Context, c collective) (_ *bench.Report, err error) {
-	dir, err := os.MkdirTemp("", "figures")
-	if err != nil {
-		return nil, err
+// splice replaces what lies between a page's marks of a name.
+func splice(page, name, text string) (string, error) {
+	opening, closing := "<!-- "+name+" -->\n", "<!-- /"+name+" -->\n"
+	before, rest, _ := strings.Cut(page, opening)
+	_, after, found := strings.Cut(rest, closing)
+	if !found {
+		return "", fmt.Errorf("it lacks the lines %q and then %q", opening, closing)
 	}
-	defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
-	file := filepath.Join(dir, "report.json")
-	cmd := exec.CommandContext(ctx, *ibchan, slices.Concat([]string{"bench", c.name, "-J", file}, strings.Fields(p.flags))...)
-	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-	if err := cmd.Run(); err != nil {
-		return nil, err
-	}
-	text, err := os.ReadFile(file)
-	if err != nil {
-		return nil, err
-	}
-	report := new(bench.Report)
-	return report, json.Unmarshal(text, report)
+	return before + opening + text + closing + after, nil
 }

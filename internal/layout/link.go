@@ -19,10 +19,10 @@ const (
 	// Probe is a word for the round trip at connect.
 	Probe = 0
 	// Sink takes the results of the fetch-adds that IBGDA posts.
-	Sink     = 8
-	inbox    = Line
-	outbox   = inbox + Mailboxes*MailboxBytes // where a NIC reads this rank's mail
-	express  = outbox + Mailboxes*MailboxBytes // if the shape has rows
+	Sink    = 8
+	inbox   = Line
+	outbox  = inbox + Mailboxes*MailboxBytes  // where a NIC reads this rank's mail
+	express = outbox + Mailboxes*MailboxBytes // if the shape has rows
 )
 
 // A Shape sizes the memory that a rank keeps for one peer: the control block,

@@ -22,6 +22,9 @@ const (
 // displaced counts the goroutines that have yielded and not yet run again.
 var displaced atomic.Int32
 
+// Contended reports whether a goroutine that has yielded is waiting for a processor.
+func Contended() bool { return displaced.Load() != 0 }
+
 // Yield offers the CPU to other goroutines, and then to other threads: ranks
 // that outnumber the cores may be waiting for each other.
 func Yield() {
@@ -51,7 +54,7 @@ func (b *Backoff) Pause() time.Duration {
 	}
 	waited := time.Since(b.start)
 	switch {
-	case b.Alone && waited < keepFor && displaced.Load() == 0:
+	case b.Alone && waited < keepFor && !Contended():
 		// If no goroutine wants this processor, offering it only wakes a thread. That
 		// takes so long that the peer comes to wait and yield in turn.
 		YieldThread()

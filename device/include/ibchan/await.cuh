@@ -85,7 +85,7 @@ __device__ inline bool await(const Comm& comm, Place place, u32 awaited, Done do
     if (done()) return true;
     if (patience.fault != 0) break;  // Only after one more poll: a peer may deliver and then leave.
     if (polls % kPollsPerCheck != 0) continue;
-    if (polls == kPollsPerCheck) atomicAdd(&tally(comm, place)->stalls, 1);
+    if (polls == kPollsPerCheck) add(&tally(comm, place)->stalls, 1);
     patience = review(comm.state, comm.status, comm.timeout_nanos, place.peer, patience.start);
   }
   fail(comm.state, comm.status, patience.fault, place, awaited);  // Only the first failure counts.

@@ -13,7 +13,10 @@ namespace detail {
 // share a 64-bit store with a flag, and are known to have come by that.
 class MailCursor : public Cursor {
  public:
-  __device__ MailCursor(const Comm& comm, int peer) : Cursor(comm) { open({peer, -1}, 2 * comm.channels); }
+  using Cursor::Cursor;
+  __device__ MailCursor(const Comm& comm, int peer) : Cursor(comm) { open(peer); }
+
+  __device__ void open(int peer) { Cursor::open({peer, -1}, 2 * comm_.channels); }
 
   __device__ bool announce(Fingerprint mine) {
     mine.count |= e_.signals << IBCHAN_COUNT_BITS;
@@ -32,14 +35,16 @@ class MailCursor : public Cursor {
     return true;
   }
 
+  // To read all parts at once takes more registers than most callers have.
+  template <bool kAtOnce = false>
   __device__ bool verify(Fingerprint mine) {
     mine.count |= e_.freed << IBCHAN_COUNT_BITS;
     const u64 box = e_.counter + box_offset();
     if (mapped()) {
       bool equal = false;
-      // All parts at once would take more registers than the caller has.
       const auto come = [&] {
         equal = true;
+        if (kAtOnce) return have_come<0, kParts>(at<u64>(box), mine, equal);
         return have_come<0, 8>(at<u64>(box), mine, equal) && have_come<8, kParts>(at<u64>(box), mine, equal);
       };
       if (!ok_ || !await(comm_, place_, IBCHAN_AWAITED_CALL, come)) return false;
@@ -120,6 +125,20 @@ class MailCursor : public Cursor {
     return difference == 0;
   }
 };
+
+// Is agree, with fewer loads in a row, for up to 32 ranks that all map each other.
+__device__ inline bool agree_among_mapped(const Comm& comm, Fingerprint call) {
+  u32* calls = &at<ibchan_state>(comm.state)->calls;
+  call.sequence = *calls + 1;
+  MailCursor cursor(comm);
+  const bool active = lane_id() < comm.size && lane_id() != comm.rank;
+  if (active) cursor.open(lane_id());
+  cursor.assume_mapped();
+  const bool ok = !active || cursor.announce(call);
+  __syncwarp();  // No lane waits before all have announced, and all have read the number.
+  if (lane_id() == 0) *calls = call.sequence;
+  return __all_sync(kAllLanes, ok && (!active || cursor.verify<true>(call)));
+}
 
 }  // namespace detail
 

@@ -185,8 +185,8 @@ class SendCursor : public Cursor {
   // Tallies a slot, a put or a signal. It comes after the release, which would wait for it.
   __device__ void count(u64 bytes) const {
     ibchan_tally* t = tally(comm_, place_);
-    atomicAdd(&t->bytes, bytes);
-    atomicAdd(&t->posts, 1);
+    add(&t->bytes, bytes);
+    add(&t->posts, 1);
   }
 
   // Has the NIC fill the peer's slot from this rank's part of a window.

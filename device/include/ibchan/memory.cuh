@@ -76,6 +76,11 @@ __device__ inline void store_release(u32* p, u32 v) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
 }
 
+// Adds to a tally. An atomicAdd that is not known to be global would wait for its answer.
+__device__ inline void add(u64* p, u64 n) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(p), "l"(n));
+}
+
 // For other blocks of the same kernel.
 __device__ inline void store_release_gpu(u32* p, u32 v) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");

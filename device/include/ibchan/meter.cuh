@@ -11,10 +11,12 @@ class Meter {
  public:
   enum Phase { kCopying, kReducing };
 
-  // Every thread of the block calls start, after begin.
-  __device__ void start(const Comm& comm) {
+  // Every thread of the block calls start, after begin. The keeper is a thread whose warp can best spare a
+  // microsecond: by default, not one of the first or last, which tend to have the most to do at first.
+  __device__ void start(const Comm& comm, u32 keeper = blockDim.x / 4) {
     if (comm.trace == 0) return;
-    if (keeps_time()) {
+    if (threadIdx.x == keeper) {
+      keeper_ = keeper;
       start_ = detail::nanoseconds();
       first_tick_ = ticks();
       spent_[kCopying] = spent_[kReducing] = 0;
@@ -59,8 +61,7 @@ class Meter {
   }
 
  private:
-  // Not of the first or last warps, which have the most to do at first.
-  __device__ static bool keeps_time() { return threadIdx.x == blockDim.x / 4; }
+  __device__ bool keeps_time() const { return threadIdx.x == keeper_; }
 
   // So coarse that 32 bits hold ten seconds of 16 warps' work.
   __device__ static u64 ticks() { return clock64() >> 6; }
@@ -70,7 +71,7 @@ class Meter {
   }
 
   u64 start_, first_tick_;
-  u32 spent_[2], stamp_, slot_;
+  u32 spent_[2], stamp_, slot_, keeper_;
 };
 
 }  // namespace ibchan
