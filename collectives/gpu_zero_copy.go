@@ -28,6 +28,7 @@ func (g Group) hasZeroCopyKernel(c *call) bool {
 }
 
 func (e *gpuExecutor) runZeroCopy(c *call, launch gpu.Launch) error {
+	c.digest.add(zeroCopyWorkers) // A peer whose GPU takes the executor must not seem to agree.
 	description, own := c.describe(c.cut.replicas), e.comm.Rank()
 	args := zeroCopyArgs{
 		comm: e.comm.Handle(), call: description.Fingerprint(), input: bufferOnGPU(&c.src), output: bufferOnGPU(&c.dst),
