@@ -106,23 +106,28 @@ func (k *kernels) launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 		return k.c.invalid(opLaunch, "%w", err)
 	}
 	last := k.stream.Load()
-	changed := last == nil || *last != l.Stream.Handle()
-	if changed {
+	if last == nil || *last != l.Stream.Handle() {
 		if err := k.checkStream(l.Stream.Handle()); err != nil {
 			return k.c.invalid(opLaunch, "%w", err)
 		}
+		k.stream.Store(new(l.Stream.Handle())) // before the launch: see runsIn
 	}
 	l.Chain, l.Cohort = k.done, true
 	if err := kernel.Launch(l, arg); err != nil {
+		k.stream.Store(last)
 		if _, driver := errors.AsType[*gpu.Error](err); !driver {
 			return k.c.invalid(opLaunch, "%w", err)
 		}
 		return k.c.fail(opLaunch, err)
 	}
-	if changed {
-		k.stream.Store(new(l.Stream.Handle()))
-	}
 	return nil
+}
+
+// runsIn reports whether a kernel has yet to end in stream. The last one's stream may be gone,
+// and its handle another's by now, so the answer counts only if no launch has moved on meanwhile.
+func (k *kernels) runsIn(stream gpu.StreamHandle) bool {
+	last := k.stream.Load()
+	return last != nil && *last == stream && k.running() && k.stream.Load() == last
 }
 
 // checkStream refuses a stream in which this rank's kernel would queue behind a
@@ -135,10 +140,7 @@ func (k *kernels) checkStream(stream gpu.StreamHandle) error {
 	if stream <= lastDefaultStream {
 		return fmt.Errorf("the stream is the default one; %s", remedy)
 	}
-	other := launches.find(func(other *kernels) bool {
-		last := other.stream.Load()
-		return other != k && other.job == k.job && last != nil && *last == stream && other.running()
-	})
+	other := launches.find(func(other *kernels) bool { return other != k && other.job == k.job && other.runsIn(stream) })
 	if other != nil {
 		return fmt.Errorf("rank %d is using the same stream; %s", other.c.Rank(), remedy)
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/oracle"
 	"github.com/ibchan/ibchan/internal/ranktest"
 )
@@ -71,5 +72,21 @@ func TestRanksMayFirstUseTheirStreamsAtOnce(t *testing.T) {
 			want := slices.Repeat(oracle.Encode(oracle.Int32, float64(round*calls)), 2*count)
 			ranktest.RequireBytes(t, want, b.Arena.Read(0, 8*count), "result")
 		}
+	})
+}
+
+// CUDA gives the handle of a stream that one rank has closed to the next that another makes.
+func TestAClosedStreamsHandleIsNobodys(t *testing.T) {
+	j := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 4}, 4)
+	kernel := loadNeighbours(t, j.ranks[0].Device()).consume
+	j.must(t, func(b *ranktest.Bench) (err error) {
+		for i := 0; i < 1000 && err == nil; i++ {
+			var stream gpu.Stream
+			if stream, err = b.Device().NewStream(); err == nil {
+				launch := gpu.Launch{Blocks: 1, Threads: 32, Stream: stream}
+				err = errors.Join(b.Launch(kernel, launch, gpu.Arg(&neighbourArgs{})), b.Wait(t.Context()), stream.Close())
+			}
+		}
+		return err
 	})
 }
