@@ -63,11 +63,14 @@ const (
 // All ranks must agree on Geometry, Memory, Transport and the kind of NIC.
 type Config struct {
 	// Rank is this rank's number, from 0, among Size. If Size is zero they are
-	// $IBCHAN_RANK and $IBCHAN_SIZE, and without those the job has one rank.
+	// $IBCHAN_RANK and $IBCHAN_SIZE, or come from torchrun, mpirun or srun. With no
+	// launcher the job has one rank.
 	Rank, Size int
-	// Addr is the host:port at which rank 0 listens. The default is $IBCHAN_ADDR.
+	// Addr is the host:port at which rank 0 listens. The default is $IBCHAN_ADDR,
+	// and then follows from that launcher.
 	Addr string
-	// Secret keeps others out of the job. The default is $IBCHAN_SECRET.
+	// Secret keeps others out of the job. The default is $IBCHAN_SECRET, and then
+	// that launcher's job id, of which rank 0 warns its Logger.
 	Secret []byte
 	// Interfaces picks the network interface of the control links and the tcp NIC,
 	// as in "^docker,lo" or "=eth0". The default is $IBCHAN_SOCKET_IFNAME, then

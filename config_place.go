@@ -4,10 +4,10 @@ import (
 	"cmp"
 	"net"
 	"os"
-	"strconv"
 	"unicode/utf8"
 
 	"github.com/ibchan/ibchan/internal/bootstrap"
+	"github.com/ibchan/ibchan/internal/place"
 )
 
 const maxHostID = 255
@@ -23,10 +23,14 @@ func (cfg *Config) resolveHost() error {
 	return nil
 }
 
-func (cfg *Config) resolvePlace() error {
+func (cfg *Config) resolvePlace() (err error) {
+	var launched place.Place
 	if cfg.Size == 0 && cfg.Rank == 0 && cfg.AllGather == nil {
-		if err := cfg.placeFromEnvironment(); err != nil {
-			return err
+		if launched, err = place.Find(); err != nil {
+			return invalidConfig("%w", err)
+		}
+		if cfg.Rank, cfg.Size = launched.Rank, launched.Size; launched.LocalRank >= 0 {
+			cfg.localRank = &launched.LocalRank
 		}
 	}
 	switch {
@@ -39,46 +43,41 @@ func (cfg *Config) resolvePlace() error {
 	case cfg.AllGather != nil || cfg.Size == 1:
 		return nil
 	}
-	if cfg.Addr = cmp.Or(cfg.Addr, os.Getenv("IBCHAN_ADDR")); cfg.Addr == "" {
-		return invalidConfig("%d ranks need a place to meet: set Addr or IBCHAN_ADDR to rank 0's host:port", cfg.Size)
+	if err := cfg.resolveAddr(launched); err != nil {
+		return err
+	}
+	return cfg.resolveSecret(launched)
+}
+
+func (cfg *Config) resolveAddr(launched place.Place) (err error) {
+	if cfg.Addr == "" {
+		cfg.Addr, err = launched.Addr()
+	}
+	const remedy = "set Addr or IBCHAN_ADDR to rank 0's host:port"
+	switch {
+	case err != nil:
+		return invalidConfig("%d ranks need a place to meet, and %w: %s", cfg.Size, err, remedy)
+	case cfg.Addr == "":
+		return invalidConfig("%d ranks need a place to meet: %s", cfg.Size, remedy)
 	}
 	if _, _, err := net.SplitHostPort(cfg.Addr); err != nil {
 		return invalidConfig("Addr or IBCHAN_ADDR is %q; it must be rank 0's host:port", cfg.Addr)
 	}
-	if len(cfg.Secret) == 0 {
-		cfg.Secret = []byte(os.Getenv("IBCHAN_SECRET"))
-	}
-	if len(cfg.Secret) == 0 {
-		return invalidConfig("the job has no secret: set Secret or IBCHAN_SECRET to the same value on every rank")
-	}
 	return nil
 }
 
-func (cfg *Config) placeFromEnvironment() error {
-	var rank, size *int
-	for _, v := range []struct {
-		name  string
-		value **int
-	}{{"IBCHAN_RANK", &rank}, {"IBCHAN_SIZE", &size}, {"IBCHAN_LOCAL_RANK", &cfg.localRank}} {
-		text := os.Getenv(v.name)
-		if text == "" {
-			continue
-		}
-		n, err := strconv.Atoi(text)
-		if err != nil || n < 0 {
-			return invalidConfig("%s is %q; it must be a whole number", v.name, text)
-		}
-		*v.value = &n
+func (cfg *Config) resolveSecret(launched place.Place) error {
+	if len(cfg.Secret) == 0 {
+		cfg.Secret = []byte(os.Getenv("IBCHAN_SECRET"))
 	}
 	switch {
-	case rank == nil && size == nil:
-		cfg.Size = 1
-	case rank == nil:
-		return invalidConfig("IBCHAN_SIZE is set but IBCHAN_RANK is not")
-	case size == nil:
-		return invalidConfig("IBCHAN_RANK is set but IBCHAN_SIZE is not")
-	default:
-		cfg.Rank, cfg.Size = *rank, *size
+	case len(cfg.Secret) > 0:
+		return nil
+	case launched.Job == "":
+		return invalidConfig("the job has no secret: set Secret or IBCHAN_SECRET to the same value on every rank")
+	case cfg.Rank == 0 && cfg.Logger != nil:
+		cfg.Logger.Warn("the launcher's job id serves as the secret, and others may guess it: set IBCHAN_SECRET", "launcher", launched.Launcher)
 	}
+	cfg.Secret = []byte(launched.Job)
 	return nil
 }

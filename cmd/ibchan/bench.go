@@ -60,7 +60,7 @@ func (b *benchmark) run(ctx context.Context) error {
 		exit.status = statusUsage
 	}
 	if !b.first() {
-		rank := "rank " + os.Getenv("IBCHAN_RANK") + ": "
+		rank := fmt.Sprintf("rank %d: ", ownPlace().Rank)
 		exit.cause = errors.New(rank + strings.TrimPrefix(strings.TrimPrefix(err.Error(), "ibchan: "), rank))
 		if usage && isChild() || errors.Is(err, bench.ErrOptions) || errors.Is(err, bench.ErrWrong) {
 			exit.cause = nil // Rank 0 says the same.
@@ -130,7 +130,7 @@ func (b *benchmark) measure(ctx context.Context) (*bench.Report, error) {
 }
 
 func (b *benchmark) connect(ctx context.Context, cfg ibchan.Config) ([]*ibchan.Comm, error) {
-	if b.inProcess {
+	if cfg.Logger = newWarner(); b.inProcess {
 		return ibchan.Local(ctx, b.size(), cfg)
 	}
 	comm, err := ibchan.Connect(ctx, cfg)

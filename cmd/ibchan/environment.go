@@ -6,30 +6,28 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"strconv"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/doctor"
+	"github.com/ibchan/ibchan/internal/place"
 )
 
-// size returns the number of ranks in the job. Connect reports a bad IBCHAN_SIZE.
-func (b *benchmark) size() int {
-	launched, _ := strconv.Atoi(os.Getenv("IBCHAN_SIZE"))
-	return cmp.Or(b.ranks, max(launched, 1))
+// ownPlace returns what a launcher has said. Connect reports what is wrong with it.
+func ownPlace() place.Place {
+	p, _ := place.Find()
+	return p
 }
+
+func (b *benchmark) size() int { return cmp.Or(b.ranks, max(ownPlace().Size, 1)) }
 
 // first reports whether this process holds or starts rank 0.
-func (b *benchmark) first() bool { return launchedRank() == 0 || b.ranks > 0 && !isChild() }
-
-func launchedRank() int {
-	rank, _ := strconv.Atoi(os.Getenv("IBCHAN_RANK"))
-	return rank
-}
+func (b *benchmark) first() bool { return ownPlace().Rank == 0 || b.ranks > 0 && !isChild() }
 
 // localRanks returns how many ranks are known to be on this host.
 func (b *benchmark) localRanks() int {
-	host, _, _ := net.SplitHostPort(os.Getenv("IBCHAN_ADDR"))
+	addr, _ := ownPlace().Addr()
+	host, _, _ := net.SplitHostPort(addr)
 	if b.ranks > 0 || host == "localhost" || net.ParseIP(host).IsLoopback() {
 		return b.size()
 	}
@@ -80,10 +78,10 @@ func (b *benchmark) prepareProcess() error {
 	}
 	hostID := "" // NCCL uses its network only between hosts.
 	if c.Transport == ibchan.IBRC || c.Transport == ibchan.IBGDA {
-		hostID = fmt.Sprint("ibchan-rank-", launchedRank())
+		hostID = fmt.Sprint("ibchan-rank-", ownPlace().Rank)
 		c.HostOf = b.hostID // ibchan would heed NCCL_HOSTID too.
 	} else if b.hosts > 1 {
-		hostID = b.hostID(launchedRank())
+		hostID = b.hostID(ownPlace().Rank)
 	}
 	if hostID != "" && b.inProcess {
 		fmt.Fprintln(os.Stderr, "ibchan: NCCL uses no network between ranks of one process, so it is not on a path like ibchan's")

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/internal/place"
 )
 
 // A Body is what each rank does.
@@ -50,7 +51,10 @@ func (body Body) run(ctx context.Context, comm *ibchan.Comm) error {
 	return errors.Join(err, comm.Close())
 }
 
-func launched() bool { return os.Getenv("IBCHAN_RANK") != "" }
+func launched() bool {
+	p, err := place.Find()
+	return err != nil || p.Launcher != "" // Connect reports the error.
+}
 
 // Ranks of one process that share a GPU need independent streams, or one's kernel
 // could queue behind another's that is waiting for it. CUDA reads this as it starts.

@@ -1,0 +1,19 @@
+package main
+
+import (
+	"context"
+	"log/slog"
+	"os"
+)
+
+// warnings is a handler that leaves out errors, which the command reports itself.
+type warnings struct{ slog.Handler }
+
+func newWarner() *slog.Logger { return slog.New(warnings{slog.NewTextHandler(os.Stderr, nil)}) }
+
+func (warnings) Enabled(_ context.Context, level slog.Level) bool { return level == slog.LevelWarn }
+
+func (w warnings) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return warnings{w.Handler.WithAttrs(attrs)}
+}
+func (w warnings) WithGroup(name string) slog.Handler { return warnings{w.Handler.WithGroup(name)} }
