@@ -106,7 +106,7 @@ func TestAcrossThreeNetworkNamespaces(t *testing.T) {
 			}
 			require.NoError(t, err, "%s", output)
 			requireSwept(t, cmd.Dir, 6, "nvl+ibrc", "tcp")
-			require.Contains(t, string(output), "3 hosts")
+			require.Regexp(t, `Posted by all ranks *: [1-9]\d* descriptors`, string(output))
 		})
 	}
 }

@@ -103,25 +103,3 @@ func Run(ctx context.Context, job Job) error {
 	}
 	return s.wait(ctx, signals)
 }
-
-// reservePort binds a socket that never listens. Rank 0 can listen on its port,
-// and the kernel gives that port to nobody else meanwhile.
-func reservePort() (fd int, addr string, err error) {
-	fd, err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return 0, "", err
-	}
-	var name unix.Sockaddr
-	err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
-	if err == nil {
-		err = unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}})
-	}
-	if err == nil {
-		name, err = unix.Getsockname(fd)
-	}
-	if err != nil {
-		_ = unix.Close(fd)
-		return 0, "", err
-	}
-	return fd, "127.0.0.1:" + strconv.Itoa(name.(*unix.SockaddrInet4).Port), nil
-}
