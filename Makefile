@@ -5,10 +5,19 @@
 C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' ':!device/include/ibchan/layout.h')
 SWEEP = --ranks 2 --in-process -b 1K -e 16M -f 4
 
-.PHONY: build run bench bench-gpu test test-race test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
+.PHONY: build capi run bench bench-gpu test test-race test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
 
 build:
 	go build -o bin/ibchan ./cmd/ibchan
+
+# The NCCL-compatible library, and the Go core that it loads from the same folder.
+LIB ?= lib
+capi:
+	mkdir -p $(LIB)
+	go build -buildmode=c-shared -o $(LIB)/libibchan_core.so ./capi && rm $(LIB)/libibchan_core.h
+	$(CC) -shared -fPIC -O2 -Wall -Wextra -D_GNU_SOURCE -fvisibility=hidden -pthread $(CFLAGS) capi/shim/*.c \
+		-Wl,-soname,libnccl.so.2 -Wl,-Bsymbolic -Wl,-z,nodelete -ldl -o $(LIB)/libibchan_nccl.so
+	ln -sf libibchan_nccl.so $(LIB)/libnccl.so.2
 
 # Checked sweeps, on a GPU if there is one: through mapped memory, through the NIC, and on the model of mlx5.
 run: build
@@ -94,4 +103,4 @@ generate: kernels
 	go generate ./internal/reduce
 
 clean:
-	rm -rf bin
+	rm -rf bin lib

@@ -14,6 +14,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ibchan/ibchan/internal/bootstrap"
 )
 
 // MaxRanks bounds a job, so that a slip of the finger does not fill the host
@@ -64,11 +66,11 @@ func Run(ctx context.Context, job Job) error {
 	if job.Ranks < 1 || job.Ranks > MaxRanks {
 		return fmt.Errorf("a job has 1 to %d ranks, not %d", MaxRanks, job.Ranks)
 	}
-	port, addr, err := reservePort()
+	port, err := bootstrap.ReserveLoopback()
 	if err != nil {
 		return fmt.Errorf("reserve a loopback port: %w", err)
 	}
-	defer unix.Close(port) //nolint:errcheck // The socket never carried data.
+	defer port.Release()
 
 	signals := make(chan os.Signal, 8)
 	for _, s := range []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2} {
@@ -84,7 +86,7 @@ func Run(ctx context.Context, job Job) error {
 
 	var output sync.Mutex
 	job.Stdout, job.Stderr = share(job.Stdout, &output), share(job.Stderr, &output)
-	common := []string{"IBCHAN_SIZE=" + strconv.Itoa(job.Ranks), "IBCHAN_ADDR=" + addr, "IBCHAN_SECRET=" + rand.Text()}
+	common := []string{"IBCHAN_SIZE=" + strconv.Itoa(job.Ranks), "IBCHAN_ADDR=" + port.Addr, "IBCHAN_SECRET=" + rand.Text()}
 	s := supervisor{running: map[int]*process{}, exited: make(chan *process)}
 	if job.Adopt {
 		if s.orphans, err = openOrphanage(); err != nil {

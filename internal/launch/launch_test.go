@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"os/exec"
 	"slices"
@@ -63,17 +62,6 @@ func TestEnvironment(t *testing.T) {
 		secrets = append(secrets, first[6])
 	}
 	assert.NotEqual(t, secrets[0], secrets[1])
-}
-
-func TestReservedPortTakesAListener(t *testing.T) {
-	fd, addr, err := reservePort()
-	require.NoError(t, err)
-	_, err = net.Dial("tcp", addr)
-	require.ErrorIs(t, err, unix.ECONNREFUSED)
-	l, err := net.Listen("tcp", addr)
-	require.NoError(t, err)
-	require.NoError(t, l.Close())
-	require.NoError(t, unix.Close(fd))
 }
 
 func TestFirstFailureEndsTheJob(t *testing.T) {

@@ -1,0 +1,172 @@
+//go:build cgo
+
+package main
+
+// #include "request.h"
+import "C"
+
+import (
+	"math"
+	"slices"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/gpu"
+)
+
+// These are in NCCL's order. Its two 8-bit floats follow the types.
+var (
+	types = [...]ibchan.DataType{
+		ibchan.Int8, ibchan.Uint8, ibchan.Int32, ibchan.Uint32, ibchan.Int64, ibchan.Uint64,
+		ibchan.Float16, ibchan.Float32, ibchan.Float64, ibchan.BFloat16,
+	}
+	operators = [...]collectives.Op{collectives.Sum, collectives.Prod, collectives.Max, collectives.Min, collectives.Avg}
+)
+
+func typeOf(number C.int, reduced bool) (ibchan.DataType, error) {
+	switch n := int(number); {
+	case n < 0 || n >= len(types)+2:
+		return 0, badArgument("unknown data type %d", n)
+	case n < len(types):
+		return types[n], nil
+	case reduced:
+		return 0, badArgument("ibchan moves 8-bit floats, but does not reduce them")
+	}
+	return ibchan.Uint8, nil
+}
+
+func isTransfer(r *request) bool { return r.kind == C.KIND_SEND || r.kind == C.KIND_RECV }
+
+// enqueue launches a group's collectives in order, and then each communicator's sends and receives
+// as one. It stays on the caller's thread, whose own default stream a request may name.
+func enqueue(requests []request) error {
+	for i := range requests {
+		if r := &requests[i]; !isTransfer(r) {
+			c, err := find(r.comm)
+			if err == nil && r.kind == C.KIND_DESTROY_OP {
+				err = c.ops.remove(uint64(r.op), "operator")
+			} else if err == nil {
+				err = c.collective(r)
+			}
+			if err != nil {
+				return err
+			}
+		}
+	}
+	var served []*C.ibchan_handle
+	for i := range requests {
+		if r := &requests[i]; isTransfer(r) && !slices.Contains(served, r.comm) {
+			served = append(served, r.comm)
+			c, err := find(r.comm)
+			if err == nil {
+				err = c.transfers(requests[i:])
+			}
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (c *comm) stream(r *request) gpu.Stream { return c.Device().Stream(gpu.StreamHandle(r.stream)) }
+
+// buffers returns a request's. Its count is of the smaller.
+func (c *comm) buffers(r *request, reduced bool) (dst, src ibchan.Buffer, err error) {
+	t, err := typeOf(r._type, reduced)
+	if err != nil {
+		return dst, src, err
+	}
+	if uint64(r.count) > uint64(math.MaxInt/t.Size()/c.Size()) {
+		return dst, src, badArgument("%d elements are too many", r.count)
+	}
+	written, read := int(r.count)*t.Size(), int(r.count)*t.Size()
+	if r.kind == C.KIND_ALL_GATHER || r.kind == C.KIND_GATHER || r.kind == C.KIND_ALL_TO_ALL {
+		written *= c.Size()
+	}
+	if r.kind == C.KIND_REDUCE_SCATTER || r.kind == C.KIND_SCATTER || r.kind == C.KIND_ALL_TO_ALL {
+		read *= c.Size()
+	}
+	return ibchan.DeviceBytes(gpu.Ptr(r.dst), written, t), ibchan.DeviceBytes(gpu.Ptr(r.src), read, t), nil
+}
+
+func (c *comm) collective(r *request) error {
+	reduces := r.kind == C.KIND_ALL_REDUCE || r.kind == C.KIND_REDUCE_SCATTER || r.kind == C.KIND_REDUCE
+	dst, src, err := c.buffers(r, reduces)
+	if err != nil {
+		return err
+	}
+	c.enqueuing.Lock()
+	defer c.enqueuing.Unlock()
+	op := collectives.Sum
+	if reduces && r.op >= 0 && int(r.op) < len(operators) {
+		op = operators[r.op]
+	} else if reduces {
+		if src, err = c.multiply(r, src); err != nil {
+			return err
+		}
+	}
+	switch g, root := c.group.On(c.stream(r)), int(r.peer); r.kind {
+	case C.KIND_ALL_REDUCE:
+		return g.AllReduce(background, dst, src, op)
+	case C.KIND_REDUCE_SCATTER:
+		return g.ReduceScatter(background, dst, src, op)
+	case C.KIND_REDUCE:
+		return g.Reduce(background, dst, src, op, root)
+	case C.KIND_ALL_GATHER:
+		return g.AllGather(background, dst, src)
+	case C.KIND_BROADCAST:
+		return g.Broadcast(background, dst, src, root)
+	case C.KIND_GATHER:
+		return g.Gather(background, dst, src, root)
+	case C.KIND_SCATTER:
+		return g.Scatter(background, dst, src, root)
+	default:
+		return g.AllToAll(background, dst, src)
+	}
+}
+
+// transfers launches those that share the first one's communicator, on its stream.
+func (c *comm) transfers(requests []request) error {
+	first := &requests[0]
+	var all []collectives.Transfer
+	var others []gpu.Stream
+	for i := range requests {
+		r := &requests[i]
+		if !isTransfer(r) || r.comm != first.comm {
+			continue
+		}
+		dst, src, err := c.buffers(r, false)
+		if err != nil {
+			return err
+		}
+		if r.kind == C.KIND_SEND {
+			all = append(all, collectives.Send(int(r.peer), src))
+		} else {
+			all = append(all, collectives.Recv(int(r.peer), dst))
+		}
+		if r.stream != first.stream && !slices.Contains(others, c.stream(r)) {
+			others = append(others, c.stream(r))
+		}
+	}
+	c.enqueuing.Lock()
+	defer c.enqueuing.Unlock()
+	if err := c.touch(others); err != nil {
+		return err
+	}
+	if err := c.group.On(c.stream(first)).SendRecv(background, all...); err != nil {
+		return err
+	}
+	return c.touch(others)
+}
+
+// touch has an empty launch in each stream. A communicator's launches run in order, so that puts
+// the streams' work ahead of the next one, or behind the last.
+func (c *comm) touch(streams []gpu.Stream) error {
+	for _, stream := range streams {
+		if err := c.scale(stream, scaleArgs{}); err != nil {
+			return err
+		}
+	}
+	return nil
+}

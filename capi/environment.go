@@ -1,0 +1,36 @@
+//go:build cgo
+
+package main
+
+// extern char** environ;
+import "C"
+
+import (
+	"errors"
+	"os"
+	"strings"
+	"unsafe"
+)
+
+// syncEnvironment shows Go what the program has set and unset. The runtime starts with the variables
+// that the process did, however late it is loaded.
+func syncEnvironment() (err error) {
+	now := make(map[string]string)
+	for entry := C.environ; entry != nil && *entry != nil; entry = (**C.char)(unsafe.Add(unsafe.Pointer(entry), unsafe.Sizeof(*entry))) {
+		if name, value, ok := strings.Cut(C.GoString(*entry), "="); ok && name != "" {
+			now[name] = value
+		}
+	}
+	for _, v := range os.Environ() {
+		name, _, _ := strings.Cut(v, "=")
+		if _, set := now[name]; !set {
+			err = errors.Join(err, os.Unsetenv(name))
+		}
+	}
+	for name, value := range now {
+		if os.Getenv(name) != value {
+			err = errors.Join(err, os.Setenv(name, value))
+		}
+	}
+	return err
+}

@@ -1,0 +1,139 @@
+//go:build cgo
+
+// Command capi is the core of the NCCL-compatible library, built with -buildmode=c-shared. The C
+// layer in shim has NCCL's symbols, and loads it on first use.
+package main
+
+// #include "request.h"
+import "C"
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"sync"
+	"unsafe"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/gpu"
+)
+
+func main() {}
+
+type request = C.ibchan_request
+
+// A usageError is NCCL's invalid usage, and an argumentError its invalid argument.
+type (
+	usageError    struct{ error }
+	argumentError struct{ error }
+)
+
+func badArgument(format string, args ...any) error { return argumentError{fmt.Errorf(format, args...)} }
+
+func resultOf(err error) C.ibchan_result {
+	_, usage := errors.AsType[usageError](err)
+	_, argument := errors.AsType[argumentError](err)
+	_, cuda := errors.AsType[*gpu.Error](err)
+	switch {
+	case err == nil:
+		return C.RESULT_SUCCESS
+	case argument, errors.Is(err, ibchan.ErrInvalid):
+		return C.RESULT_INVALID_ARGUMENT
+	case usage, errors.Is(err, ibchan.ErrMismatch), errors.Is(err, ibchan.ErrClosed):
+		return C.RESULT_INVALID_USAGE
+	case cuda, errors.Is(err, gpu.ErrUnavailable):
+		return C.RESULT_CUDA_ERROR
+	case errors.Is(err, ibchan.ErrPeerLost), errors.Is(err, ibchan.ErrAborted), errors.Is(err, ibchan.ErrTimeout):
+		return C.RESULT_REMOTE_ERROR // Callers built before NCCL had a result for timeouts would reject it.
+	}
+	return C.RESULT_SYSTEM_ERROR
+}
+
+//export ibchanSubmit
+func ibchanSubmit(first *C.ibchan_request, count C.size_t, message *C.char) C.ibchan_result {
+	var err error
+	if first.kind >= C.KIND_UNIQUE_ID {
+		err = syncEnvironment()
+	}
+	switch requests := unsafe.Slice(first, count); {
+	case err != nil:
+	case first.kind <= C.KIND_DESTROY_OP:
+		err = enqueue(requests)
+	case first.kind >= C.KIND_INIT:
+		err = together(requests)
+	default:
+		err = serve(first)
+	}
+	if err != nil {
+		text := unsafe.Slice((*byte)(unsafe.Pointer(message)), C.IBCHAN_MESSAGE_BYTES)
+		text[copy(text[:len(text)-1], err.Error())] = 0
+	}
+	return resultOf(err)
+}
+
+// together runs each communicator's requests in order, and side by side with the others'.
+func together(requests []request) error {
+	errs, last := make([]error, len(requests)), make(map[*C.ibchan_handle]chan struct{})
+	var all sync.WaitGroup
+	for i := range requests {
+		r, done := &requests[i], make(chan struct{})
+		owner := cmp.Or(r.comm, r.made)
+		before := last[owner]
+		last[owner] = done
+		all.Go(func() {
+			defer close(done)
+			if before != nil {
+				<-before
+			}
+			errs[i] = serve(r)
+		})
+	}
+	all.Wait()
+	return cmp.Or(errs...)
+}
+
+func serve(r *request) error {
+	switch r.kind {
+	case C.KIND_UNIQUE_ID:
+		return newID(idOf(r))
+	case C.KIND_INIT:
+		return connect(r)
+	case C.KIND_ALLOC:
+		return alloc(r)
+	case C.KIND_FREE:
+		return free(gpu.Ptr(r.src))
+	case C.KIND_COUNTERS:
+		return count(r)
+	}
+	c, err := find(r.comm)
+	if err != nil {
+		return err
+	}
+	switch r.kind {
+	case C.KIND_ASYNC_ERROR:
+		r.answer[0] = 1 // The result is the communicator's, and not this request's.
+		return c.Err()
+	case C.KIND_CREATE_OP:
+		return c.createOp(r)
+	case C.KIND_REGISTER:
+		return c.register(r)
+	case C.KIND_DEREGISTER:
+		return c.registered.remove(uint64(r.src), "registration")
+	case C.KIND_SPLIT:
+		return c.split(r)
+	case C.KIND_SHRINK:
+		return c.shrink(r)
+	case C.KIND_FINALIZE:
+		return c.Wait(background)
+	}
+	return c.end(r)
+}
+
+func idOf(r *request) *uniqueID { return (*uniqueID)(unsafe.Pointer(r.id)) }
+
+func excludedOf(r *request) (ranks []int) {
+	for _, rank := range unsafe.Slice(r.excluded, r.count) {
+		ranks = append(ranks, int(rank))
+	}
+	return ranks
+}

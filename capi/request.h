@@ -1,0 +1,85 @@
+// What the C layer asks of the Go core. The two are built and shipped together.
+#ifndef IBCHAN_CAPI_REQUEST_H_
+#define IBCHAN_CAPI_REQUEST_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+// NCCL's numbers.
+typedef enum {
+  RESULT_SUCCESS,
+  RESULT_CUDA_ERROR,
+  RESULT_SYSTEM_ERROR,
+  RESULT_INTERNAL_ERROR,
+  RESULT_INVALID_ARGUMENT,
+  RESULT_INVALID_USAGE,
+  RESULT_REMOTE_ERROR,
+} ibchan_result;
+
+enum { IBCHAN_ID_BYTES = 128, IBCHAN_MESSAGE_BYTES = 1024 };
+
+typedef struct {
+  char bytes[IBCHAN_ID_BYTES];
+} ibchan_id;
+
+// An ncclComm. It is never freed, so a handle that has been destroyed is refused and does no harm.
+typedef struct {
+  uint64_t magic;
+  uint64_t key;  // The core's, once it has connected.
+  int rank, size, device;
+} ibchan_handle;
+
+typedef enum {
+  // These only enqueue, on the caller's thread.
+  KIND_ALL_REDUCE,
+  KIND_REDUCE_SCATTER,
+  KIND_ALL_GATHER,
+  KIND_BROADCAST,
+  KIND_REDUCE,
+  KIND_GATHER,
+  KIND_SCATTER,
+  KIND_ALL_TO_ALL,
+  KIND_SEND,
+  KIND_RECV,
+  KIND_DESTROY_OP,
+  // These return at once, even in a group.
+  KIND_ASYNC_ERROR,
+  KIND_CREATE_OP,
+  KIND_REGISTER,
+  KIND_DEREGISTER,
+  // From here on they may take long.
+  KIND_UNIQUE_ID,
+  KIND_ALLOC,
+  KIND_FREE,
+  KIND_ABORT,
+  KIND_COUNTERS,
+  // And these wait for other ranks, so those of a group run side by side.
+  KIND_INIT,
+  KIND_SPLIT,
+  KIND_SHRINK,
+  KIND_FINALIZE,
+  KIND_DESTROY,
+} ibchan_kind;
+
+// Each kind reads only the fields that NCCL's function has.
+typedef struct {
+  ibchan_kind kind;
+  int type, op;
+  int peer;  // Or the root.
+  ibchan_handle* comm;
+  uint64_t src, dst, count, stream;
+  // For a new communicator. An init finds its rank, size and device in made.
+  ibchan_handle* made;
+  ibchan_id* id;
+  int channels, color, key;
+  int* excluded;
+  // A scalar is at src, in host memory if immediate. A shrink that is immediate ends running kernels.
+  int immediate;
+  int device;
+  uint64_t answer[2];
+} ibchan_request;
+
+// Carries out requests, and describes the first failure in message.
+typedef ibchan_result ibchan_submit_function(ibchan_request* requests, size_t count, char* message);
+
+#endif  // IBCHAN_CAPI_REQUEST_H_

@@ -1,0 +1,173 @@
+// Making, asking and ending communicators.
+#include <stdlib.h>
+#include <string.h>
+
+#include "shim.h"
+
+static const uint64_t comm_magic = 0x6e6168636269;  // "ibchan"
+
+ibchan_result check_comm(const char* call, const ibchan_handle* comm) {
+  if (!comm) return fail(RESULT_INVALID_ARGUMENT, "%s: the communicator is null", call);
+  if (comm->magic != comm_magic)
+    return fail(RESULT_INVALID_ARGUMENT, "%s: the communicator is not ibchan's", call);
+  return RESULT_SUCCESS;
+}
+
+// The start of an ncclConfig_t of any release. A field that was not set is INT_MIN.
+typedef struct {
+  size_t size;
+  unsigned magic, version;
+  int blocking, cluster_size, min_blocks, max_blocks;
+} config;
+
+static bool is_config(const config* c) { return !c || c->magic == 0xcafebeef; }
+
+// A block drives a channel. Zero is the default.
+static int channels_of(const config* c) {
+  enum { USUAL = 8 };
+  if (!c || c->size < sizeof *c) return 0;
+  if (c->max_blocks > 0 && c->max_blocks < USUAL) return c->max_blocks;
+  return c->min_blocks > USUAL ? c->min_blocks : 0;
+}
+
+static void* clone(const void* data, size_t bytes) {
+  void* copy = malloc(bytes + 1);
+  return copy && bytes ? memcpy(copy, data, bytes) : copy;
+}
+
+// Issues a request that makes a communicator. In a group the handle exists at once, and works from its end.
+static ibchan_result make(ibchan_handle** comm, ibchan_handle handle, ibchan_request request, bool complete) {
+  handle.magic = comm_magic;
+  *comm = request.made = complete ? clone(&handle, sizeof handle) : NULL;
+  if (!request.made) {
+    free(request.id);
+    free(request.excluded);
+    return spoil_group(fail(RESULT_SYSTEM_ERROR, "out of memory"));
+  }
+  const ibchan_result result = issue(request);
+  if (result != RESULT_SUCCESS) {
+    free(*comm);
+    *comm = NULL;
+  }
+  return result;
+}
+
+static ibchan_result init(ibchan_handle** comm, ibchan_handle place, const ibchan_id* id, const config* c) {
+  const ibchan_request request = {KIND_INIT, .id = clone(id, sizeof *id), .channels = channels_of(c)};
+  return make(comm, place, request, request.id);
+}
+
+EXPORT ibchan_result ncclGetUniqueId(ibchan_id* id) {
+  REQUIRE(id, "the id is null");
+  return submit(&(ibchan_request){KIND_UNIQUE_ID, .id = id}, 1);
+}
+
+EXPORT ibchan_result ncclCommInitRankConfig(ibchan_handle** comm, int size, ibchan_id id, int rank,
+                                            const config* c) {
+  REQUIRE(comm, "the place for the communicator is null");
+  *comm = NULL;
+  REQUIRE(rank >= 0 && rank < size, "the rank must be from 0 to one less than the number of ranks");
+  REQUIRE(is_config(c), "the config did not start as NCCL_CONFIG_INITIALIZER");
+  return init(comm, (ibchan_handle){.rank = rank, .size = size, .device = current_device()}, &id, c);
+}
+
+EXPORT ibchan_result ncclCommInitRank(ibchan_handle** comm, int size, ibchan_id id, int rank) {
+  return ncclCommInitRankConfig(comm, size, id, rank, NULL);
+}
+
+// The first id is rank 0's, and all meet there.
+EXPORT ibchan_result ncclCommInitRankScalable(ibchan_handle** comm, int size, int rank, int count,
+                                              const ibchan_id* ids, const config* c) {
+  REQUIRE(count > 0 && ids, "there must be an id");
+  return ncclCommInitRankConfig(comm, size, ids[0], rank, c);
+}
+
+EXPORT ibchan_result ncclCommInitAll(ibchan_handle** comms, int size, const int* devices) {
+  REQUIRE(comms && size > 0, "there must be a place for at least one communicator");
+  ibchan_id id;
+  const ibchan_result result = ncclGetUniqueId(&id);
+  if (result != RESULT_SUCCESS) return result;
+  ncclGroupStart();
+  for (int rank = 0; rank < size; rank++) {
+    init(&comms[rank], (ibchan_handle){.rank = rank, .size = size, .device = devices ? devices[rank] : rank},
+         &id, NULL);
+  }
+  return ncclGroupEnd();
+}
+
+EXPORT ibchan_result ncclCommSplit(ibchan_handle* comm, int color, int key, ibchan_handle** part,
+                                   const config* c) {
+  REQUIRE_COMM(comm);
+  REQUIRE(part, "the place for the communicator is null");
+  *part = NULL;
+  REQUIRE(color >= -1, "the color must be NCCL_SPLIT_NOCOLOR or not negative");
+  REQUIRE(is_config(c), "the config did not start as NCCL_CONFIG_INITIALIZER");
+  const ibchan_request request = {KIND_SPLIT, .comm = comm, .color = color, .key = key};
+  return color < 0 ? issue(request) : make(part, (ibchan_handle){0}, request, true);
+}
+
+EXPORT ibchan_result ncclCommShrink(ibchan_handle* comm, const int* excluded, int count, ibchan_handle** rest,
+                                    const config* c, int flags) {
+  REQUIRE_COMM(comm);
+  REQUIRE(rest, "the place for the communicator is null");
+  *rest = NULL;
+  REQUIRE(count == 0 || (count > 0 && excluded), "the list of ranks is null, or its length is negative");
+  REQUIRE(flags == 0 || flags == 1, "the flags must be NCCL_SHRINK_DEFAULT or NCCL_SHRINK_ABORT");
+  REQUIRE(is_config(c), "the config did not start as NCCL_CONFIG_INITIALIZER");
+  const ibchan_request request = {KIND_SHRINK, .comm = comm, .count = count,
+                                  .excluded = clone(excluded, count * sizeof(int)), .immediate = flags};
+  return make(rest, (ibchan_handle){0}, request, request.excluded);
+}
+
+// As in NCCL, to end a null communicator does nothing.
+
+EXPORT ibchan_result ncclCommFinalize(ibchan_handle* comm) {
+  if (!comm) return RESULT_SUCCESS;
+  REQUIRE_COMM(comm);
+  return issue((ibchan_request){KIND_FINALIZE, .comm = comm});
+}
+
+EXPORT ibchan_result ncclCommDestroy(ibchan_handle* comm) {
+  if (!comm) return RESULT_SUCCESS;
+  REQUIRE_COMM(comm);
+  return issue((ibchan_request){KIND_DESTROY, .comm = comm});
+}
+
+EXPORT ibchan_result ncclCommAbort(ibchan_handle* comm) {
+  if (!comm) return RESULT_SUCCESS;
+  REQUIRE_COMM(comm);
+  return submit(&(ibchan_request){KIND_ABORT, .comm = comm}, 1);
+}
+
+EXPORT ibchan_result ncclCommGetAsyncError(ibchan_handle* comm, int* error) {
+  REQUIRE_COMM(comm);
+  REQUIRE(error, "the place for the error is null");
+  ibchan_request request = {KIND_ASYNC_ERROR, .comm = comm};
+  const ibchan_result result = submit(&request, 1);
+  if (!request.answer[0]) return result;
+  *error = result;
+  return RESULT_SUCCESS;
+}
+
+#define GETTER(name, field)                                        \
+  EXPORT ibchan_result name(const ibchan_handle* comm, int* out) { \
+    REQUIRE_COMM(comm);                                            \
+    REQUIRE(out, "the place for the answer is null");              \
+    REQUIRE(comm->size > 0, "the communicator has not connected"); \
+    *out = comm->field;                                            \
+    return RESULT_SUCCESS;                                         \
+  }
+
+GETTER(ncclCommCount, size)
+GETTER(ncclCommUserRank, rank)
+GETTER(ncclCommCuDevice, device)
+
+// This one is not NCCL's. It adds up the process's communicators, and so shows which library a program uses.
+EXPORT ibchan_result ibchanGetCounters(uint64_t* blocks, uint64_t* bytes) {
+  REQUIRE(blocks && bytes, "the place for a counter is null");
+  ibchan_request request = {.kind = KIND_COUNTERS};
+  const ibchan_result result = submit(&request, 1);
+  *blocks = request.answer[0];
+  *bytes = request.answer[1];
+  return result;
+}

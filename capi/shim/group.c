@@ -1,0 +1,80 @@
+// Each thread's group of calls.
+#include <stdlib.h>
+
+#include "shim.h"
+
+typedef struct {
+  ibchan_request* requests;
+  size_t count, room;
+} list;
+
+// Calls that make or end communicators are kept apart from those that enqueue.
+static _Thread_local struct {
+  int depth;
+  ibchan_result result;
+  list making, enqueuing, ending;
+} group;
+
+static void forget(ibchan_request* request) {
+  free(request->id);
+  free(request->excluded);
+}
+
+static bool append(list* l, ibchan_request request) {
+  if (l->count == l->room) {
+    const size_t room = 2 * l->room + 4;
+    ibchan_request* grown = reallocarray(l->requests, room, sizeof request);
+    if (!grown) return false;
+    l->requests = grown;
+    l->room = room;
+  }
+  l->requests[l->count++] = request;
+  return true;
+}
+
+ibchan_result spoil_group(ibchan_result result) {
+  if (group.depth > 0 && group.result == RESULT_SUCCESS) group.result = result;
+  return result;
+}
+
+ibchan_result issue(ibchan_request request) {
+  list* l = request.kind <= KIND_DESTROY_OP ? &group.enqueuing
+            : request.kind < KIND_FINALIZE  ? &group.making
+                                            : &group.ending;
+  if (group.depth > 0 && append(l, request)) return RESULT_SUCCESS;
+  const ibchan_result result =
+      group.depth > 0 ? fail(RESULT_SYSTEM_ERROR, "out of memory") : submit(&request, 1);
+  forget(&request);
+  return spoil_group(result);
+}
+
+ibchan_result ncclGroupStart(void) {
+  group.depth++;
+  return RESULT_SUCCESS;
+}
+
+// Empties a list, and submits it unless the group has failed.
+static ibchan_result finish(list* l, ibchan_result result) {
+  if (l->count > 0 && result == RESULT_SUCCESS) result = submit(l->requests, l->count);
+  for (size_t i = 0; i < l->count; i++) forget(&l->requests[i]);
+  free(l->requests);
+  *l = (list){0};
+  return result;
+}
+
+ibchan_result ncclGroupEnd(void) {
+  if (group.depth == 0) return fail(RESULT_INVALID_USAGE, "ncclGroupEnd: no group is open");
+  if (--group.depth > 0) return RESULT_SUCCESS;
+  const ibchan_result result = group.result;
+  group.result = RESULT_SUCCESS;
+  return finish(&group.ending, finish(&group.enqueuing, finish(&group.making, result)));
+}
+
+// It ends the group, as NCCL's does, and runs none of it.
+EXPORT ibchan_result ncclGroupSimulateEnd(void* info) {
+  (void)info;
+  const ibchan_result result =
+      spoil_group(fail(RESULT_INVALID_USAGE, "ncclGroupSimulateEnd is not supported by ibchan"));
+  if (group.depth > 0) ncclGroupEnd();
+  return result;
+}

@@ -1,0 +1,40 @@
+// The C layer of the NCCL-compatible library. Enums of nccl.h are ints here, and its other types are named
+// for what they hold.
+#ifndef IBCHAN_CAPI_SHIM_H_
+#define IBCHAN_CAPI_SHIM_H_
+
+#include <stdbool.h>
+
+#include "../request.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+// error.c
+// Records why a call failed, for ncclGetLastError, and returns the result.
+ibchan_result fail(ibchan_result result, const char* format, ...) __attribute__((format(printf, 2, 3)));
+
+// core.c
+// Has the core carry out requests of one sort: a single one, or some that only enqueue, or some that wait for
+// other ranks. It loads the core first if need be.
+ibchan_result submit(ibchan_request* requests, size_t count);
+// The GPU of the calling thread's context, or the first if it has none, as in CUDA's runtime.
+int current_device(void);
+
+// group.c
+// Submits a request, or keeps it for the end of the thread's group. It takes what id and excluded point to.
+ibchan_result issue(ibchan_request request);
+// Has a group that is open fail at its end, unless result is success.
+ibchan_result spoil_group(ibchan_result result);
+EXPORT ibchan_result ncclGroupStart(void);
+EXPORT ibchan_result ncclGroupEnd(void);
+
+// comm.c
+ibchan_result check_comm(const char* call, const ibchan_handle* comm);
+
+// Returns from the calling function if an argument is bad.
+#define REQUIRE(condition, text) \
+  if (!(condition)) return spoil_group(fail(RESULT_INVALID_ARGUMENT, "%s: %s", __func__, text))
+#define REQUIRE_COMM(comm) \
+  if (check_comm(__func__, comm) != RESULT_SUCCESS) return spoil_group(RESULT_INVALID_ARGUMENT)
+
+#endif  // IBCHAN_CAPI_SHIM_H_

@@ -1,0 +1,160 @@
+// One thread drives two ranks on one GPU through every call. With an argument it compares no results, for a
+// driver that runs no kernels.
+#include "check.h"
+
+enum { RANKS = 2, COUNT = 1001, ALL = RANKS * COUNT, ROOT = 1, UNSET = -1 };
+
+static int compares;
+static void* pinned;
+static struct {
+  ncclComm_t comm;
+  CUstream stream, other;
+  float *in, *out;
+} ranks[RANKS];
+
+static float input(int rank, int i) { return (rank + 2) * (i % 100) + rank; }
+
+static void copy_in(float* to, const float* from, CUstream stream) {
+  memcpy(pinned, from, ALL * sizeof *from);
+  OK(cuMemcpyHtoDAsync((CUdeviceptr)to, pinned, ALL * sizeof *from, stream));
+  OK(cuStreamSynchronize(stream));
+}
+
+static void prepare(void) {
+  float in[ALL], out[ALL];
+  for (int rank = 0; rank < RANKS; rank++) {
+    for (int i = 0; i < ALL; i++) in[i] = input(rank, i), out[i] = UNSET;
+    copy_in(ranks[rank].in, in, ranks[rank].stream);
+    copy_in(ranks[rank].out, out, ranks[rank].stream);
+  }
+}
+
+static void copy_out(float* to, int rank) {
+  OK(cuMemcpyDtoHAsync(pinned, (CUdeviceptr)ranks[rank].out, ALL * sizeof *to, ranks[rank].stream));
+  OK(cuStreamSynchronize(ranks[rank].stream));
+  memcpy(to, pinned, ALL * sizeof *to);
+}
+
+#define R ranks[rank]
+#define EACH(...)                                             \
+  OK(ncclGroupStart());                                       \
+  for (int rank = 0; rank < RANKS; rank++) OK((__VA_ARGS__)); \
+  OK(ncclGroupEnd())
+// Element i of each rank's output must be `want` after `run`.
+#define TRY(run, want)                                                  \
+  prepare();                                                            \
+  run;                                                                  \
+  for (int rank = 0; rank < RANKS; rank++) {                            \
+    float got[ALL];                                                     \
+    copy_out(got, rank);                                                \
+    for (int i = 0; compares && i < ALL; i++) EXPECT(got[i] == (want)); \
+  }
+#define FIRST(value) (i < COUNT ? (value) : UNSET)
+#define SUM(i) (input(0, i) + input(1, i))
+#define ON R.comm, R.stream
+
+static void collectives(void) {
+  TRY(EACH(ncclAllReduce(R.in, R.out, COUNT, ncclFloat, ncclSum, ON)), FIRST(SUM(i)));
+  TRY(EACH(ncclAllReduce(R.in, R.out, COUNT, ncclFloat, ncclProd, ON)), FIRST(input(0, i) * input(1, i)));
+  TRY(EACH(ncclAllReduce(R.in, R.out, COUNT, ncclFloat, ncclAvg, ON)), FIRST(SUM(i) / 2));
+  TRY(EACH(ncclReduceScatter(R.in, R.out, COUNT, ncclFloat, ncclMax, ON)), FIRST(input(1, rank * COUNT + i)));
+  TRY(EACH(ncclReduce(R.in, R.out, COUNT, ncclFloat, ncclMin, ROOT, ON)),
+      FIRST(rank == ROOT ? input(0, i) : UNSET));
+  TRY(EACH(ncclAllGather(R.in, R.out, COUNT, ncclInt32, ON)), input(i / COUNT, i % COUNT));
+  TRY(EACH(ncclBroadcast(R.in, R.out, 2 * COUNT, ncclBfloat16, ROOT, ON)), FIRST(input(ROOT, i)));
+  TRY(EACH(ncclBcast(rank == ROOT ? R.in : R.out, 4 * COUNT, ncclFloat8e4m3, ROOT, ON)),
+      FIRST(rank == ROOT ? UNSET : input(ROOT, i)));
+  TRY(EACH(ncclGather(R.in, R.out, 2 * COUNT, ncclHalf, ROOT, ON)),
+      rank == ROOT ? input(i / COUNT, i % COUNT) : UNSET);
+  TRY(EACH(ncclScatter(R.in, R.out, COUNT, ncclUint32, ROOT, ON)), FIRST(input(ROOT, rank * COUNT + i)));
+  TRY(EACH(ncclAlltoAll(R.in, R.out, 4 * COUNT, ncclInt8, ON)), input(i / COUNT, rank * COUNT + i % COUNT));
+}
+
+// The send is in another stream than the receive.
+static void transfers(void) {
+  TRY(EACH(ncclSend(R.in, COUNT, ncclDouble, 1 - rank, R.comm, R.other) ||
+           ncclRecv(R.out, COUNT, ncclDouble, 1 - rank, ON)),
+      input(1 - rank, i));
+}
+
+// Rank 0's scalar is 3, on the host. Rank 1's is its input's second element, 4.
+static void premultiplied(void) {
+  ncclRedOp_t ops[RANKS];
+  float three = 3;
+  OK(ncclRedOpCreatePreMulSum(&ops[0], &three, ncclFloat, ncclScalarHostImmediate, ranks[0].comm));
+  OK(ncclRedOpCreatePreMulSum(&ops[1], ranks[1].in + 1, ncclFloat, ncclScalarDevice, ranks[1].comm));
+  three = 0;
+  TRY(EACH(ncclReduceScatter(R.in, R.out, COUNT, ncclFloat, ops[rank], ON)),
+      FIRST(3 * input(0, rank * COUNT + i) + 4 * input(1, rank * COUNT + i)));
+  for (int rank = 0; rank < RANKS; rank++) OK(ncclRedOpDestroy(ops[rank], R.comm));
+}
+
+static void graphs(void) {
+  CUgraphExec ready[RANKS];
+  for (int rank = 0; rank < RANKS; rank++) OK(cuStreamBeginCapture(R.stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+  EACH(ncclAllReduce(R.in, R.out, COUNT, ncclFloat, ncclSum, ON));
+  for (int rank = 0; rank < RANKS; rank++) {
+    CUgraph graph;
+    OK(cuStreamEndCapture(R.stream, &graph));
+    OK(cuGraphInstantiate(&ready[rank], graph, 0));
+    OK(cuGraphUpload(ready[rank], R.stream));
+    OK(cuGraphDestroy(graph));
+  }
+  for (int replay = 0; replay < 3; replay++) {
+    TRY(for (int rank = 0; rank < RANKS; rank++) OK(cuGraphLaunch(ready[rank], R.stream)), FIRST(SUM(i)));
+  }
+  for (int rank = 0; rank < RANKS; rank++) OK(cuGraphExecDestroy(ready[rank]));
+}
+
+static void expect_place(ncclComm_t comm, int rank, int size) {
+  int got[] = {UNSET, UNSET, UNSET};
+  ncclResult_t error = ncclInternalError;
+  OK(ncclCommUserRank(comm, &got[0]) || ncclCommCount(comm, &got[1]) || ncclCommCuDevice(comm, &got[2]));
+  OK(ncclCommGetAsyncError(comm, &error));
+  EXPECT(got[0] == rank && got[1] == size && got[2] == 0 && error == ncclSuccess);
+}
+
+static void subsets(void) {
+  ncclComm_t reversed[RANKS], alone[RANKS], rest;
+  EACH(ncclCommSplit(R.comm, 7, -rank, &reversed[rank], NULL));
+  EACH(ncclCommSplit(R.comm, rank == 0 ? NCCL_SPLIT_NOCOLOR : 0, 0, &alone[rank], NULL));
+  EXPECT(alone[0] == NULL);
+  expect_place(alone[1], 0, 1);
+  OK(ncclCommDestroy(alone[1]));
+  for (int rank = 0; rank < RANKS; rank++) expect_place(reversed[rank], 1 - rank, RANKS);
+  TRY(EACH(ncclAllGather(R.in, R.out, COUNT, ncclFloat, reversed[rank], R.stream)),
+      input(1 - i / COUNT, i % COUNT));
+
+  OK(ncclCommAbort(reversed[1]));
+  OK(ncclCommShrink(reversed[0], (int[]){0}, 1, &rest, NULL, NCCL_SHRINK_ABORT));
+  expect_place(rest, 0, 1);
+  OK(ncclCommDestroy(rest) || ncclCommAbort(reversed[0]));
+}
+
+int main(int argc, char** argv) {
+  compares = argc == 1;
+  use_device(0);
+  OK(cuMemHostAlloc(&pinned, ALL * sizeof(float), 0));
+  ncclUniqueId id;
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.minCTAs = config.maxCTAs = 2;
+  void* handles[RANKS];
+  OK(ncclGetUniqueId(&id));
+  EACH(ncclCommInitRankConfig(&R.comm, RANKS, id, rank, &config));
+  for (int rank = 0; rank < RANKS; rank++) {
+    expect_place(R.comm, rank, RANKS);
+    R.stream = new_stream(), R.other = new_stream();
+    OK(ncclMemAlloc((void**)&R.in, ALL * sizeof(float)) || ncclMemAlloc((void**)&R.out, ALL * sizeof(float)));
+    OK(ncclCommRegister(R.comm, R.in, ALL * sizeof(float), &handles[rank]));
+  }
+  collectives();
+  transfers();
+  premultiplied();
+  if (compares) graphs();
+  subsets();
+  for (int rank = 0; rank < RANKS; rank++) OK(ncclCommDeregister(R.comm, handles[rank]));
+  EACH(ncclCommFinalize(R.comm));
+  for (int rank = 0; rank < RANKS; rank++)
+    OK(ncclCommDestroy(R.comm) || ncclMemFree(R.in) || ncclMemFree(R.out));
+  puts("passed");
+}

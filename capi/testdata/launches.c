@@ -1,0 +1,19 @@
+// Linked in front of the stand-in CUDA driver, this prints what each launch is, and runs nothing.
+#include <cuda.h>
+#include <ibchan/layout.h>
+#include <stdio.h>
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void** extra) {
+  const struct {
+    struct ibchan_comm comm;
+    struct ibchan_fingerprint call;
+  }* a = extra[1];
+  if (*(size_t*)extra[3] < sizeof *a) {
+    printf("scale %llu\n", ((unsigned long long*)extra[1])[2]);
+  } else {
+    printf("rank %u: %.14s %llu %.8s %.4s %d\n", a->comm.rank, a->call.collective, a->call.count,
+           a->call.type, a->call.op, a->call.root);
+  }
+  return CUDA_SUCCESS;
+}
