@@ -114,8 +114,8 @@ type Config struct {
 	// then does most of the proxy's work in its own calls.
 	Proxies int
 
-	// Timeout bounds Connect and every later wait. The default is 10 minutes, to
-	// outlast a rank that is writing a checkpoint.
+	// Timeout bounds Connect and every later wait. The default is $IBCHAN_TIMEOUT, and
+	// then 10 minutes, to outlast a rank that is writing a checkpoint.
 	Timeout time.Duration
 	// Logger, if set, is told of the paths chosen and of failures.
 	Logger *slog.Logger
@@ -158,7 +158,9 @@ func (cfg *Config) resolve() error {
 	}
 	cfg.nvlsOff, _ = nvls.Disabled()
 	cfg.Memory = cmp.Or(cfg.Memory, HostMemory)
-	cfg.Timeout = cmp.Or(cfg.Timeout, 10*time.Minute)
+	if err := cfg.resolveTimeout(); err != nil {
+		return err
+	}
 	if !cfg.local {
 		cfg.Interfaces = cmp.Or(cfg.Interfaces, os.Getenv("IBCHAN_SOCKET_IFNAME"), os.Getenv("NCCL_SOCKET_IFNAME"))
 	}
@@ -200,6 +202,16 @@ func (cfg *Config) resolve() error {
 	// The defaults are filled in for good once it is known where the ranks are.
 	_, err := cfg.Geometry.Resolve(maxDefaultSlotBytes)
 	return err
+}
+
+func (cfg *Config) resolveTimeout() (err error) {
+	if text := os.Getenv("IBCHAN_TIMEOUT"); cfg.Timeout == 0 && text != "" {
+		if cfg.Timeout, err = time.ParseDuration(text); err != nil || cfg.Timeout <= 0 {
+			return invalidConfig("IBCHAN_TIMEOUT is %.40q; it must be a time such as 90s or 2h", text)
+		}
+	}
+	cfg.Timeout = cmp.Or(cfg.Timeout, 10*time.Minute)
+	return nil
 }
 
 func (cfg *Config) allowsNVL() bool { return cfg.Transport == "" || cfg.Transport == NVL }

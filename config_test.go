@@ -200,3 +200,16 @@ func TestRanksChooseTheirGPUs(t *testing.T) {
 	ranktest.RequireError(t, errs[1], ibchan.ErrInvalid, uuidOfGPU1)
 	ranktest.RequireError(t, errs[0], ibchan.ErrAborted, `rank 1: connect: GPU: gpu: no device "3"`)
 }
+
+func TestTimeoutFromTheEnvironment(t *testing.T) {
+	setEnvironment(t, nil)
+	for _, text := range []string{"90", "0s", "-1h"} {
+		t.Setenv("IBCHAN_TIMEOUT", text)
+		requireRefused(t, ibchan.Config{}, fmt.Sprintf("IBCHAN_TIMEOUT is %q", text))
+	}
+	t.Setenv("IBCHAN_TIMEOUT", "70ms")
+	for timeout, want := range map[time.Duration]string{0: "70ms", 30 * time.Millisecond: "30ms"} {
+		_, err := ibchan.Connect(t.Context(), ibchan.Config{Size: 2, Addr: ranktest.FreeAddr(t), Secret: []byte("s"), Timeout: timeout})
+		ranktest.RequireError(t, err, ibchan.ErrTimeout, want)
+	}
+}

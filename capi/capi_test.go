@@ -118,7 +118,7 @@ func TestLibrary(t *testing.T) {
 	})
 	t.Run("is a good guest", func(t *testing.T) {
 		if gputest.StandIn(t, gputest.Topology{Devices: 3}) {
-			require.Equal(t, []string{"rank 0: all_reduce 1 int32 sum 0"}, onStandIn(t, lib, "guest.c"))
+			require.Equal(t, []string{"rank 0: all_reduce 1 int32 sum 0", "rank 0: sendrecv 0   0"}, onStandIn(t, lib, "guest.c"))
 		}
 	})
 	t.Run("computes as NCCL does on a GPU", func(t *testing.T) {

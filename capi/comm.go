@@ -8,6 +8,7 @@ import "C"
 import (
 	"context"
 	"errors"
+	"slices"
 	"strconv"
 	"sync"
 
@@ -59,6 +60,18 @@ func connect(r *request) error {
 	return adopt(r.made, c)
 }
 
+// reserve makes the scratch hold n bytes. A graph may use the last one, so that stays until the communicator ends.
+func (c *comm) reserve(n int) error {
+	if n <= c.scratch.Len {
+		return nil
+	}
+	grown, err := c.Alloc(max(n, c.scratch.Len*3/2))
+	if err == nil {
+		c.scratch = grown
+	}
+	return err
+}
+
 // adopt makes h stand for a new communicator, or closes that.
 func adopt(h *C.ibchan_handle, base *ibchan.Comm) (err error) {
 	c := &comm{Comm: base}
@@ -87,16 +100,30 @@ func (c *comm) split(r *request) error {
 }
 
 func (c *comm) shrink(r *request) error {
-	if r.immediate == 0 {
-		if err := c.Wait(background); err != nil {
-			return err
-		}
+	excluded := excludedOf(r)
+	if r.immediate == 0 && !slices.ContainsFunc(excluded, func(rank int) bool { return rank < 0 || rank >= c.Size() || rank == c.Rank() }) {
+		_ = c.drain(excluded) // It fails once a quicker rank has gone on, or if nothing is left to finish.
 	}
-	rest, _, err := c.Shrink(background, excludedOf(r)...)
+	rest, _, err := c.Shrink(background, excluded...)
 	if err != nil {
 		return err
 	}
 	return adopt(r.made, rest)
+}
+
+// drain waits until the kernels of all ranks that stay have ended, since Shrink would end them early.
+func (c *comm) drain(excluded []int) error {
+	var nothing []collectives.Transfer
+	for rank := range c.Size() {
+		if rank != c.Rank() && !slices.Contains(excluded, rank) {
+			nothing = append(nothing, collectives.Send(rank, ibchan.Buffer{}), collectives.Recv(rank, ibchan.Buffer{}))
+		}
+	}
+	stream, err := c.Device().NewStream()
+	if err != nil {
+		return err
+	}
+	return errors.Join(c.group.On(stream).SendRecv(background, nothing...), c.Wait(background), stream.Close())
 }
 
 // end destroys or aborts. An earlier failure is no failure of either.
@@ -105,9 +132,7 @@ func (c *comm) end(r *request) error {
 		c.Abort(errors.New("ncclCommAbort was called"))
 	}
 	_ = c.Wait(background)
-	if err := comms.remove(uint64(r.comm.key), "communicator"); err != nil {
-		return err
-	}
+	_ = comms.remove(uint64(r.comm.key), "communicator") // An abort may have ended this wait, and come first.
 	return c.Close()
 }
 

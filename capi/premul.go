@@ -79,13 +79,8 @@ func (c *comm) multiply(r *request, src ibchan.Buffer) (ibchan.Buffer, error) {
 			return src, argumentError{err}
 		}
 	}
-	// A graph may hold the last scratch, so that stays until the communicator ends.
-	if src.Len() > c.scratch.Len {
-		grown, err := c.Alloc(max(src.Len(), c.scratch.Len*3/2))
-		if err != nil {
-			return src, err
-		}
-		c.scratch = grown
+	if err := c.reserve(src.Len()); err != nil {
+		return src, err
 	}
 	args := scaleArgs{dst: c.scratch.Ptr, src: src.Ptr(), count: uint64(src.Len() / src.Type().Size()), by: s}
 	return ibchan.DeviceBytes(args.dst, src.Len(), src.Type()), c.scale(c.stream(r), args)

@@ -77,6 +77,11 @@ static void transfers(void) {
       input(1 - rank, i));
 }
 
+// NCCL leaves the result undefined, so this checks only that it is let pass.
+static void transfers_in_place(void) {
+  EACH(ncclSend(R.out, COUNT, ncclFloat, 1 - rank, ON) || ncclRecv(R.out, COUNT, ncclFloat, 1 - rank, ON));
+}
+
 // Rank 0's scalar is 3, on the host. Rank 1's is its input's second element, 4.
 static void premultiplied(void) {
   ncclRedOp_t ops[RANKS];
@@ -149,6 +154,7 @@ int main(int argc, char** argv) {
   }
   collectives();
   transfers();
+  transfers_in_place();
   premultiplied();
   if (compares) graphs();
   subsets();

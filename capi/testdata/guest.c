@@ -1,6 +1,7 @@
 // How ibchan's library behaves in another's process, and what it refuses. It needs three GPUs.
 #define _GNU_SOURCE
 #include <dirent.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -133,6 +134,30 @@ static void hears_of_an_abort(void) {
   OK(ncclCommDestroy(comms[1]));
 }
 
+static ncclComm_t three[3];
+
+// Rank 1 comes late, when rank 0 has ended the old communicator.
+static void* shrinks(void* late) {
+  ncclComm_t rest;
+  ncclResult_t error = ncclSuccess;
+  int size;
+  while (late && error == ncclSuccess) OK(ncclCommGetAsyncError(three[1], &error));
+  OK(ncclCommShrink(three[late != NULL], (int[]){2}, 1, &rest, NULL, NCCL_SHRINK_DEFAULT));
+  OK(ncclCommCount(rest, &size));
+  EXPECT(size == 2);
+  return rest;
+}
+
+static void shrinks_with_a_late_rank(void) {
+  pthread_t thread;
+  void* theirs;
+  alarm(20);
+  OK(ncclCommInitAll(three, 3, NULL) || pthread_create(&thread, NULL, shrinks, three));
+  ncclComm_t ours = shrinks(NULL);
+  OK(pthread_join(thread, &theirs) || ncclCommDestroy(ours) || ncclCommDestroy(theirs));
+  for (int rank = 0; rank < 3; rank++) OK(ncclCommDestroy(three[rank]));
+}
+
 int main(void) {
   int version;
   OK(ncclGetVersion(&version) || ncclGroupStart() || ncclGroupEnd());
@@ -145,5 +170,6 @@ int main(void) {
   takes_signals();
   refuses();
   hears_of_an_abort();
+  shrinks_with_a_late_rank();
   puts("passed");
 }

@@ -36,7 +36,7 @@ var launchers = []launcher{
 	{name: "ibchan run", rank: "IBCHAN_RANK", size: "IBCHAN_SIZE", localRank: "IBCHAN_LOCAL_RANK"},
 	{
 		name: "torchrun", rank: "RANK", size: "WORLD_SIZE", localRank: "LOCAL_RANK", meet: meetAtMaster,
-		job: []string{"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"},
+		job: []string{"MASTER_PORT", "TORCHELASTIC_RUN_ID"}, // Not the count of restarts, which each node keeps for itself.
 	},
 	{
 		name: "Open MPI", rank: "OMPI_COMM_WORLD_RANK", size: "OMPI_COMM_WORLD_SIZE", localRank: "OMPI_COMM_WORLD_LOCAL_RANK", meet: meetOpenMPI,

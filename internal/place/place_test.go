@@ -99,7 +99,7 @@ func TestJobsDifferAndRanksDoNot(t *testing.T) {
 		return [2]string{p.Job, addr}
 	}
 	require.Equal(t, identity(srun), identity(srun+"SLURM_PROCID=1 SLURM_LOCALID=1"))
-	require.NotEqual(t, identity(torchrun)[0], identity(torchrun + "TORCHELASTIC_RESTART_COUNT=1")[0])
+	require.Equal(t, identity(torchrun), identity(torchrun+"TORCHELASTIC_RESTART_COUNT=1"))
 	for _, pair := range [][2]string{{srun, "SLURM_STEP_ID=1"}, {srun, "SLURM_JOB_ID=43"}, {torchrun, "MASTER_PORT=29501"}} {
 		first, second := identity(pair[0]), identity(pair[0]+pair[1])
 		require.True(t, first[0] != second[0] && first[1] != second[1], pair[1])
