@@ -3,6 +3,7 @@ package ibchan_test
 import (
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -198,7 +199,9 @@ func TestCloseUnderTraffic(t *testing.T) {
 				}
 				for range calls {
 					err := running.Next(t)
-					require.True(t, errors.Is(err, ibchan.ErrClosed) || errors.Is(err, ibchan.ErrAborted), "%v", err)
+					// A Close that finds a quiet moment leaves in good order, while its peer still needs it.
+					left := round == 0 && errors.Is(err, ibchan.ErrPeerLost) && strings.Contains(err.Error(), "has closed its communicator")
+					require.True(t, left || errors.Is(err, ibchan.ErrClosed) || errors.Is(err, ibchan.ErrAborted), "%v", err)
 				}
 			})
 		}
