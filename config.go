@@ -13,6 +13,7 @@ import (
 	"github.com/ibchan/ibchan/ib/mlx5"
 	"github.com/ibchan/ibchan/ib/sim"
 	"github.com/ibchan/ibchan/ib/tcp"
+	"github.com/ibchan/ibchan/internal/bootstrap"
 	"github.com/ibchan/ibchan/internal/fabric"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/ibgda"
@@ -161,8 +162,8 @@ func (cfg *Config) resolve() error {
 	if err := cfg.resolveTimeout(); err != nil {
 		return err
 	}
-	if !cfg.local {
-		cfg.Interfaces = cmp.Or(cfg.Interfaces, os.Getenv("IBCHAN_SOCKET_IFNAME"), os.Getenv("NCCL_SOCKET_IFNAME"))
+	if !cfg.local && cfg.Interfaces == "" {
+		cfg.Interfaces, _ = bootstrap.SiteInterfaces()
 	}
 	// A slip in the site's settings must not pass for a host without a NIC.
 	if _, off := fabric.Disabled(); !off && cfg.NIC == nil && cfg.Transport != NVL {

@@ -47,14 +47,15 @@ func home(t testing.TB, variable string) string {
 func compile(t testing.TB, source, output string, flags ...string) string {
 	t.Helper()
 	cuda := home(t, "CUDA_HOME")
-	line := []string{"cc", "-Wall", "-Wno-unused", "-Werror", "testdata/" + source, "-o", filepath.Join(t.TempDir(), output)}
+	path := filepath.Join(t.TempDir(), output)
+	line := []string{"cc", "-Wall", "-Wno-unused", "-Werror", "testdata/" + source, "-o", path}
 	targets, err := filepath.Glob(cuda + "/targets/*/include")
 	require.NoError(t, err)
 	for _, dir := range append(targets, cuda+"/include", home(t, "NCCL_HOME")+"/include", "../device/include") {
 		line = append(line, "-isystem", dir)
 	}
 	run(t, nil, append(line, flags...)...)
-	return line[6]
+	return path
 }
 
 func exports(t *testing.T, library string) (names []string) {

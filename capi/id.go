@@ -4,9 +4,7 @@ package main
 
 import (
 	"bytes"
-	"cmp"
 	"crypto/rand"
-	"os"
 	"sync"
 
 	"github.com/ibchan/ibchan/internal/bootstrap"
@@ -25,7 +23,8 @@ var idMagic = [8]byte([]byte("ibchan\x00\x01"))
 var reserved sync.Map
 
 func newID(id *uniqueID) error {
-	port, err := bootstrap.Reserve(cmp.Or(os.Getenv("IBCHAN_SOCKET_IFNAME"), os.Getenv("NCCL_SOCKET_IFNAME")))
+	interfaces, _ := bootstrap.SiteInterfaces()
+	port, err := bootstrap.Reserve(interfaces)
 	if err != nil {
 		return err
 	}

@@ -10,34 +10,32 @@ import "C"
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"sync"
 	"unsafe"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/fault"
 )
 
 func main() {}
 
 type request = C.ibchan_request
 
-// A usageError is NCCL's invalid usage, and an argumentError its invalid argument.
-type (
-	usageError    struct{ error }
-	argumentError struct{ error }
-)
+// A usageError is NCCL's invalid usage.
+type usageError struct{ error }
 
-func badArgument(format string, args ...any) error { return argumentError{fmt.Errorf(format, args...)} }
+func badArgument(format string, args ...any) error {
+	return fault.New(fault.ErrInvalid, format, args...)
+}
 
 func resultOf(err error) C.ibchan_result {
 	_, usage := errors.AsType[usageError](err)
-	_, argument := errors.AsType[argumentError](err)
 	_, cuda := errors.AsType[*gpu.Error](err)
 	switch {
 	case err == nil:
 		return C.RESULT_SUCCESS
-	case argument, errors.Is(err, ibchan.ErrInvalid):
+	case errors.Is(err, ibchan.ErrInvalid):
 		return C.RESULT_INVALID_ARGUMENT
 	case usage, errors.Is(err, ibchan.ErrMismatch), errors.Is(err, ibchan.ErrClosed):
 		return C.RESULT_INVALID_USAGE

@@ -44,7 +44,7 @@ func free(p gpu.Ptr) error {
 // register checks a buffer and gives it a handle. Calls stage it like any other.
 func (c *comm) register(r *request) error {
 	if err := c.Device().Check(gpu.Ptr(r.src), int(r.count)); err != nil {
-		return argumentError{err}
+		return badArgument("%w", err)
 	}
 	r.answer[0] = C.uint64_t(c.registered.add(struct{}{}))
 	return nil

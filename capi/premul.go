@@ -76,7 +76,7 @@ func (c *comm) multiply(r *request, src ibchan.Buffer) (ibchan.Buffer, error) {
 		return src, badArgument("address %#x is not aligned for %v", uint64(src.Ptr()), src.Type())
 	default:
 		if err := device.Check(src.Ptr(), src.Len()); err != nil {
-			return src, argumentError{err}
+			return src, badArgument("%w", err)
 		}
 	}
 	if err := c.reserve(src.Len()); err != nil {

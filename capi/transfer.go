@@ -73,7 +73,7 @@ func (c *comm) setAside(messages []message, stream gpu.Stream) error {
 		m := &messages[i]
 		if !m.receives && slices.ContainsFunc(messages, m.isOverwrittenBy) {
 			if err := c.Device().Check(m.data.Ptr(), m.data.Len()); err != nil {
-				return argumentError{err}
+				return badArgument("%w", err)
 			}
 			total = (total+alignment-1)/alignment*alignment + m.data.Len()
 			moved, ends = append(moved, m), append(ends, total)

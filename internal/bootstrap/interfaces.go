@@ -5,9 +5,21 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 )
+
+// SiteInterfaces returns the environment's choice of [Config.Interfaces] and the variable
+// that makes it. Both are empty if none does.
+func SiteInterfaces() (list, variable string) {
+	for _, name := range []string{"IBCHAN_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} {
+		if value := os.Getenv(name); value != "" {
+			return value, name
+		}
+	}
+	return "", ""
+}
 
 type interfaceAddr struct {
 	name string

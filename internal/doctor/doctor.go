@@ -12,6 +12,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib/verbs"
+	"github.com/ibchan/ibchan/internal/bootstrap"
 	"github.com/ibchan/ibchan/internal/fabric"
 	"github.com/ibchan/ibchan/internal/nvls"
 	"github.com/ibchan/ibchan/nvl/nvml"
@@ -121,11 +122,8 @@ func survey(sys fabric.Sysfs) *Report {
 		r.SettingsError = err.Error()
 	}
 	r.Settings = append(r.Settings, settings.Sources...)
-	for _, name := range []string{"IBCHAN_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} {
-		if value := os.Getenv(name); value != "" {
-			r.Settings = append(r.Settings, fabric.Source{Name: "Interfaces", Value: value, From: name})
-			break
-		}
+	if list, variable := bootstrap.SiteInterfaces(); list != "" {
+		r.Settings = append(r.Settings, fabric.Source{Name: "Interfaces", Value: list, From: variable})
 	}
 	for _, found := range sys.Ports() {
 		p := Port{Port: found}
