@@ -5,7 +5,7 @@
 C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' ':!device/include/ibchan/layout.h')
 SWEEP = --ranks 2 --in-process -b 1K -e 16M -f 4
 
-.PHONY: build capi run bench bench-gpu test test-race test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
+.PHONY: build capi run bench bench-gpu bench-programs test test-race test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
 
 build:
 	go build -o bin/ibchan ./cmd/ibchan
@@ -27,17 +27,23 @@ run: build
 
 # These remake the sweeps' tables and plots in docs/performance.md, and print the docs' other figures.
 # They need an idle host: the first with Open MPI, and the second with one GPU, MPS, NCCL and nvcc.
-bench: build
-	go run ./internal/figures host
-	go test ./collectives -run '^$$' -bench '(Check|Profiler)$$/host' -benchtime 3s -count 3
+# For a host without Go, make the programs elsewhere, copy bin, and add `-o bench-programs -o bare-kernels`.
+bench: bench-programs
+	bin/figures host
+	cd collectives && ../bin/collectives.test $(BENCHMARK) '(Check|Profiler)$$/host' -test.benchtime 3s -test.count 3
 
-bench-gpu: build bare-kernels
+bench-gpu: bench-programs bare-kernels
 	@echo get_server_list | nvidia-cuda-mps-control >/dev/null || { echo "start nvidia-cuda-mps-control -d first" >&2; exit 1; }
-	go run ./internal/figures gpu
-	go test ./collectives -run '^$$' -bench '(Check|Profiler)$$/gpu' -benchtime 30x
-	go test ./collectives -run '^$$' -bench Executor -benchtime 10x
-	go test ./collectives -run '^$$' -bench Tuning -benchtime 50x -tune.sizes 262144
-	go test ./device -run '^$$' -bench Post -benchtime 200x
+	bin/figures gpu
+	cd collectives && ../bin/collectives.test $(BENCHMARK) '(Check|Profiler)$$/gpu' -test.benchtime 30x
+	cd collectives && ../bin/collectives.test $(BENCHMARK) Executor -test.benchtime 10x
+	cd collectives && ../bin/collectives.test $(BENCHMARK) Tuning -test.benchtime 50x -tune.sizes 262144
+	cd device && ../bin/device.test $(BENCHMARK) Post -test.benchtime 200x
+
+BENCHMARK = -test.run '^$$' -test.bench
+bench-programs: build
+	go build -o bin/ ./internal/figures
+	go test -c -o bin/ ./collectives ./device
 
 # How many packages to test at once. Several of them fill a GPU, and on a crowded host deadlines pass.
 TEST_JOBS ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),1,2)

@@ -57,17 +57,10 @@ func (p *ncclPeer) connect(ctx context.Context) error {
 		return err
 	}
 	p.version = lib.Version
-	var id nccl.ID
-	if p.ours.Rank() == 0 {
-		if id, err = lib.NewID(); err != nil {
-			return err
-		}
-	}
-	ids, err := p.ours.Exchange(ctx, id[:])
+	id, err := lib.SharedID(ctx, p.ours)
 	if err != nil {
 		return err
 	}
-	copy(id[:], ids[0])
 	return p.watch(ctx, func() error {
 		return p.ours.Device().Do(func() error {
 			comm, err := lib.Connect(id, p.ours.Rank(), p.ours.Size(), p.ours.Geometry().Channels)

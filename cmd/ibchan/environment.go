@@ -10,6 +10,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/doctor"
+	"github.com/ibchan/ibchan/internal/nccl"
 	"github.com/ibchan/ibchan/internal/place"
 )
 
@@ -69,9 +70,7 @@ func (b *benchmark) prepareProcess() error {
 		return nil
 	}
 	if shared {
-		err = setDefaults(map[string]string{
-			"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0", "NCCL_NVLS_ENABLE": "0",
-		})
+		err = setDefaults(nccl.SharedGPU)
 	}
 	if shared && !b.needsVerbs() { // Both libraries heed this one.
 		err = errors.Join(err, setDefaults(map[string]string{"NCCL_IB_DISABLE": "1"}))

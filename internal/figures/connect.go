@@ -49,12 +49,14 @@ func timeStart(ctx context.Context, library string) (s start, err error) {
 	if err != nil {
 		return s, err
 	}
+	env := []string{"NCCL_IB_DISABLE=1"}
+	for name, value := range nccl.SharedGPU {
+		env = append(env, name+"="+value)
+	}
 	var out bytes.Buffer
 	if err := launch.Run(ctx, launch.Job{
 		Ranks: connectRanks, Path: self, Args: []string{"-connect", library}, Stdout: &out, Stderr: os.Stderr,
-		Env: func(int) []string {
-			return []string{"NCCL_MULTI_RANK_GPU_ENABLE=1", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "NCCL_RAS_ENABLE=0", "NCCL_NVLS_ENABLE=0"}
-		},
+		Env: func(int) []string { return env },
 	}); err != nil {
 		return s, fmt.Errorf("%s: %w", library, err)
 	}
@@ -126,17 +128,11 @@ func connectIbchan(ctx context.Context, host *ibchan.Comm) (io.Closer, error) {
 
 func ncclConnector() (connector, error) {
 	lib, err := nccl.Open()
-	return func(ctx context.Context, host *ibchan.Comm) (_ io.Closer, err error) {
-		var id nccl.ID
-		if host.Rank() == 0 {
-			if id, err = lib.NewID(); err != nil {
-				return nil, err
-			}
-		}
-		ids, err := host.Exchange(ctx, id[:])
+	return func(ctx context.Context, host *ibchan.Comm) (io.Closer, error) {
+		id, err := lib.SharedID(ctx, host)
 		if err != nil {
 			return nil, err
 		}
-		return lib.Connect(nccl.ID(ids[0]), host.Rank(), host.Size(), connectBlocks)
+		return lib.Connect(id, host.Rank(), host.Size(), connectBlocks)
 	}, err
 }
