@@ -146,8 +146,7 @@ __device__ inline void all_gather(const Args& args) {
       });
 }
 
-#define KERNEL(name) \
-  extern "C" __global__ __launch_bounds__(kMaxThreads, 1) void name(const __grid_constant__ Args args)
+#define KERNEL(name) IBCHAN_KERNEL(name, kMaxThreads, Args)
 
 #define REDUCE_SCATTER(name, Element)                                                        \
   KERNEL(reduce_scatter_registers_##name) { reduce_scatter<RegisterStaged, Element>(args); } \

@@ -50,7 +50,8 @@ struct Real {
   __device__ static Acc divide(Acc sum, u32 n) { return sum / static_cast<Acc>(n); }
 };
 
-// Every NaN narrows to the same one: all ones but the sign.
+// Every NaN narrows to the same one: all ones but the sign. The 16-bit types also convert the two halves of a
+// register where they lie, which takes half the instructions of parting them first.
 
 struct Float16 : Real<float> {
   using Stored = unsigned short;
@@ -59,22 +60,25 @@ struct Float16 : Real<float> {
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(v));
     return wide;
   }
-  __device__ static Stored narrow(Acc v) {
-    Stored bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(v));
-    return bits;
+  __device__ static Acc widen_high(u32 pair) { return widen(pair >> 16); }
+  __device__ static u32 narrow(Acc low, Acc high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
   }
+  __device__ static Stored narrow(Acc v) { return static_cast<Stored>(narrow(v, v)); }
 };
 
 struct BFloat16 : Real<float> {
   using Stored = unsigned short;
-  __device__ static Acc widen(Stored v) { return __uint_as_float(u32{v} << 16); }
-  __device__ static Stored narrow(Acc v) {
-    // The conversion of a pair runs at full rate, unlike that of one value.
+  __device__ static Acc widen(u32 low) { return __uint_as_float(low << 16); }
+  __device__ static Acc widen_high(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+  __device__ static u32 narrow(Acc low, Acc high) {
     u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(v));
-    return static_cast<Stored>(pair);
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
   }
+  __device__ static Stored narrow(Acc v) { return static_cast<Stored>(narrow(v, v)); }
 };
 
 struct Float32 : Real<float> {
@@ -103,22 +107,59 @@ struct Fold {
                                    : kOp == Op::kMin  ? Element::kHighest
                                                       : Element::kLowest;
 
-  __device__ static Acc next(Acc acc, Stored value) {
-    const Acc v = Element::widen(value);
-    if constexpr (kOp == Op::kSum) return Element::add(acc, v);
-    if constexpr (kOp == Op::kProd) return Element::mul(acc, v);
-    if constexpr (kOp == Op::kMin) return Element::lesser(acc, v);
-    if constexpr (kOp == Op::kMax) return Element::greater(acc, v);
+  static constexpr int kPerWord = sizeof(uint4) / sizeof(Stored);
+
+  __device__ static Acc next(Acc acc, Stored value) { return combine(acc, Element::widen(value)); }
+
+  // The same for each element of a 16-byte word.
+  template <class Word>
+  __device__ static void next(Acc (&acc)[kPerWord], const Word& word) {
+    static_assert(sizeof word == sizeof(uint4));
+    if constexpr (kPaired) {
+      u32 pairs[kPerWord / 2];
+      memcpy(pairs, &word, sizeof pairs);
+#pragma unroll
+      for (int i = 0; i < kPerWord; i += 2) {
+        acc[i] = combine(acc[i], Element::widen(pairs[i / 2]));
+        acc[i + 1] = combine(acc[i + 1], Element::widen_high(pairs[i / 2]));
+      }
+    } else {
+      Stored values[kPerWord];
+      memcpy(values, &word, sizeof values);
+#pragma unroll
+      for (int i = 0; i < kPerWord; ++i) acc[i] = next(acc[i], values[i]);
+    }
   }
 
-  template <int kCount>
-  __device__ static void finish(Stored (&out)[kCount], Acc (&acc)[kCount], u32 divisor) {
+  // Rounds the results into out, which is as large as they are when stored.
+  template <class Out, int kCount>
+  __device__ static void finish(Out& out, Acc (&acc)[kCount], u32 divisor) {
+    static_assert(sizeof out == kCount * sizeof(Stored));
     if (kOp == Op::kSum && divisor > 1) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) acc[i] = Element::divide(acc[i], divisor);
     }
+    if constexpr (kPaired) {
+      u32 pairs[kCount / 2];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) out[i] = Element::narrow(acc[i]);
+      for (int i = 0; i < kCount; i += 2) pairs[i / 2] = Element::narrow(acc[i], acc[i + 1]);
+      memcpy(&out, pairs, sizeof out);
+    } else {
+      Stored values[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = Element::narrow(acc[i]);
+      memcpy(&out, values, sizeof out);
+    }
+  }
+
+ private:
+  static constexpr bool kPaired = sizeof(Stored) == 2;
+
+  __device__ static Acc combine(Acc a, Acc b) {
+    if constexpr (kOp == Op::kSum) return Element::add(a, b);
+    if constexpr (kOp == Op::kProd) return Element::mul(a, b);
+    if constexpr (kOp == Op::kMin) return Element::lesser(a, b);
+    if constexpr (kOp == Op::kMax) return Element::greater(a, b);
   }
 };
 
@@ -144,6 +185,10 @@ template <class Element>
 constexpr bool is_bytes = false;
 template <>
 constexpr bool is_bytes<Bytes> = true;
+
+// Begins the definition of a kernel, which has its multiprocessor's registers to itself.
+#define IBCHAN_KERNEL(name, threads, Args) \
+  extern "C" __global__ __launch_bounds__(threads, 1) void name(const __grid_constant__ Args args)
 
 // Calls X(name, Element) for each type, named as in Go.
 #define IBCHAN_EACH_ELEMENT(X) \

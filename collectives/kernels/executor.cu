@@ -140,11 +140,8 @@ __device__ inline void execute(const Job& job) {
              job.comm.trace == 0 || board.ok());
 }
 
-#define EXECUTOR(name, Element)                                                                     \
-  extern "C" __global__ __launch_bounds__(kMaxThreads,                                              \
-                                          1) void execute_##name(const __grid_constant__ Job job) { \
-    execute<Element>(job);                                                                          \
-  }
+#define EXECUTOR(name, Element) \
+  IBCHAN_KERNEL(execute_##name, kMaxThreads, Job) { execute<Element>(args); }
 
 EXECUTOR(bytes, Bytes)
 IBCHAN_EACH_ELEMENT(EXECUTOR)

@@ -87,25 +87,20 @@ __device__ inline void store_words(const Args& args, u32 shards, u32 pos, const 
 
 template <class Element>
 __device__ inline Word reduce(const Args& args, const Word (&words)[kRanks]) {
-  constexpr int kCount = sizeof(Word) / sizeof(typename Element::Stored);
-  typename Element::Stored values[kCount];
+  Word result;
   with_fold<Element>(args.op, [&](auto fold) {
     using F = decltype(fold);
-    typename F::Acc acc[kCount];
+    typename F::Acc acc[F::kPerWord];
 #pragma unroll
     for (auto& a : acc) a = F::kIdentity;
 #pragma unroll
     for (int rank = 0; rank < kRanks; ++rank) {
       if (rank == args.comm.size) break;
-      memcpy(values, &words[rank], sizeof values);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) acc[i] = F::next(acc[i], values[i]);
+      F::next(acc, words[rank]);
     }
-    F::finish(values, acc, args.op == Op::kAvg ? args.comm.size : 1);
+    F::finish(result, acc, args.op == Op::kAvg ? args.comm.size : 1);
   });
-  Word w;
-  memcpy(&w, values, sizeof w);
-  return w;
+  return result;
 }
 
 // Lets the stream's next kernel start early, once all warps have called this or ended.
@@ -154,9 +149,7 @@ __device__ inline void count(const Args& args, u32 block_bytes, bool reduces) {
     bytes += (reduces ? part(peer) : 0) + (args.gathers ? part(args.comm.rank) : 0);
     posts += reduces + args.gathers;
   }
-  ibchan_tally* t = detail::tally(args.comm, {static_cast<int>(peer), static_cast<int>(blockIdx.x)});
-  detail::add(&t->bytes, bytes);
-  detail::add(&t->posts, posts);
+  detail::count(args.comm, {static_cast<int>(peer), static_cast<int>(blockIdx.x)}, bytes, posts);
 }
 
 template <class Element>
@@ -184,11 +177,8 @@ __device__ inline void express(const Args& args) {
   meter.stop(comm, args.call, gridDim.x, workers, ok);
 }
 
-#define EXPRESS(name, Element)                                                                        \
-  extern "C" __global__ __launch_bounds__(kMaxThreads,                                                \
-                                          1) void express_##name(const __grid_constant__ Args args) { \
-    express<Element>(args);                                                                           \
-  }
+#define EXPRESS(name, Element) \
+  IBCHAN_KERNEL(express_##name, kMaxThreads, Args) { express<Element>(args); }
 
 EXPRESS(bytes, Bytes)
 IBCHAN_EACH_ELEMENT(EXPRESS)

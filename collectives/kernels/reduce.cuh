@@ -23,7 +23,7 @@ struct alignas(16) Address {
 template <class F>
 class Accumulator {
  public:
-  static constexpr int kPerWord = sizeof(uint4) / sizeof(typename F::Stored);
+  static constexpr int kPerWord = F::kPerWord;
   static constexpr int kRows = kPerWord > 8 ? 2 : 4;  // At most 32 registers.
   static constexpr u32 kRowBytes = kWarp * sizeof(uint4);
   static constexpr u32 kUnitBytes = kRows * kRowBytes;
@@ -45,24 +45,15 @@ class Accumulator {
   }
 
   __device__ void add(const uint4 (&words)[kRows]) {
-    typename F::Stored values[kRows][kPerWord];
-    memcpy(values, words, sizeof values);
 #pragma unroll
-    for (int i = 0; i < kRows * kPerWord; ++i) {
-      auto& acc = acc_[i / kPerWord][i % kPerWord];
-      acc = F::next(acc, values[i / kPerWord][i % kPerWord]);
-    }
+    for (int row = 0; row < kRows; ++row) F::next(acc_[row], words[row]);
   }
 
   template <class Reduction>
   __device__ void write(const Reduction& job, u32 pos, u32 end) {
     uint4 words[kRows];
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      typename F::Stored values[kPerWord];
-      F::finish(values, acc_[row], job.divisor);
-      memcpy(&words[row], values, sizeof values);
-    }
+    for (int row = 0; row < kRows; ++row) F::finish(words[row], acc_[row], job.divisor);
     job.each_target([&](char* target, Cache cache) {
       char* out = row_base(target + pos);
       each_row(pos, end, [&](int row, u32 offset) { store(out + offset, words[row], cache); });

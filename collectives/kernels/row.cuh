@@ -19,8 +19,7 @@ class Row {
  public:
   __device__ Row(const Comm& comm, u32 index) : comm_(comm), index_(index) {
     if (is_peer(lane_id())) {
-      const ibchan_endpoint* mail =
-          detail::at<ibchan_endpoint>(comm.endpoints) + u64{2 * comm.channels + 1} * (lane_id() + 1) - 1;
+      const ibchan_endpoint* mail = detail::mail(comm, lane_id());
       theirs_ = mail->ring;
       ours_ = mail->counter;
     }

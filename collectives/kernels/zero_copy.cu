@@ -167,11 +167,8 @@ __device__ inline void zero_copy(const Args& args) {
   meter.stop(args.comm, args.call, gridDim.x, kWorkers, ok);
 }
 
-#define ZERO_COPY(name, Element)                                                                        \
-  extern "C" __global__ __launch_bounds__(kThreads,                                                     \
-                                          1) void zero_copy_##name(const __grid_constant__ Args args) { \
-    zero_copy<Element>(args);                                                                           \
-  }
+#define ZERO_COPY(name, Element) \
+  IBCHAN_KERNEL(zero_copy_##name, kThreads, Args) { zero_copy<Element>(args); }
 
 ZERO_COPY(bytes, Bytes)
 IBCHAN_EACH_ELEMENT(ZERO_COPY)

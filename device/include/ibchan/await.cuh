@@ -22,6 +22,21 @@ __device__ inline ibchan_tally* tally(const Comm& comm, Place place) {
          (place.peer * (comm.channels + 1) + place.channel + 1);
 }
 
+__device__ inline void count(const Comm& comm, Place place, u64 bytes, u64 posts) {
+  ibchan_tally* t = tally(comm, place);
+  add(&t->bytes, bytes);
+  add(&t->posts, posts);
+}
+
+// A peer has a column for each channel and direction, and a last one that carries fingerprints.
+__device__ inline ibchan_endpoint* endpoint(const Comm& comm, u32 peer, u32 column) {
+  return at<ibchan_endpoint>(comm.endpoints) + u64{2 * comm.channels + 1} * peer + column;
+}
+
+__device__ inline ibchan_endpoint* mail(const Comm& comm, u32 peer) {
+  return endpoint(comm, peer, 2 * comm.channels);
+}
+
 // Fails the communicator. The first thread to do so calls explain(status) and tells the host.
 template <class Explain>
 __device__ inline void fail(const Comm& comm, u32 fault, Place place, Explain explain) {

@@ -44,7 +44,7 @@ class Cursor {
   // The endpoint that carries fingerprints to the same peer, if this is one of channel 0.
   __device__ ibchan_endpoint* mail() const {
     if (home_ == nullptr || place_.channel != 0) return nullptr;
-    return at<ibchan_endpoint>(comm_.endpoints) + u64{2 * comm_.channels + 1} * (place_.peer + 1) - 1;
+    return detail::mail(comm_, place_.peer);
   }
 
   __device__ void advance() {
@@ -75,7 +75,7 @@ class Cursor {
  protected:
   __device__ void open(Place place, u32 column) {
     place_ = place;
-    home_ = at<ibchan_endpoint>(comm_.endpoints) + u64{2 * comm_.channels + 1} * place.peer + column;
+    home_ = endpoint(comm_, place.peer, column);
     e_ = *home_;
     ok_ = !failed(comm_);
     if (e_.lanes != 0) return;
@@ -183,11 +183,7 @@ class SendCursor : public Cursor {
   }
 
   // Tallies a slot, a put or a signal. It comes after the release, which would wait for it.
-  __device__ void count(u64 bytes) const {
-    ibchan_tally* t = tally(comm_, place_);
-    add(&t->bytes, bytes);
-    add(&t->posts, 1);
-  }
+  __device__ void count(u64 bytes) const { detail::count(comm_, place_, bytes, 1); }
 
   // Has the NIC fill the peer's slot from this rank's part of a window.
   __device__ void publish_from(const Window& src, u64 offset, u32 bytes) const {
