@@ -46,17 +46,17 @@ func HostBytes(b []byte, t DataType) Buffer {
 	return Buffer{host: layout.First(b), form: form(t).withLength(len(b))}
 }
 
-// Device returns a view of count elements of GPU memory.
-func Device[T Element](p gpu.Ptr, count int) Buffer {
+// GPU returns a view of count elements of GPU memory.
+func GPU[T Element](p gpu.Ptr, count int) Buffer {
 	bytes := count * layout.SizeOf[T]()
 	if bytes/layout.SizeOf[T]() != count {
 		bytes = -1
 	}
-	return DeviceBytes(p, bytes, typeOf[T]())
+	return GPUBytes(p, bytes, typeOf[T]())
 }
 
-// DeviceBytes returns a view of n bytes of GPU memory as elements of type t.
-func DeviceBytes(p gpu.Ptr, n int, t DataType) Buffer {
+// GPUBytes returns a view of n bytes of GPU memory as elements of type t.
+func GPUBytes(p gpu.Ptr, n int, t DataType) Buffer {
 	return Buffer{at: int64(p), form: (form(t) | onGPU).withLength(n)}
 }
 

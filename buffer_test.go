@@ -15,7 +15,7 @@ import (
 
 func TestBufferSlices(t *testing.T) {
 	values := []int32{1, 2, 3, 4}
-	host, device := ibchan.Host(values), ibchan.Device[int32](4096, 4)
+	host, device := ibchan.Host(values), ibchan.GPU[int32](4096, 4)
 	require.Equal(t, ibchan.Host(values[1:3]).Bytes(), host.Slice(1, 2).Bytes())
 	clear(host.Slice(1, 3).Slice(1, 1).Bytes())
 	require.Equal(t, []int32{1, 2, 0, 4}, values)
@@ -57,7 +57,7 @@ func TestRegisteredGPUBuffers(t *testing.T) {
 	if !gputest.StandIn(t, gputest.Topology{Devices: 2}) {
 		return
 	}
-	w := ranktest.Windows(t, mustConnect(t, byAllGather(t, 2, ranktest.GPUNVL.Config(small))), 100)[0]
+	w := ranktest.Windows(t, mustConnect(t, byExchange(t, 2, ranktest.GPUNVL.Config(small))), 100)[0]
 	b := ibchan.Registered(w, 8, 40, ibchan.Float32).Slice(2, 3)
 	_, offset := b.Window()
 	require.Equal(t, []any{16, 12, w.Span().Ptr + 16, ibchan.GPUMemory}, []any{offset, b.Len(), b.Ptr(), b.Memory()})
@@ -67,13 +67,13 @@ func TestRegisteredGPUBuffers(t *testing.T) {
 func TestBufferKeepsEveryLengthTypeAndAddress(t *testing.T) {
 	for _, n := range []int{0, 1, 1 << 32, 1<<54 - 1} {
 		for _, typ := range []ibchan.DataType{ibchan.Int8, ibchan.Float64, 255} {
-			b := ibchan.DeviceBytes(math.MaxUint64, n, typ)
+			b := ibchan.GPUBytes(math.MaxUint64, n, typ)
 			require.Equal(t, []any{gpu.Ptr(math.MaxUint64), n, typ, ibchan.GPUMemory}, []any{b.Ptr(), b.Len(), b.Type(), b.Memory()})
 			require.Nil(t, b.Bytes())
 		}
 	}
 	for _, n := range []int{-1, math.MinInt, 1 << 54, math.MaxInt} {
-		require.Negative(t, ibchan.DeviceBytes(4096, n, ibchan.Int8).Len(), n)
+		require.Negative(t, ibchan.GPUBytes(4096, n, ibchan.Int8).Len(), n)
 	}
 	require.Zero(t, ibchan.Host(make([]int32, 4)).Slice(2, 1).Ptr())
 }

@@ -154,7 +154,7 @@ func (c *Comm) Exchange(ctx context.Context, mine []byte) ([][]byte, error) {
 	}
 	var all [][]byte
 	err := c.withControl(ctx, op, func(ctx context.Context) (err error) {
-		all, err = c.mesh.AllGather(ctx, mine)
+		all, err = c.mesh.Exchange(ctx, mine)
 		return err
 	})
 	return all, err

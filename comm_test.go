@@ -66,7 +66,7 @@ func TestEachKindOfMemoryRefusesTheOthersCalls(t *testing.T) {
 	require.NoError(t, host.Wait(t.Context()))
 	ranktest.RequireError(t, host.Launch(nil, gpu.Launch{}, nil), ibchan.ErrInvalid, "uses host memory")
 
-	ranks := mustConnect(t, byAllGather(t, 2, ranktest.GPUNVL.Config(small)))
+	ranks := mustConnect(t, byExchange(t, 2, ranktest.GPUNVL.Config(small)))
 	r := ranks[0]
 	require.NotZero(t, r.Handle())
 	for _, err := range []error{errOf(r.Sender(1, 0)), errOf(r.Receiver(1, 0)), errOf(r.Begin(t.Context(), &channel.Call{}))} {
@@ -147,7 +147,7 @@ func TestBuffersKnowTheirTypes(t *testing.T) {
 		{ibchan.Host(make([]ibchan.Float16Bits, 3)), "float16", "half", 6},
 		{ibchan.Host(make([]ibchan.BFloat16Bits, 3)), "bfloat16", "bfloat16", 6},
 		{ibchan.Host(make([]float32, 3)), "float32", "float", 12},
-		{ibchan.Device[float64](4096, 3), "float64", "double", 24},
+		{ibchan.GPU[float64](4096, 3), "float64", "double", 24},
 	} {
 		typ := c.buffer.Type()
 		require.Equal(t, c.name, typ.String())

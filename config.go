@@ -77,10 +77,10 @@ type Config struct {
 	// as in "^docker,lo" or "=eth0". The default is $IBCHAN_SOCKET_IFNAME, then
 	// $NCCL_SOCKET_IFNAME, then the one that routes to rank 0.
 	Interfaces string
-	// AllGather, if set, replaces Addr and Secret with the embedder's own way of
+	// Exchange, if set, replaces Addr and Secret with the embedder's own way of
 	// exchanging bytes. It returns all ranks' bytes, which are of one length, in
 	// rank order. It is called only during Connect.
-	AllGather func(ctx context.Context, mine []byte) ([][]byte, error)
+	Exchange func(ctx context.Context, mine []byte) ([][]byte, error)
 	// HostOf, if set, is asked for the id of this rank's host. Ranks that are given
 	// different ids never use NVL between them, so one machine can pose as several.
 	// The default is $IBCHAN_HOSTID, then $NCCL_HOSTID, then the host name, which

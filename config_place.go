@@ -25,7 +25,7 @@ func (cfg *Config) resolveHost() error {
 
 func (cfg *Config) resolvePlace() (err error) {
 	var launched place.Place
-	if cfg.Size == 0 && cfg.Rank == 0 && cfg.AllGather == nil {
+	if cfg.Size == 0 && cfg.Rank == 0 && cfg.Exchange == nil {
 		if launched, err = place.Find(); err != nil {
 			return invalidConfig("%w", err)
 		}
@@ -38,9 +38,9 @@ func (cfg *Config) resolvePlace() (err error) {
 		return invalidConfig("Size is %d; it must be from 1 to %d", cfg.Size, bootstrap.MaxRanks)
 	case cfg.Rank < 0 || cfg.Rank >= cfg.Size:
 		return invalidConfig("Rank is %d; it must be from 0 to %d", cfg.Rank, cfg.Size-1)
-	case cfg.AllGather != nil && cfg.Addr != "":
-		return invalidConfig("Addr and AllGather are both set; choose one")
-	case cfg.AllGather != nil || cfg.Size == 1:
+	case cfg.Exchange != nil && cfg.Addr != "":
+		return invalidConfig("Addr and Exchange are both set; choose one")
+	case cfg.Exchange != nil || cfg.Size == 1:
 		return nil
 	}
 	if err := cfg.resolveAddr(launched); err != nil {

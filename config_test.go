@@ -40,13 +40,13 @@ func TestInvalidFieldsAreRefusedByName(t *testing.T) {
 	for text, cfg := range map[string]ibchan.Config{
 		"Size is -1":                {Size: -1},
 		"Size is 1073741824":        {Size: 1 << 30},
-		"Size is 0":                 {AllGather: unused},
+		"Size is 0":                 {Exchange: unused},
 		"Rank is -1":                {Rank: -1, Size: 2},
 		"Rank is 2":                 {Rank: 2, Size: 2},
 		"set Addr or IBCHAN_ADDR":   {Size: 2, Secret: secret},
 		`ADDR is "no port"`:         {Size: 2, Secret: secret, Addr: "no port"},
 		"Secret or IBCHAN_SECRET":   {Size: 2, Addr: addr},
-		"Addr and AllGather":        {Size: 2, Addr: addr, AllGather: unused},
+		"Addr and Exchange":         {Size: 2, Addr: addr, Exchange: unused},
 		`Memory is "disk"`:          {Memory: "disk"},
 		`Rings is "disk"`:           {Rings: "disk"},
 		`Transport is "udp"`:        {Transport: "udp"},
@@ -143,7 +143,7 @@ func TestDifferingFieldsAreNamedOnEveryRank(t *testing.T) {
 		{"Geometry.QueueDepth", "64", "5", func(c *ibchan.Config) { c.Geometry.QueueDepth = 5 }},
 	} {
 		requireNoLeaks(t, c.field, func(t *testing.T) {
-			cfgs := byAllGather(t, 4, ibchan.Config{})
+			cfgs := byExchange(t, 4, ibchan.Config{})
 			c.change(&cfgs[2])
 			_, errs := connect(t, cfgs)
 			for _, err := range errs {
@@ -164,7 +164,7 @@ func TestDefaultSlotsShrinkOnlyBetweenMappedPeers(t *testing.T) {
 }
 
 func TestDefaultsAgreeWithTheirValues(t *testing.T) {
-	cfgs := byAllGather(t, 2, small)
+	cfgs := byExchange(t, 2, small)
 	cfgs[1].Geometry.Depth, cfgs[1].Memory, cfgs[1].Proxies = 4, ibchan.HostMemory, 2
 	requireWorking(t, mustConnect(t, cfgs))
 }
@@ -182,10 +182,10 @@ func TestRanksChooseTheirGPUs(t *testing.T) {
 		}
 		return chosen
 	}
-	require.Equal(t, []int{0, 1, 2, 0, 1}, ordinals(byAllGather(t, 5, base)), "in turn")
+	require.Equal(t, []int{0, 1, 2, 0, 1}, ordinals(byExchange(t, 5, base)), "in turn")
 
 	const uuidOfGPU1 = "GPU-a0a1a2a3-a4a5-a6a7-a8a9-aaabacadae01"
-	cfgs := byAllGather(t, 3, base)
+	cfgs := byExchange(t, 3, base)
 	cfgs[0].GPU, cfgs[2].GPU = "2", uuidOfGPU1
 	require.Equal(t, []int{2, 1, 1}, ordinals(cfgs), "by ordinal, in turn and by UUID")
 
@@ -194,7 +194,7 @@ func TestRanksChooseTheirGPUs(t *testing.T) {
 		require.Equal(t, []int{want}, ordinals([]ibchan.Config{base}), "by the launcher's local rank")
 	}
 
-	cfgs = byAllGather(t, 2, base)
+	cfgs = byExchange(t, 2, base)
 	cfgs[1].GPU = "3"
 	_, errs := connect(t, cfgs)
 	ranktest.RequireError(t, errs[1], ibchan.ErrInvalid, uuidOfGPU1)

@@ -25,7 +25,7 @@ func Connect(ctx context.Context, cfg Config) (*Comm, error) {
 		return nil, fault.At(opConnect, fault.None, err)
 	}
 	return newComm(cfg).open(ctx, opConnect, bootstrap.Config{
-		Addr: cfg.Addr, Secret: cfg.Secret, AllGather: cfg.AllGather, Interfaces: cfg.Interfaces,
+		Addr: cfg.Addr, Secret: cfg.Secret, Exchange: cfg.Exchange, Interfaces: cfg.Interfaces,
 	})
 }
 

@@ -22,7 +22,7 @@ import (
 )
 
 func TestRanksMeet(t *testing.T) {
-	for name, meet := range map[string]func(*testing.T, int, ibchan.Config) []ibchan.Config{"Addr": byAddr, "AllGather": byAllGather} {
+	for name, meet := range map[string]func(*testing.T, int, ibchan.Config) []ibchan.Config{"Addr": byAddr, "Exchange": byExchange} {
 		t.Run(name, func(t *testing.T) {
 			ranktest.Each(t, ranktest.HostPaths, func(t *testing.T, path ranktest.Path) {
 				path.Require(t)
@@ -85,8 +85,8 @@ func TestEachPeerGetsItsBestPath(t *testing.T) {
 					if path.NIC == "sim" {
 						nics, lanes = 2, 4
 					}
-					require.Len(t, got.Devices, nics)
-					want.Devices, want.QueuePairs = got.Devices, 2*lanes+3
+					require.Len(t, got.NICs, nics)
+					want.NICs, want.QPs = got.NICs, 2*lanes+3
 				}
 				require.Equal(t, want, got)
 			}
@@ -117,7 +117,7 @@ func putToEveryPeer(t *testing.T, r ranktest.Rank) {
 }
 
 func TestPathsIsACopy(t *testing.T) {
-	r := mustConnect(t, byAllGather(t, 3, onHosts(small, 2)))[0]
+	r := mustConnect(t, byExchange(t, 3, onHosts(small, 2)))[0]
 	paths := r.Paths()
 	paths[1].Peer, paths[1].Refused[0].Reason = 7, ""
 	require.Equal(t, 2, r.Paths()[1].Peer)
@@ -183,7 +183,7 @@ func TestConnectGivesUp(t *testing.T) {
 	})
 	requireNoLeaks(t, "with the embedder", func(t *testing.T) {
 		fails := func(context.Context, []byte) ([][]byte, error) { return nil, cause }
-		_, err := ibchan.Connect(t.Context(), ibchan.Config{Size: 2, AllGather: fails})
+		_, err := ibchan.Connect(t.Context(), ibchan.Config{Size: 2, Exchange: fails})
 		require.ErrorIs(t, err, cause)
 	})
 }
@@ -225,7 +225,7 @@ func TestGPUsWithoutPeerAccessFallBackOnTheNIC(t *testing.T) {
 	} {
 		requireNoLeaks(t, c.name, func(t *testing.T) {
 			c.cfg.Geometry, c.cfg.Memory = small.Geometry, ibchan.GPUMemory
-			ranks := mustConnect(t, byAllGather(t, 4, c.cfg))
+			ranks := mustConnect(t, byExchange(t, 4, c.cfg))
 			for _, r := range ranks {
 				for _, got := range r.Paths() {
 					want := ibchan.Path{Peer: got.Peer, Transport: ibchan.NVL, Rings: ibchan.GPUMemory}
@@ -233,7 +233,7 @@ func TestGPUsWithoutPeerAccessFallBackOnTheNIC(t *testing.T) {
 						reason := fmt.Sprintf("GPU %d has no peer access to GPU %d (%v)", r.Rank(), got.Peer, devices[got.Peer].UUID())
 						want.Transport, want.NIC, want.Rings = ibchan.IBRC, c.nic, c.rings
 						want.Refused = []ibchan.Refusal{{What: "nvl", Reason: reason}, notMLX5(c.nic)}
-						want.Devices, want.QueuePairs = got.Devices, 5
+						want.NICs, want.QPs = got.NICs, 5
 						if c.name == "sim without GPUDirect" {
 							require.Len(t, got.Refused, 3)
 							want.Refused = append(want.Refused, ibchan.Refusal{What: "gpudirect", Reason: got.Refused[2].Reason})
@@ -246,7 +246,7 @@ func TestGPUsWithoutPeerAccessFallBackOnTheNIC(t *testing.T) {
 			// The second set is left for Close to free.
 			for rank, w := range ranktest.Windows(t, ranks, 100) {
 				require.Nil(t, w.Bytes())
-				require.NotZero(t, w.Device())
+				require.NotZero(t, w.Handle())
 				require.NoError(t, devices[rank].Check(w.Span().Ptr, 100))
 				require.Equal(t, make([]byte, 100), ranktest.WindowArena(t, w).Read(0, 100))
 				require.NoError(t, w.Close())
@@ -258,7 +258,7 @@ func TestGPUsWithoutPeerAccessFallBackOnTheNIC(t *testing.T) {
 	}
 
 	requireNoLeaks(t, "nvl by name", func(t *testing.T) {
-		_, errs := connect(t, byAllGather(t, 4, ranktest.GPUNVL.Config(small)))
+		_, errs := connect(t, byExchange(t, 4, ranktest.GPUNVL.Config(small)))
 		for _, err := range errs {
 			require.ErrorContains(t, err, "has no peer access")
 		}

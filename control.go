@@ -18,7 +18,7 @@ func gather[T any](ctx context.Context, c *Comm, mine T) ([]T, error) {
 	if err != nil {
 		return nil, err
 	}
-	msgs, err := c.mesh.AllGather(ctx, msg)
+	msgs, err := c.mesh.Exchange(ctx, msg)
 	if err != nil {
 		return nil, err
 	}

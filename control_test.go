@@ -25,7 +25,7 @@ func TestStepThatFailsAsAPeerGoesNamesThePeer(t *testing.T) {
 		},
 		"all": {
 			func(c *Comm) error { _, err := poll(ctx, c, true, reset); return err },
-			func(c *Comm) error { _, err := c.mesh.AllGather(ctx, part); return err },
+			func(c *Comm) error { _, err := c.mesh.Exchange(ctx, part); return err },
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

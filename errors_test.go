@@ -116,7 +116,7 @@ func TestAbortReachesPeersWhateverItsCause(t *testing.T) {
 
 func TestFailureIsLoggedOnceAndPeersGetItAsPlainText(t *testing.T) {
 	var log bytes.Buffer
-	cfgs := byAllGather(t, 2, small)
+	cfgs := byExchange(t, 2, small)
 	cfgs[0].Logger = slog.New(slog.NewTextHandler(&log, nil))
 	ranks := mustConnect(t, cfgs)
 	ranks[0].Abort(errors.New("two\nlines \x1b[2J"))

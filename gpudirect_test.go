@@ -24,7 +24,7 @@ func TestGPUThatCannotOrderWritesGetsNone(t *testing.T) {
 		return
 	}
 	const reason = "neither orders a NIC's writes to its memory nor can flush them"
-	ranks := mustConnect(t, byAllGather(t, 2, overBus(small)))
+	ranks := mustConnect(t, byExchange(t, 2, overBus(small)))
 	path := ranks[0].Paths()[0]
 	require.Equal(t, ibchan.HostMemory, path.Rings)
 	require.Len(t, path.Refused, 1)
@@ -36,7 +36,7 @@ func TestGPUThatCannotOrderWritesGetsNone(t *testing.T) {
 
 	strict := overBus(small)
 	strict.Rings = ibchan.GPUMemory
-	_, errs := connect(t, byAllGather(t, 2, strict))
+	_, errs := connect(t, byExchange(t, 2, strict))
 	for _, err := range errs {
 		require.ErrorContains(t, err, reason)
 	}

@@ -46,8 +46,8 @@ func byAddr(t *testing.T, size int, base ibchan.Config) []ibchan.Config {
 	return cfgs
 }
 
-// byAllGather returns the configs of ranks that meet through an embedder.
-func byAllGather(_ *testing.T, size int, base ibchan.Config) []ibchan.Config {
+// byExchange returns the configs of ranks that meet through an embedder.
+func byExchange(_ *testing.T, size int, base ibchan.Config) []ibchan.Config {
 	base.Size, base.Timeout = size, time.Minute
 	pipes := make([]chan []byte, size*size)
 	for i := range pipes {
@@ -56,7 +56,7 @@ func byAllGather(_ *testing.T, size int, base ibchan.Config) []ibchan.Config {
 	cfgs := slices.Repeat([]ibchan.Config{base}, size)
 	for rank := range cfgs {
 		cfgs[rank].Rank = rank
-		cfgs[rank].AllGather = func(ctx context.Context, mine []byte) ([][]byte, error) {
+		cfgs[rank].Exchange = func(ctx context.Context, mine []byte) ([][]byte, error) {
 			all := make([][]byte, size)
 			for peer := range all {
 				pipes[rank*size+peer] <- slices.Clone(mine)

@@ -138,7 +138,7 @@ func TestIBGDAGivesWayOnAllRanks(t *testing.T) {
 func TestIBGDAByNameFailsOnAllRanks(t *testing.T) {
 	eachObstacle(t, func(t *testing.T, path ranktest.Path, cfg ibchan.Config, reason string) {
 		cfg.Transport, cfg.Doorbell = ibchan.IBGDA, ibchan.DirectDoorbell
-		_, errs := connect(t, byAllGather(t, 4, path.Config(cfg)))
+		_, errs := connect(t, byExchange(t, 4, path.Config(cfg)))
 		for _, err := range errs {
 			require.Regexp(t, "ibgda on sim: |for ibgda", err)
 			require.ErrorContains(t, err, reason)
@@ -235,7 +235,7 @@ func TestIBGDALeavesNothingRegistered(t *testing.T) {
 				cfg.NIC = hookedFabric{mlx5.NewModel(sim.New(sim.Config{})), func(_ ib.Host, nics []ib.NIC) ([]ib.NIC, error) {
 					return []ib.NIC{cardNIC{nics[0].(ib.DirectNIC), &registered}}, nil
 				}}
-				cfgs := byAllGather(t, 2, cfg)
+				cfgs := byExchange(t, 2, cfg)
 				cfgs[1].GPU = other
 				ranks, errs := connect(t, cfgs)
 				for rank, err := range errs {

@@ -14,7 +14,7 @@ import (
 
 func TestIBGDANeedsCgo(t *testing.T) {
 	const reason = "built without cgo"
-	_, errs := connect(t, byAllGather(t, 2, ranktest.HostGDATCP.Config(small)))
+	_, errs := connect(t, byExchange(t, 2, ranktest.HostGDATCP.Config(small)))
 	for _, err := range errs {
 		require.ErrorContains(t, err, reason)
 	}

@@ -71,7 +71,7 @@ func TestIdleOnStandInGPUs(t *testing.T) {
 		if !gputest.StandIn(t, gputest.Topology{Devices: 8}) {
 			return
 		}
-		ranks := mustConnect(t, byAllGather(t, 8, path.Config(ibchan.Config{})))
+		ranks := mustConnect(t, byExchange(t, 8, path.Config(ibchan.Config{})))
 		path.Check(t, ranks[0].Comm)
 		requireIdle(t, ranks)
 	})

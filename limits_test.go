@@ -25,7 +25,7 @@ var errMeeting = errors.New("the rank got as far as meeting")
 // offer returns the error of a Connect that is refused before it meets anybody.
 func offer(t *testing.T, cfg ibchan.Config) error {
 	cfg.Size = max(cfg.Size, 2)
-	cfg.AllGather = func(context.Context, []byte) ([][]byte, error) { return nil, errMeeting }
+	cfg.Exchange = func(context.Context, []byte) ([][]byte, error) { return nil, errMeeting }
 	if _, err := ibchan.Connect(t.Context(), cfg); !strings.Contains(fmt.Sprint(err), errMeeting.Error()) {
 		return fmt.Errorf("no meeting: %w", err)
 	}

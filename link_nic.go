@@ -67,11 +67,11 @@ func (n *network) link(ctx context.Context, l *link, unready error) error {
 	// All that an earlier network left in the path, but why nvl was refused, goes.
 	nvl := slices.DeleteFunc(l.path.Refused, func(r Refusal) bool { return r.What != string(NVL) })
 	l.Link, l.path = a.Link, Path{
-		Peer: a.peer, Transport: n.transport, NIC: n.fabric.Name(), Rings: n.rings, QueuePairs: len(n.allRoutes()),
+		Peer: a.peer, Transport: n.transport, NIC: n.fabric.Name(), Rings: n.rings, QPs: len(n.allRoutes()),
 		Refused: slices.Concat(nvl, n.refused, n.stepsDown),
 	}
 	for _, nic := range n.nics {
-		l.path.Devices = append(l.path.Devices, nic.Info().Name)
+		l.path.NICs = append(l.path.NICs, nic.Info().Name)
 	}
 	a.queues.describe(&l.path)
 	return nil

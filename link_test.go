@@ -46,7 +46,7 @@ func TestLargeRingLinksOnlyNeighbours(t *testing.T) {
 			require.Equal(t, want, got[rank])
 			require.ElementsMatch(t, []int{(rank + 1) % size, (rank + size - 1) % size}, linked(r))
 			for _, p := range r.Paths() {
-				reported += p.QueuePairs
+				reported += p.QPs
 			}
 		}
 		require.Equal(t, size*2*3, reported)
@@ -130,7 +130,7 @@ func TestGPURanksPrepareTheirPeers(t *testing.T) {
 	requireNoLeaks(t, "33 ranks", func(t *testing.T) {
 		cfg := single
 		cfg.Memory, cfg.NIC = ibchan.GPUMemory, sim.New(sim.Config{})
-		ranks := mustConnect(t, byAllGather(t, 33, cfg))
+		ranks := mustConnect(t, byExchange(t, 33, cfg))
 		ranktest.Windows(t, ranks, 100)
 		require.NoError(t, ranks[0].Prepare(t.Context(), 4, 5))
 		require.Equal(t, []int{1, 4, 5, 32}, linked(ranks[0]))

@@ -14,7 +14,7 @@ const maxLocalRanks = 1024
 
 // Local connects n ranks within this process, and returns their communicators
 // by rank. Each needs a goroutine of its own to make collective calls, and on a
-// shared GPU a stream of its own. cfg's Rank, Size, Addr and AllGather must be
+// shared GPU a stream of its own. cfg's Rank, Size, Addr and Exchange must be
 // unset.
 func Local(ctx context.Context, n int, cfg Config) ([]*Comm, error) {
 	switch {
@@ -22,8 +22,8 @@ func Local(ctx context.Context, n int, cfg Config) ([]*Comm, error) {
 		return nil, fault.NilContext(opConnect, fault.None)
 	case n < 1 || n > maxLocalRanks:
 		return nil, fault.Invalid(opConnect, fault.None, "%d ranks were asked for; one process holds from 1 to %d", n, maxLocalRanks)
-	case cfg.Rank != 0 || cfg.Size != 0 || cfg.Addr != "" || cfg.AllGather != nil:
-		return nil, fault.Invalid(opConnect, fault.None, "Local sets Rank, Size, Addr and AllGather itself")
+	case cfg.Rank != 0 || cfg.Size != 0 || cfg.Addr != "" || cfg.Exchange != nil:
+		return nil, fault.Invalid(opConnect, fault.None, "Local sets Rank, Size, Addr and Exchange itself")
 	}
 	comms := make([]*Comm, n)
 	table := table{size: n}
@@ -31,7 +31,7 @@ func Local(ctx context.Context, n int, cfg Config) ([]*Comm, error) {
 	for rank := range n {
 		cfg := cfg
 		cfg.Rank, cfg.Size, cfg.local = rank, n, true
-		cfg.AllGather = func(ctx context.Context, mine []byte) ([][]byte, error) { return table.gather(ctx, rank, mine) }
+		cfg.Exchange = func(ctx context.Context, mine []byte) ([][]byte, error) { return table.gather(ctx, rank, mine) }
 		group.Go(func() (err error) {
 			comms[rank], err = Connect(ctx, cfg)
 			return err

@@ -27,7 +27,7 @@ var (
 // for one reason that holds the text.
 func requireMulticast(t *testing.T, cfg ibchan.Config, size int, reason string) []ranktest.Rank {
 	t.Helper()
-	ranks := mustConnect(t, byAllGather(t, size, cfg))
+	ranks := mustConnect(t, byExchange(t, size, cfg))
 	for _, r := range ranks {
 		got := r.Topology()
 		require.Equal(t, ranks[0].Topology(), got)
@@ -75,7 +75,7 @@ func requireReach(t *testing.T, windows []*channel.Window) {
 		trials = append(trials, trial)
 	}
 	for rank, w := range windows {
-		address := binary.NativeEndian.Uint64(gpu.Arg(new(w.Device()))[24:])
+		address := binary.NativeEndian.Uint64(gpu.Arg(new(w.Handle()))[24:])
 		require.NoError(t, trials[rank].Store(t.Context(), gpu.Ptr(address)))
 	}
 	for _, trial := range trials {

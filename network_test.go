@@ -52,7 +52,7 @@ func TestAllRanksStepDownToTheNextNIC(t *testing.T) {
 	} {
 		requireNoLeaks(t, reason, func(t *testing.T) {
 			first := sim.New(sim.Config{})
-			ranks := mustConnect(t, byAllGather(t, 4, overNIC(small).WithFabrics(spoil(first), tcp.Fabric{})))
+			ranks := mustConnect(t, byExchange(t, 4, overNIC(small).WithFabrics(spoil(first), tcp.Fabric{})))
 			for _, r := range ranks {
 				ranktest.HostTCP.Check(t, r.Comm)
 				for _, p := range r.Paths() {
@@ -73,7 +73,7 @@ func TestIBCanBeSwitchedOff(t *testing.T) {
 			t.Setenv("IBCHAN_IB_DISABLE", "")
 			t.Setenv(variable, "1")
 			t.Setenv("NCCL_IB_TC", "unread")
-			r := mustConnect(t, byAllGather(t, 2, overNIC(small)))[0]
+			r := mustConnect(t, byExchange(t, 2, overNIC(small)))[0]
 			ranktest.HostTCP.Check(t, r.Comm)
 			refused := r.Paths()[0].Refused
 			require.Len(t, refused, 1)
@@ -111,12 +111,12 @@ func TestMappedPeersOpenNoNIC(t *testing.T) {
 		opens.Add(1)
 		return nics, nil
 	}}
-	ranks := mustConnect(t, byAllGather(t, 3, cfg))
+	ranks := mustConnect(t, byExchange(t, 3, cfg))
 	ranktest.Windows(t, ranks, 100)
 	requireWorking(t, ranks)
 	require.Zero(t, opens.Load())
 
-	mustConnect(t, byAllGather(t, 3, cfg.WithRemote(func(rank, peer int) bool { return rank+peer == 1 })))
+	mustConnect(t, byExchange(t, 3, cfg.WithRemote(func(rank, peer int) bool { return rank+peer == 1 })))
 	require.EqualValues(t, 2, opens.Load(), "only the two ranks that cannot map each other")
 }
 
@@ -129,9 +129,9 @@ func TestRanksUseAsManyNICsAsAllHave(t *testing.T) {
 			}
 			return nics, nil
 		}}
-		ranks := mustConnect(t, byAllGather(t, 3, cfg))
+		ranks := mustConnect(t, byExchange(t, 3, cfg))
 		for _, r := range ranks {
-			require.Equal(t, []string{"sim0", "sim1"}, r.Paths()[0].Devices)
+			require.Equal(t, []string{"sim0", "sim1"}, r.Paths()[0].NICs)
 		}
 		requireWorking(t, ranks)
 	})
@@ -141,7 +141,7 @@ func TestCappedNICGivesTheNeedAndTheLimit(t *testing.T) {
 	requireNoLeaks(t, "capped", func(t *testing.T) {
 		fabric, cfg := sim.New(sim.Config{MaxQPs: 14}), overNIC(small)
 		cfg.NIC = fabric
-		_, errs := connect(t, byAllGather(t, 4, cfg))
+		_, errs := connect(t, byExchange(t, 4, cfg))
 		for _, err := range errs {
 			require.ErrorContains(t, err, "3 peers need 15 queue pairs on sim0, whose limit is 14")
 		}
@@ -151,7 +151,7 @@ func TestCappedNICGivesTheNeedAndTheLimit(t *testing.T) {
 
 func TestConnectReportsItsPhases(t *testing.T) {
 	var names []string
-	for _, phase := range mustConnect(t, byAllGather(t, 3, onHosts(small, 2)))[0].Phases() {
+	for _, phase := range mustConnect(t, byExchange(t, 3, onHosts(small, 2)))[0].Phases() {
 		require.Positive(t, phase.Duration)
 		names = append(names, phase.Name)
 	}

@@ -11,11 +11,11 @@ import (
 type Path struct {
 	Peer      int
 	Transport Transport
-	// NIC is the kind of NIC that IBRC or IBGDA uses, such as "verbs" or "tcp". Devices
-	// names this rank's NICs, and QueuePairs counts what the peer takes on them.
-	NIC        string
-	Devices    []string
-	QueuePairs int
+	// NIC is the kind of NIC that IBRC or IBGDA uses, such as "verbs" or "tcp". NICs
+	// names this rank's NICs, and QPs counts what the peer takes on them.
+	NIC  string
+	NICs []string
+	QPs  int
 	// Doorbell says who rings for IBGDA, and Modelled that an mlx5.Model plays
 	// the NIC.
 	Doorbell Doorbell
@@ -37,7 +37,7 @@ func (c *Comm) Paths() []Path {
 	for peer := range c.wiring.Links {
 		if c.wiring.Links[peer].Load() != nil {
 			p := c.paths[peer]
-			p.Devices, p.Refused = slices.Clone(p.Devices), slices.Clone(p.Refused)
+			p.NICs, p.Refused = slices.Clone(p.NICs), slices.Clone(p.Refused)
 			paths = append(paths, p)
 		}
 	}

@@ -101,7 +101,7 @@ func checkBallots(all []ballot) error {
 func (c *Comm) connectSubset(ctx context.Context, op string, rank int, booking *bootstrap.Booking, tickets [][]byte) (*Comm, error) {
 	cfg := c.cfg
 	cfg.Rank, cfg.Size = rank, len(tickets)
-	cfg.Addr, cfg.Secret, cfg.AllGather = "", nil, nil
+	cfg.Addr, cfg.Secret, cfg.Exchange = "", nil, nil
 	if c.device != nil {
 		cfg.GPU = c.device.UUID().String()
 	}

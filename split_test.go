@@ -78,12 +78,12 @@ func TestSplitOrdersByKeyThenRank(t *testing.T) {
 }
 
 func TestSplitNeedsNoMeetingPoint(t *testing.T) {
-	for name, meet := range map[string]func(*testing.T, int, ibchan.Config) []ibchan.Config{"Addr": byAddr, "AllGather": byAllGather} {
+	for name, meet := range map[string]func(*testing.T, int, ibchan.Config) []ibchan.Config{"Addr": byAddr, "Exchange": byExchange} {
 		t.Run(name, func(t *testing.T) {
 			var calls atomic.Int32
 			cfgs := meet(t, 4, withHosts(small, "a", "b", "b", "a"))
-			if inner := cfgs[0].AllGather; inner != nil {
-				cfgs[0].AllGather = func(ctx context.Context, mine []byte) ([][]byte, error) {
+			if inner := cfgs[0].Exchange; inner != nil {
+				cfgs[0].Exchange = func(ctx context.Context, mine []byte) ([][]byte, error) {
 					calls.Add(1)
 					return inner(ctx, mine)
 				}
@@ -156,7 +156,7 @@ func TestSplitCommunicatorsEndApart(t *testing.T) {
 func testOneColorFails(t *testing.T, path ranktest.Path) {
 	fabric, cfg := sim.New(sim.Config{}), small
 	cfg.NIC = fabric
-	ranks := mustConnect(t, byAllGather(t, 4, path.Config(cfg)))
+	ranks := mustConnect(t, byExchange(t, 4, path.Config(cfg)))
 	fabric.Fail(3, 2, ib.RemoteAccessError)
 	parts, errs := split(t, ranks, []int{0, 0, 1, 1}, nil)
 	require.NoError(t, errors.Join(errs[:2]...))
@@ -197,7 +197,7 @@ func TestSplitKeepsEachRanksGPUAndBudget(t *testing.T) {
 	if !gputest.StandIn(t, gputest.Topology{Devices: 2}) {
 		return
 	}
-	ranks := mustConnect(t, byAllGather(t, 5, ranktest.GPUNVL.Config(small)))
+	ranks := mustConnect(t, byExchange(t, 5, ranktest.GPUNVL.Config(small)))
 	parts := mustSplit(t, ranks, []int{0, 0, 1, 1, -1}, []int{1, 0, 1, 0, 0})
 	for old, part := range parts[:4] {
 		require.Equal(t, old%2, part.Device().Ordinal())

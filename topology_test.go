@@ -23,7 +23,7 @@ func withHosts(cfg ibchan.Config, ids ...string) ibchan.Config {
 
 func TestHostIDsKeepRanksApart(t *testing.T) {
 	ids, want := []string{"b", "a", "b", "c", "a"}, []int{0, 1, 0, 2, 1}
-	ranks := mustConnect(t, byAllGather(t, len(ids), withHosts(small, ids...)))
+	ranks := mustConnect(t, byExchange(t, len(ids), withHosts(small, ids...)))
 	for rank, r := range ranks {
 		r.Topology().Hosts[0] = 7
 		require.Equal(t, ibchan.Topology{Hosts: want, NoMulticast: "the communicator uses host memory"}, r.Topology())
@@ -40,7 +40,7 @@ func TestHostIDsKeepRanksApart(t *testing.T) {
 	requireWorking(t, ranks)
 
 	requireNoLeaks(t, "nvl by name", func(t *testing.T) {
-		_, errs := connect(t, byAllGather(t, len(ids), ranktest.HostNVL.Config(withHosts(small, ids...))))
+		_, errs := connect(t, byExchange(t, len(ids), ranktest.HostNVL.Config(withHosts(small, ids...))))
 		for _, err := range errs {
 			require.ErrorContains(t, err, "nvl cannot reach rank")
 			require.ErrorContains(t, err, "the host id is")
@@ -60,7 +60,7 @@ func TestWhereAHostIDComesFrom(t *testing.T) {
 	} {
 		t.Setenv("IBCHAN_HOSTID", c.ours)
 		t.Setenv("NCCL_HOSTID", c.nccl)
-		got := mustConnect(t, byAllGather(t, 2, withHosts(small, c.given, "")))[1].Topology()
+		got := mustConnect(t, byExchange(t, 2, withHosts(small, c.given, "")))[1].Topology()
 		require.Equal(t, []bool{c.together, c.together}, []bool{got.Mapped, got.Hosts[1] == 0}, "%+v", c)
 	}
 	for _, id := range []string{strings.Repeat("a", 256), "\xff"} {
@@ -81,7 +81,7 @@ func TestMappedMeansAllPairs(t *testing.T) {
 		size   int
 		mapped bool
 	}{{small, 1, true}, {small, 3, true}, {onePair, 3, false}, {ranktest.HostTCP.Config(small), 2, false}, {single, 33, false}} {
-		for _, r := range mustConnect(t, byAllGather(t, c.size, c.cfg)) {
+		for _, r := range mustConnect(t, byExchange(t, c.size, c.cfg)) {
 			require.Equal(t, c.mapped, r.Topology().Mapped)
 			require.Equal(t, make([]int, c.size), r.Topology().Hosts)
 		}
@@ -106,7 +106,7 @@ func TestPosingHostsShareTheMachinesGPUs(t *testing.T) {
 	}
 	cfg := onHosts(small, 2)
 	cfg.Memory = ibchan.GPUMemory
-	for rank, r := range mustConnect(t, byAllGather(t, 4, cfg)) {
+	for rank, r := range mustConnect(t, byExchange(t, 4, cfg)) {
 		require.Equal(t, []int{0, 1, 2, 0}[rank], r.Device().Ordinal())
 		requireBudget(t, r, []int{2, 1, 1, 2}[rank])
 	}
@@ -127,7 +127,7 @@ func TestAllocLastsAsLongAsTheCommunicator(t *testing.T) {
 		return
 	}
 	ranktest.RequireError(t, errOf(start(t, ranktest.HostNVL, 1)[0].Alloc(1)), ibchan.ErrInvalid, "a communicator on GPU memory")
-	r := mustConnect(t, byAllGather(t, 1, ranktest.GPUNVL.Config(small)))[0]
+	r := mustConnect(t, byExchange(t, 1, ranktest.GPUNVL.Config(small)))[0]
 	for _, n := range []int{0, -1} {
 		ranktest.RequireError(t, errOf(r.Alloc(n)), ibchan.ErrInvalid, fmt.Sprint("not ", n))
 	}

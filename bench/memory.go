@@ -14,7 +14,7 @@ import (
 type store func(ibchan.DataType) ibchan.Buffer
 
 func deviceStore(p gpu.Ptr, n int) store {
-	return func(t ibchan.DataType) ibchan.Buffer { return ibchan.DeviceBytes(p, n, t) }
+	return func(t ibchan.DataType) ibchan.Buffer { return ibchan.GPUBytes(p, n, t) }
 }
 
 func windowStore(w *channel.Window) store {

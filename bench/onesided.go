@@ -52,14 +52,14 @@ func (w *oneSided) split(s shape) (piece, channels int) {
 // putArgs is PutArgs in bench.cu.
 type putArgs struct {
 	comm                      ibchan.Handle
-	dst, src                  channel.DeviceWindow
+	dst, src                  channel.WindowHandle
 	base, bytes, piece, steps uint64
 	calls                     uint32
 	_                         uint32
 }
 
 func (w *oneSided) launch(ctx context.Context, m *gpuMemory, k *gpu.Kernel, blocks, threads int, args putArgs) (time.Duration, error) {
-	args.comm, args.dst, args.src = w.comm.Handle(), w.dst.Device(), w.src.Device()
+	args.comm, args.dst, args.src = w.comm.Handle(), w.dst.Handle(), w.src.Handle()
 	return m.time(ctx, func() error {
 		return w.comm.Launch(k, gpu.Launch{Blocks: blocks, Threads: threads, Stream: m.stream}, gpu.Arg(&args))
 	})

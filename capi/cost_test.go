@@ -38,7 +38,7 @@ func BenchmarkCall(b *testing.B) {
 	defer func() { require.NoError(b, cmp.Or(comms[0].Close(), stream.Close(), memory.Close())) }()
 
 	const bursts, calls = 100, 100
-	group, data := group.On(stream), ibchan.Device[float32](memory.Ptr, 256)
+	group, data := group.On(stream), ibchan.GPU[float32](memory.Ptr, 256)
 	fromGo, fromC := math.Inf(1), math.Inf(1)
 	for b.Loop() {
 		for range bursts {

@@ -87,7 +87,7 @@ func (c *comm) buffers(r *request, reduced bool) (dst, src ibchan.Buffer, err er
 	if r.kind == C.KIND_REDUCE_SCATTER || r.kind == C.KIND_SCATTER || r.kind == C.KIND_ALL_TO_ALL {
 		read *= c.Size()
 	}
-	return ibchan.DeviceBytes(gpu.Ptr(r.dst), written, t), ibchan.DeviceBytes(gpu.Ptr(r.src), read, t), nil
+	return ibchan.GPUBytes(gpu.Ptr(r.dst), written, t), ibchan.GPUBytes(gpu.Ptr(r.src), read, t), nil
 }
 
 func (c *comm) collective(r *request) error {

@@ -83,7 +83,7 @@ func (c *comm) multiply(r *request, src ibchan.Buffer) (ibchan.Buffer, error) {
 		return src, err
 	}
 	args := scaleArgs{dst: c.scratch.Ptr, src: src.Ptr(), count: uint64(src.Len() / src.Type().Size()), by: s}
-	return ibchan.DeviceBytes(args.dst, src.Len(), src.Type()), c.scale(c.stream(r), args)
+	return ibchan.GPUBytes(args.dst, src.Len(), src.Type()), c.scale(c.stream(r), args)
 }
 
 func (c *comm) scale(stream gpu.Stream, args scaleArgs) error {

@@ -90,7 +90,7 @@ func (c *comm) setAside(messages []message, stream gpu.Stream) error {
 		data := &moved[i].data
 		aside := c.scratch.Slice(ends[i]-data.Len(), data.Len())
 		err = stream.CopyAsync(aside, gpu.Span{Device: c.Device(), Ptr: data.Ptr(), Len: data.Len()})
-		*data = ibchan.DeviceBytes(aside.Ptr, aside.Len, data.Type())
+		*data = ibchan.GPUBytes(aside.Ptr, aside.Len, data.Type())
 	}
 	return err
 }

@@ -15,14 +15,14 @@ type Condition struct {
 	awaited layout.Awaited
 }
 
-// Room holds if the next slot is free.
-func (s *Sender) Room() Condition { return Condition{&s.endpoint, layout.AwaitedSlot} }
+// CanSend holds if the next slot is free.
+func (s *Sender) CanSend() Condition { return Condition{&s.endpoint, layout.AwaitedSlot} }
 
-// Data holds if the next slot has come.
-func (r *Receiver) Data() Condition { return Condition{&r.endpoint, layout.AwaitedData} }
+// CanRecv holds if the next slot has come.
+func (r *Receiver) CanRecv() Condition { return Condition{&r.endpoint, layout.AwaitedData} }
 
-// Signal holds if one more signal has come.
-func (r *Receiver) Signal() Condition { return Condition{&r.endpoint, layout.AwaitedSignal} }
+// CanWait holds if one more signal has come.
+func (r *Receiver) CanWait() Condition { return Condition{&r.endpoint, layout.AwaitedSignal} }
 
 // Holds reports whether the call would go ahead now, if only to return an error.
 func (c Condition) Holds() bool {

@@ -23,10 +23,10 @@ func TestConditionsFollowThePeer(t *testing.T) {
 		to, from := ranks[0].Ends(t, 1, 1)
 		peerTo, peerFrom := ranks[1].Ends(t, 0, 1)
 		for range depth {
-			require.True(t, to.Room().Holds())
+			require.True(t, to.CanSend().Holds())
 			require.NoError(t, to.Send(ctx, []byte{7}))
 		}
-		conditions := []channel.Condition{to.Room(), from.Data(), from.Signal()}
+		conditions := []channel.Condition{to.CanSend(), from.CanRecv(), from.CanWait()}
 		holding := func() []bool { return []bool{conditions[0].Holds(), conditions[1].Holds(), conditions[2].Holds()} }
 
 		// Often enough to go round the ring and its lanes.
@@ -76,7 +76,7 @@ func TestAwaitAnyEndsWithItsCause(t *testing.T) {
 			_, second := ranks[0].Ends(t, 2, 1)
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
-			waiting := awaitAny(ctx, first.Data(), second.Signal())
+			waiting := awaitAny(ctx, first.CanRecv(), second.CanWait())
 			waiting.RequireBlocked(t)
 			c.end(ranks, cancel)
 			err := waiting.Next(t)

@@ -42,17 +42,17 @@ func TestBadArgumentsSendNothing(t *testing.T) {
 		"dst is not in a window": {to.Put(ctx, channel.Region{}, ten), to.PutSignal(ctx, windows[1].Slice(0, 10), ten)},
 		"src is not in a window": {
 			to.Put(ctx, ten, new(channel.Window).Slice(0, 10)), to.PutSignal(ctx, ten, windows[1].Slice(0, 10)),
-			to.SendSlotFrom(ctx, channel.Region{}), to.SendSlotFrom(ctx, windows[1].Slice(0, 10)),
+			to.Post(ctx, channel.Region{}), to.Post(ctx, windows[1].Slice(0, 10)),
 		},
 		"dst, 10 bytes at offset 91, does not fit its window of 100": {to.Put(ctx, w.Slice(91, 10), ten)},
-		"src, 10 bytes at offset -1, does not fit":                   {to.PutSignal(ctx, ten, w.Slice(-1, 10)), to.SendSlotFrom(ctx, w.Slice(-1, 10))},
+		"src, 10 bytes at offset -1, does not fit":                   {to.PutSignal(ctx, ten, w.Slice(-1, 10)), to.Post(ctx, w.Slice(-1, 10))},
 		"does not fit": {
 			to.Put(ctx, w.Slice(5, -1), w.Slice(5, -1)), to.Put(ctx, w.Slice(101, 0), w.Slice(0, 0)),
 			to.Put(ctx, w.Slice(math.MaxInt, 10), ten), to.Put(ctx, w.Slice(1, math.MaxInt), w.Slice(1, math.MaxInt)),
 		},
 		"dst has 9 bytes and src has 10":        {to.PutSignal(ctx, w.Slice(0, 9), ten)},
-		"the window is closed":                  {to.Put(ctx, closed.Slice(0, 10), ten), to.PutSignal(ctx, ten, closed.Slice(0, 10)), to.SendSlotFrom(ctx, closed.Slice(0, 10))},
-		"src has 49 bytes, and a slot holds 48": {to.SendSlotFrom(ctx, w.Slice(0, slotBytes+1))},
+		"the window is closed":                  {to.Put(ctx, closed.Slice(0, 10), ten), to.PutSignal(ctx, ten, closed.Slice(0, 10)), to.Post(ctx, closed.Slice(0, 10))},
+		"src has 49 bytes, and a slot holds 48": {to.Post(ctx, w.Slice(0, slotBytes+1))},
 		"nothing to wait for":                   {channel.AwaitAny(ctx, nil)},
 		"the number of signals is -1":           {from.Wait(ctx, -1)},
 
@@ -69,8 +69,8 @@ func TestBadArgumentsSendNothing(t *testing.T) {
 		"the context is nil": {
 			to.Send(noContext, []byte{1}), to.Put(noContext, ten, ten), to.Signal(noContext), to.Flush(noContext), step(noContext, senders, nil, 1),
 			from.Recv(noContext, []byte{1}), from.Wait(noContext, 1), from.Forward(noContext, to, 1, nil),
-			to.SendSlotFrom(noContext, ten), to.Announce(noContext, channel.Label{}), from.Expect(noContext, channel.Label{}),
-			channel.AwaitAny(noContext, []channel.Condition{to.Room()}),
+			to.Post(noContext, ten), to.Announce(noContext, channel.Label{}), from.Expect(noContext, channel.Label{}),
+			channel.AwaitAny(noContext, []channel.Condition{to.CanSend()}),
 		},
 	} {
 		for _, err := range errs {
@@ -144,14 +144,14 @@ func TestZeroValuesAreHarmless(t *testing.T) {
 	for _, err := range []error{
 		to.Send(ctx, nil), to.Put(ctx, region, region), to.PutSignal(ctx, region, region), to.Signal(ctx), to.Flush(ctx),
 		from.Recv(ctx, nil), from.Wait(ctx, 0), from.Forward(ctx, &to, 0, nil), step(ctx, []*channel.Sender{&to}, nil, 1),
-		to.SendSlotFrom(ctx, region), to.Announce(ctx, channel.Label{}), from.Expect(ctx, channel.Label{}),
+		to.Post(ctx, region), to.Announce(ctx, channel.Label{}), from.Expect(ctx, channel.Label{}),
 		errOf(set.Sender(0, 0)), errOf(set.Begin(ctx, &channel.Call{}, nil)),
 		errOf(channel.NewSet(channel.Geometry{}, nil).Receiver(0, 0)),
 	} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "did not come from a communicator")
 	}
 	// The call that these stand for would not wait.
-	for _, c := range []channel.Condition{{}, to.Room(), from.Data(), from.Signal()} {
+	for _, c := range []channel.Condition{{}, to.CanSend(), from.CanRecv(), from.CanWait()} {
 		require.True(t, c.Holds())
 		require.NoError(t, channel.AwaitAny(ctx, []channel.Condition{c}))
 	}
@@ -164,7 +164,7 @@ func TestZeroValuesAreHarmless(t *testing.T) {
 		require.Zero(t, w.ID())
 		require.Nil(t, w.Mapped(0))
 		require.False(t, w.HasMulticast())
-		require.Zero(t, w.Device())
+		require.Zero(t, w.Handle())
 		require.NoError(t, w.Close())
 	}
 }

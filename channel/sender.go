@@ -80,9 +80,9 @@ func (s *Sender) postSlot(local uint64, key uint32, n int) {
 	s.tally.Count(uint64(n))
 }
 
-// SendSlotFrom fills the peer's next slot from src, in this rank's part of its window.
+// Post fills the peer's next slot from src, in this rank's part of its window.
 // A NIC reads src where it is, so it must stay unchanged until a Flush.
-func (s *Sender) SendSlotFrom(ctx context.Context, src Region) error {
+func (s *Sender) Post(ctx context.Context, src Region) error {
 	const op = "send"
 	if err := s.take(ctx, op); err != nil {
 		return err

@@ -63,8 +63,8 @@ func OwnerOf(w *Window) *wiring.Rank { return w.open().Owner }
 // that does not fit.
 func (w *Window) Slice(offset, n int) Region { return Region{w.w, offset, n} }
 
-// Device returns the window as a kernel's argument.
-func (w *Window) Device() DeviceWindow { return DeviceWindow{w.open().View} }
+// Handle returns the window as a kernel's argument.
+func (w *Window) Handle() WindowHandle { return WindowHandle{w.open().View} }
 
 // Close frees this rank's part. Puts from it must have been flushed, and peers
 // must have stopped putting into it. Close may be repeated.
@@ -75,8 +75,8 @@ func (w *Window) Close() error {
 	return w.w.Close()
 }
 
-// A DeviceWindow has the layout of ibchan::Window.
-type DeviceWindow struct{ view layout.Window }
+// A WindowHandle has the layout of ibchan::Window.
+type WindowHandle struct{ view layout.Window }
 
 // A Region is a range of a [Window].
 type Region struct {

@@ -141,7 +141,7 @@ func TestSlotsFromAWindow(t *testing.T) {
 			case i%3 == 2:
 				require.NoError(t, to.Send(ctx, want[offset:][:n]))
 			default:
-				require.NoError(t, to.SendSlotFrom(ctx, window.Slice(offset, n)))
+				require.NoError(t, to.Post(ctx, window.Slice(offset, n)))
 			}
 		}
 		require.NoError(t, to.Flush(ctx))

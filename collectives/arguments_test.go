@@ -68,21 +68,21 @@ func requireRefusals(t *testing.T, r ranktest.Rank, g *collectives.Group, a rank
 	refuse("the group is deterministic", g.Using(collectives.Ring).Deterministic().ReduceScatter(ctx, part, whole, collectives.Sum))
 	// The last count's bytes wrap round to the right length.
 	for _, count := range []int{-1, math.MaxInt, 1<<62 + 18} {
-		refuse("negative or too large", bothCalls(g, whole, ibchan.Device[int32](part.Ptr(), count))...)
+		refuse("negative or too large", bothCalls(g, whole, ibchan.GPU[int32](part.Ptr(), count))...)
 	}
 	var noContext context.Context
 	refuse("the context is nil", g.AllGather(noContext, whole, part))
 
 	host := make([]int32, 18)
-	hostAsDevice := ibchan.Device[int32](gpu.Ptr(layout.Addr(layout.AsBytes(host))), 18)
+	hostAsDevice := ibchan.GPU[int32](gpu.Ptr(layout.Addr(layout.AsBytes(host))), 18)
 	if r.Device() == nil {
 		refuse("given as GPU memory, but the communicator uses host memory", bothCalls(g, whole, hostAsDevice)...)
 	} else {
 		refuse("is a host pointer", bothCalls(g, whole, hostAsDevice)...)
-		refuse("is a host pointer", bothCalls(g, ibchan.Device[int32](0, 72), part)...)
+		refuse("is a host pointer", bothCalls(g, ibchan.GPU[int32](0, 72), part)...)
 		refuse("it is host memory, but the communicator uses GPU memory", bothCalls(g, whole, ibchan.Host(host))...)
 		refuse("not aligned for int32", bothCalls(g, whole, a.Buffer(802, 72, ibchan.Int32))...)
-		refuse("past its allocation", bothCalls(g, ibchan.Device[int32](whole.Ptr(), 4<<36), ibchan.Device[int32](part.Ptr(), 1<<36))...)
+		refuse("past its allocation", bothCalls(g, ibchan.GPU[int32](whole.Ptr(), 4<<36), ibchan.GPU[int32](part.Ptr(), 1<<36))...)
 		refuse("the stream is not on this rank's GPU", g.On(gpu.Stream{}).Barrier(ctx), g.On(gpu.Stream{}).SendRecv(ctx, collectives.Send(0, part)))
 		refuse("the stream is not on this rank's GPU", bothCalls(g.On(gpu.Stream{}), whole, part)...)
 	}

@@ -15,7 +15,7 @@ import (
 type (
 	gpuBuffer struct {
 		data   gpu.Ptr
-		window channel.DeviceWindow
+		window channel.WindowHandle
 		offset uint64
 	}
 	gpuJob struct {
@@ -160,7 +160,7 @@ func (e *gpuExecutor) runPlan(c *call, launch gpu.Launch) error {
 
 func bufferOnGPU(b *ibchan.Buffer) gpuBuffer {
 	if w, offset := b.Window(); w != nil {
-		return gpuBuffer{b.Ptr(), w.Device(), uint64(offset)}
+		return gpuBuffer{b.Ptr(), w.Handle(), uint64(offset)}
 	}
 	return gpuBuffer{data: b.Ptr()}
 }

@@ -22,9 +22,9 @@ type tile struct {
 // ready reports whether no peer would hold up the step, or else notes one that would.
 func (t *tile) ready() bool {
 	for i := range t.step.from {
-		from, awaited := &t.step.from[i], t.ends.from[i].Data()
+		from, awaited := &t.step.from[i], t.ends.from[i].CanRecv()
 		if from.signal {
-			awaited = t.ends.from[i].Signal()
+			awaited = t.ends.from[i].CanWait()
 		}
 		if !t.cut.skips(from.extent, t.offset) && !t.holds(awaited) {
 			return false
@@ -32,7 +32,7 @@ func (t *tile) ready() bool {
 	}
 	for i := range t.step.to {
 		to := &t.step.to[i]
-		if (to.use == useSlot || to.use == usePost) && !t.cut.skips(to.extent, t.offset) && !t.holds(t.ends.to[i].Room()) {
+		if (to.use == useSlot || to.use == usePost) && !t.cut.skips(to.extent, t.offset) && !t.holds(t.ends.to[i].CanSend()) {
 			return false
 		}
 	}
@@ -101,7 +101,7 @@ func (t *tile) post(ctx context.Context) (err error) {
 	for i := 0; i < len(t.step.to) && err == nil; i++ {
 		switch to, sender := &t.step.to[i], t.ends.to[i]; {
 		case to.use == usePost:
-			err = sender.SendSlotFrom(ctx, t.region(to.source.Place, to.source.Chunk, to.extent))
+			err = sender.Post(ctx, t.region(to.source.Place, to.source.Chunk, to.extent))
 		case to.use == usePut && to.signal:
 			err = sender.PutSignal(ctx, t.region(plan.Output, to.target, to.extent), t.region(to.source.Place, to.source.Chunk, to.extent))
 		case to.use == usePut:

@@ -110,7 +110,7 @@ func (e *hostExecutor) advance(ctx context.Context, t *Transfer, s *stream) (too
 
 func (e *hostExecutor) send(ctx context.Context, t *Transfer, ch int, labelled bool, slot []byte) (bool, error) {
 	to, err := e.comm.Sender(t.peer, ch)
-	if err != nil || !e.holds(to.Room()) {
+	if err != nil || !e.holds(to.CanSend()) {
 		return false, err
 	}
 	if !labelled {
@@ -121,7 +121,7 @@ func (e *hostExecutor) send(ctx context.Context, t *Transfer, ch int, labelled b
 
 func (e *hostExecutor) receive(ctx context.Context, t *Transfer, ch int, labelled bool, slot []byte) (bool, error) {
 	from, err := e.comm.Receiver(t.peer, ch)
-	if err != nil || !e.holds(from.Data()) {
+	if err != nil || !e.holds(from.CanRecv()) {
 		return false, err
 	}
 	if !labelled {

@@ -32,7 +32,7 @@ func (j *job) requireLinks(t *testing.T, wants func(rank, peer int) bool) (queue
 			}
 		}
 		for _, p := range r.Paths() {
-			got, queuePairs = append(got, p.Peer), queuePairs+p.QueuePairs
+			got, queuePairs = append(got, p.Peer), queuePairs+p.QPs
 		}
 		require.ElementsMatch(t, want, got, "the peers of rank %d", rank)
 	}

@@ -157,7 +157,7 @@ func TestEmptyCallsNeedNoBuffers(t *testing.T) {
 		ranktest.Run(t, patient(t, ranktest.Job{Path: path, Ranks: 4, Config: tiny}), func(t *testing.T, r ranktest.Rank) {
 			b := r.NewBench(t, 64)
 			require.NoError(t, b.Group.AllGather(t.Context(), ibchan.Buffer{}, ibchan.Buffer{}))
-			require.NoError(t, b.Group.ReduceScatter(t.Context(), ibchan.Host[float32](nil), ibchan.Device[float32](0, 0), collectives.Avg))
+			require.NoError(t, b.Group.ReduceScatter(t.Context(), ibchan.Host[float32](nil), ibchan.GPU[float32](0, 0), collectives.Avg))
 			b.Run(ranktest.Trial{Op: oracle.Sum, Type: oracle.Int32, Count: 5, Algorithm: collectives.Direct})
 		})
 	})

@@ -37,7 +37,7 @@ func BenchmarkPost(b *testing.B) {
 			measure := func(b *testing.B, bytes int) {
 				times.Write(0, make([]byte, 3*8))
 				before := fabric.Stats()
-				a := args{comm: r.Handle(), window: window.Device(), dst: at(times, 0), bytes: bytes, rounds: b.N, offset: batch}
+				a := args{comm: r.Handle(), window: window.Handle(), dst: at(times, 0), bytes: bytes, rounds: b.N, offset: batch}
 				require.NoError(b, r.Launch(kernel, gpu.Launch{Blocks: 1, Threads: 32, Stream: r.Stream}, gpu.Arg(&a)))
 				require.NoError(b, r.Wait(b.Context()))
 				after, posts := fabric.Stats(), (b.N+1)*batch

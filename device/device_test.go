@@ -32,7 +32,7 @@ func TestImageIsCurrent(t *testing.T) { require.NoError(t, fatbin.Check("testdat
 
 type args struct {
 	comm                  ibchan.Handle
-	window                channel.DeviceWindow
+	window                channel.WindowHandle
 	dst, src              gpu.Ptr
 	bytes, rounds, offset int
 }
@@ -118,7 +118,7 @@ func TestSignalFollowsItsPayload(t *testing.T) {
 		require.NoError(t, err)
 		arena := r.NewArena(t, 8)
 		launch := load(t, r, "ping_pong")
-		require.NoError(t, launch(blocks, args{window: window.Device(), dst: at(arena, 0), bytes: bytes, rounds: rounds}))
+		require.NoError(t, launch(blocks, args{window: window.Handle(), dst: at(arena, 0), bytes: bytes, rounds: rounds}))
 		require.NoError(t, r.Wait(t.Context()))
 		require.EqualValues(t, blocks*rounds/2*bytes/8, binary.NativeEndian.Uint64(arena.Read(0, 8)), "words that were right")
 		r.Barrier(t)
@@ -132,7 +132,7 @@ func TestFlushCompletesPuts(t *testing.T) {
 		require.NoError(t, err)
 		require.NoError(t, window.Span().Write(slices.Concat(message(r.Rank(), n), ranktest.Sentinels(n+8))))
 		launch := load(t, r, "put_flush")
-		require.NoError(t, launch(1, args{window: window.Device(), bytes: bytes, rounds: pieces, offset: n + 3}))
+		require.NoError(t, launch(1, args{window: window.Handle(), bytes: bytes, rounds: pieces, offset: n + 3}))
 		require.NoError(t, r.Wait(t.Context()))
 		r.Barrier(t)
 		got := make([]byte, window.Len())
@@ -148,7 +148,7 @@ func TestPutBeyondTheWindowFails(t *testing.T) {
 		require.NoError(t, window.Span().Write(message(r.Rank(), 64)))
 		launch := load(t, r, "put_flush")
 		if r.Rank() == 0 {
-			require.NoError(t, launch(1, args{window: window.Device(), bytes: 16, rounds: 1, offset: 49}))
+			require.NoError(t, launch(1, args{window: window.Handle(), bytes: 16, rounds: 1, offset: 49}))
 		}
 		require.Eventually(t, func() bool { return r.Err() != nil }, 10*time.Second, time.Millisecond)
 		require.ErrorContains(t, r.Err(), "out of bounds")

@@ -22,7 +22,7 @@ func putTo(t *testing.T, r ranktest.Rank, w *channel.Window, peer int) error {
 	require.NoError(t, err)
 	kernel, err := module.Kernel("put_to")
 	require.NoError(t, err)
-	a := args{comm: r.Handle(), window: w.Device(), bytes: putBytes, offset: peer}
+	a := args{comm: r.Handle(), window: w.Handle(), bytes: putBytes, offset: peer}
 	return errors.Join(r.Launch(kernel, gpu.Launch{Blocks: 1, Threads: 32, Stream: r.Stream}, gpu.Arg(&a)), r.Wait(t.Context()))
 }
 

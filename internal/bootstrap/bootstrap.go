@@ -24,7 +24,7 @@ const (
 	// MaxRanks is the largest Size.
 	MaxRanks = 1 << 17
 	// MaxMessage is the most bytes that one Send, or one rank's part of an
-	// AllGather, may hold.
+	// Exchange, may hold.
 	MaxMessage = 8 << 20
 
 	// stepTimeout bounds the steps of set-up that wait for no latecomer.
@@ -40,10 +40,10 @@ type Config struct {
 	Addr string
 	// Secret is the same on every rank. Addr needs one.
 	Secret []byte
-	// AllGather, if set, is used in place of Addr to exchange addresses and a
+	// Exchange, if set, is used in place of Addr to exchange addresses and a
 	// secret. It returns every rank's bytes in rank order. All ranks pass the
 	// same number of bytes in a given call.
-	AllGather func(ctx context.Context, mine []byte) ([][]byte, error)
+	Exchange func(ctx context.Context, mine []byte) ([][]byte, error)
 	// Booking, if set, is used in place of all those, with the Tickets of all
 	// ranks in rank order.
 	Booking *Booking
@@ -75,7 +75,7 @@ func (c *Config) check() error {
 		return fmt.Errorf("size %d is not between 1 and %d", c.Size, MaxRanks)
 	case c.Rank < 0 || c.Rank >= c.Size:
 		return fmt.Errorf("rank %d is not between 0 and %d", c.Rank, c.Size-1)
-	case c.Size == 1 || c.AllGather != nil || c.Booking != nil:
+	case c.Size == 1 || c.Exchange != nil || c.Booking != nil:
 		return nil
 	case c.Addr == "":
 		return errors.New("no meeting point: give rank 0's host:port, or an allgather")
@@ -123,7 +123,7 @@ func Join(ctx context.Context, cfg Config) (*Mesh, error) {
 	switch {
 	case cfg.Booking != nil:
 		meet, cfg.Secret = redeem, cfg.Booking.secret
-	case cfg.AllGather != nil:
+	case cfg.Exchange != nil:
 		meet = exchange
 	case cfg.Rank == 0:
 		meet = host

@@ -15,13 +15,13 @@ var (
 	gatherBox  = mailbox{framePart, 0}
 	barrierBox = mailbox{framePart, 1}
 
-	errOutOfStep = errors.New("an earlier AllGather or Barrier has not finished")
+	errOutOfStep = errors.New("an earlier Exchange or Barrier has not finished")
 )
 
-// AllGather returns every rank's bytes, of any lengths, in rank order. All ranks
-// call AllGather and Barrier in the same order. After one that ended halfway,
+// Exchange returns every rank's bytes, of any lengths, in rank order. All ranks
+// call Exchange and Barrier in the same order. After one that ended halfway,
 // later ones return an error.
-func (m *Mesh) AllGather(ctx context.Context, mine []byte) ([][]byte, error) {
+func (m *Mesh) Exchange(ctx context.Context, mine []byte) ([][]byte, error) {
 	if err := checkLength(mine); err != nil {
 		return nil, err
 	}

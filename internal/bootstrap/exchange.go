@@ -92,7 +92,7 @@ func listenFor(ctx context.Context, interfaces string, cards []card) (_ net.List
 }
 
 func gather(ctx context.Context, cfg Config, mine []byte) ([][]byte, error) {
-	parts, err := cfg.AllGather(ctx, mine)
+	parts, err := cfg.Exchange(ctx, mine)
 	if err != nil {
 		return nil, fmt.Errorf("the caller's allgather: %w", err)
 	}

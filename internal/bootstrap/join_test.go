@@ -157,7 +157,7 @@ func embedded(t *testing.T, size int, secret []byte) []Config {
 	cfgs := make([]Config, size)
 	for rank := range cfgs {
 		cfgs[rank] = Config{Rank: rank, Size: size, Secret: secret}
-		cfgs[rank].AllGather = func(ctx context.Context, mine []byte) (parts [][]byte, _ error) {
+		cfgs[rank].Exchange = func(ctx context.Context, mine []byte) (parts [][]byte, _ error) {
 			assert.NotContains(t, string(mine), string(jobSecret))
 			for to := range size {
 				pipes[rank*size+to] <- mine
@@ -177,7 +177,7 @@ func embedded(t *testing.T, size int, secret []byte) []Config {
 	return cfgs
 }
 
-func TestEmbeddersAllGather(t *testing.T) {
+func TestEmbeddersExchange(t *testing.T) {
 	for _, secret := range [][]byte{nil, jobSecret} {
 		job := joinAll(t, embedded(t, 3, secret))
 		for _, m := range job {
@@ -198,7 +198,7 @@ func TestEmbeddersAllGather(t *testing.T) {
 			require.ErrorContains(t, err, want)
 		}
 	}
-	_, err := Join(t.Context(), Config{Size: 2, AllGather: func(_ context.Context, mine []byte) ([][]byte, error) {
+	_, err := Join(t.Context(), Config{Size: 2, Exchange: func(_ context.Context, mine []byte) ([][]byte, error) {
 		return [][]byte{mine, {1}}, nil
 	}})
 	require.ErrorContains(t, err, "returned 1 bytes for rank 1")

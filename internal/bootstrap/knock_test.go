@@ -49,7 +49,7 @@ func TestKnock(t *testing.T) {
 	}
 }
 
-func TestMessagesAndKnocksDuringAllGather(t *testing.T) {
+func TestMessagesAndKnocksDuringExchange(t *testing.T) {
 	bothShapes(t, func(t *testing.T, job []member) {
 		const rounds, tags = 5, 3
 		size := len(job)
@@ -65,7 +65,7 @@ func TestMessagesAndKnocksDuringAllGather(t *testing.T) {
 		text := func(from, to int, tag Tag, round int) []byte { return fmt.Append(nil, from, to, tag, round) }
 		for rank, m := range job {
 			repeat(func(round int) error {
-				parts, err := m.AllGather(ctx, text(rank, -1, 0, round))
+				parts, err := m.Exchange(ctx, text(rank, -1, 0, round))
 				for from, part := range parts {
 					assert.Equal(t, text(from, -1, 0, round), part)
 				}

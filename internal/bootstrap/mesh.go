@@ -23,7 +23,7 @@ const (
 var errClosed = fmt.Errorf("the control links are closed: %w", net.ErrClosed)
 
 // A Mesh is one rank's control links. Its methods may be called concurrently,
-// but AllGather and Barrier only one at a time.
+// but Exchange and Barrier only one at a time.
 type Mesh struct {
 	cfg    Config
 	secret []byte

@@ -46,14 +46,14 @@ func TestEveryPairKeepsOrderByTag(t *testing.T) {
 	})
 }
 
-func TestAllGather(t *testing.T) {
+func TestExchange(t *testing.T) {
 	for _, size := range []int{1, 2, 3, 5, 8, 35} {
 		ctx, job := testContext(t), joinAll(t, configs(t, size))
 		links := job[0].linkCount()
 		all(t, size, func(rank int) error {
 			for round := range 3 {
 				part := func(r int) string { return strings.Repeat(fmt.Sprint(r, ";"), (r+round)%4) }
-				parts, err := job[rank].AllGather(ctx, []byte(part(rank)))
+				parts, err := job[rank].Exchange(ctx, []byte(part(rank)))
 				if err != nil {
 					return err
 				}
@@ -64,7 +64,7 @@ func TestAllGather(t *testing.T) {
 			}
 			return nil
 		})
-		assert.Equal(t, links, job[0].linkCount(), "AllGather dialled")
+		assert.Equal(t, links, job[0].linkCount(), "Exchange dialled")
 	}
 }
 
@@ -163,7 +163,7 @@ func TestLeaving(t *testing.T) {
 			_, err := m.Recv(ctx, 0, 0)
 			require.EqualError(t, err, "rank 0 has left the job")
 			require.ErrorIs(t, m.Send(ctx, 0, 0, nil), ErrLeft)
-			_, err = m.AllGather(ctx, nil)
+			_, err = m.Exchange(ctx, nil)
 			require.EqualError(t, err, "rank 0 has left the job")
 			assert.Empty(t, m.failures)
 			assert.Empty(t, m.leavers)

@@ -28,7 +28,7 @@ const (
 	frameHello                    // arg: the rank that dialled
 	frameWelcome                  // the link is known at the other end
 	frameMessage                  // arg: tag
-	framePart                     // a message of AllGather or Barrier
+	framePart                     // a message of Exchange or Barrier
 	frameCredit                   // arg: backlog that Recv has taken
 	frameFailure                  // arg: rank; body: Kind, text
 	frameGoodbye                  // arg: the sender; body: collectives it finished

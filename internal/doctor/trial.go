@@ -189,7 +189,7 @@ func (r *rank) gather(ctx context.Context) error {
 	if r.device == nil {
 		return r.group.AllGather(ctx, ibchan.Host(r.host), ibchan.Host(r.host[mine:][:trialBytes]))
 	}
-	all, part := ibchan.Device[byte](r.device.Ptr, len(r.host)), ibchan.Device[byte](r.device.Slice(mine, trialBytes).Ptr, trialBytes)
+	all, part := ibchan.GPU[byte](r.device.Ptr, len(r.host)), ibchan.GPU[byte](r.device.Slice(mine, trialBytes).Ptr, trialBytes)
 	if err := r.group.AllGather(ctx, all, part); err != nil {
 		return err
 	}

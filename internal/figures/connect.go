@@ -114,7 +114,7 @@ func connectRank(ctx context.Context, library string) (err error) {
 
 func connectIbchan(ctx context.Context, host *ibchan.Comm) (io.Closer, error) {
 	comm, err := ibchan.Connect(ctx, ibchan.Config{
-		Rank: host.Rank(), Size: host.Size(), AllGather: host.Exchange, Memory: ibchan.GPUMemory, GPU: "0",
+		Rank: host.Rank(), Size: host.Size(), Exchange: host.Exchange, Memory: ibchan.GPUMemory, GPU: "0",
 		Geometry: ibchan.Geometry{Channels: connectBlocks},
 	})
 	if err != nil {

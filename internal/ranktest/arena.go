@@ -59,7 +59,7 @@ func (a Arena) Buffer(offset, n int, typ ibchan.DataType) ibchan.Buffer {
 	if a.host != nil {
 		return ibchan.HostBytes(a.host[offset:offset+n], typ)
 	}
-	return ibchan.DeviceBytes(a.span.Slice(offset, n).Ptr, n, typ)
+	return ibchan.GPUBytes(a.span.Slice(offset, n).Ptr, n, typ)
 }
 
 // Write copies p to an offset.

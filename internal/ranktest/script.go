@@ -83,7 +83,7 @@ func Players(t testing.TB, ranks []Rank, first, second, ch, n int) (a, b *Player
 // playArgs mirrors Args in kernels/script.cu.
 type playArgs struct {
 	comm                 ibchan.Handle
-	window               channel.DeviceWindow
+	window               channel.WindowHandle
 	seen, steps          gpu.Ptr
 	count, peer, channel int
 }
@@ -99,7 +99,7 @@ func (p *Player) Play(steps ...Step) error {
 	if err := p.steps.span.Write(layout.AsBytes(steps)); err != nil {
 		return err
 	}
-	args := playArgs{p.Handle(), p.window.Device(), p.Seen.span.Ptr, p.steps.span.Ptr, len(steps), p.peer, p.channel}
+	args := playArgs{p.Handle(), p.window.Handle(), p.Seen.span.Ptr, p.steps.span.Ptr, len(steps), p.peer, p.channel}
 	if err := p.Launch(p.kernel, gpu.Launch{Blocks: 1, Threads: 64, Stream: p.Stream}, gpu.Arg(&args)); err != nil {
 		return err
 	}

@@ -50,7 +50,7 @@ func TestRDMAChoiceOfPath(t *testing.T) {
 				check(r, ranktest.HostNVL)
 
 				comm, err := ibchan.Connect(t.Context(), ibchan.Config{
-					Rank: r.Rank(), Size: r.Size(), AllGather: r.Exchange, Transport: ibchan.IBRC, Geometry: small, Timeout: time.Minute,
+					Rank: r.Rank(), Size: r.Size(), Exchange: r.Exchange, Transport: ibchan.IBRC, Geometry: small, Timeout: time.Minute,
 				})
 				require.NoError(t, err)
 				defer func() { require.NoError(t, comm.Close()) }()
@@ -58,8 +58,8 @@ func TestRDMAChoiceOfPath(t *testing.T) {
 				path := comm.Paths()[0]
 				if want == ranktest.HostVerbs {
 					require.Empty(t, path.Refused)
-					require.Len(t, path.Devices, 1)
-					require.Contains(t, path.Devices[0], ports[r.Rank()].device)
+					require.Len(t, path.NICs, 1)
+					require.Contains(t, path.NICs[0], ports[r.Rank()].device)
 					return
 				}
 				require.Len(t, path.Refused, 1)

@@ -60,12 +60,12 @@ func TestRDMAJobOfProcesses(t *testing.T) {
 
 func checkJob(t *testing.T, r ranktest.Rank, nics, qps int) {
 	for _, path := range r.Paths() {
-		require.Len(t, path.Devices, nics)
-		for i, device := range path.Devices {
+		require.Len(t, path.NICs, nics)
+		for i, device := range path.NICs {
 			require.Contains(t, device, ports[(r.Rank()+i)%2].device)
 		}
 		// A channel has lanes one way and credits the other. Fingerprints take one more.
-		require.Equal(t, small.Channels*(nics*qps+1)+1, path.QueuePairs)
+		require.Equal(t, small.Channels*(nics*qps+1)+1, path.QPs)
 	}
 	checkCollectives(t, r)
 	checkMessages(t, r, nics)

@@ -36,7 +36,7 @@ func OnGPU[T ibchan.Element](ctx context.Context, comm *ibchan.Comm, dst, src []
 	if _, err := comm.Exchange(ctx, nil); err != nil {
 		return err
 	}
-	if err := enqueue(stream, ibchan.Device[T](dstSpan.Ptr, len(dst)), ibchan.Device[T](srcSpan.Ptr, len(src))); err != nil {
+	if err := enqueue(stream, ibchan.GPU[T](dstSpan.Ptr, len(dst)), ibchan.GPU[T](srcSpan.Ptr, len(src))); err != nil {
 		comm.Abort(err) // Ends the other ranks' kernels.
 		return err
 	}
