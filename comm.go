@@ -168,7 +168,7 @@ func (c *Comm) withControl(ctx context.Context, op string, step func(context.Con
 	}
 	// Queueing would leave the order of the two calls to chance on each rank.
 	if !c.control.TryLock() {
-		return cmp.Or(c.Err(), c.invalid(op, "another Exchange, NewWindow or Split is running on this communicator"))
+		return cmp.Or(c.Err(), c.invalid(op, "another Exchange, NewWindow, Register or Split is running on this communicator"))
 	}
 	defer c.control.Unlock()
 	if err := c.Err(); err != nil {

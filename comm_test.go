@@ -31,7 +31,7 @@ func TestTwoExchangesAtOnceAreRefused(t *testing.T) {
 	ranks := start(t, ranktest.HostNVL, 2)
 	exchange := func() error { return errOf(ranks[0].Exchange(t.Context(), nil)) }
 	calls := ranktest.Go(exchange, exchange)
-	ranktest.RequireError(t, calls.Next(t), ibchan.ErrInvalid, "another Exchange, NewWindow or Split is running")
+	ranktest.RequireError(t, calls.Next(t), ibchan.ErrInvalid, "another Exchange, NewWindow, Register or Split is running")
 	ranks[1].Barrier(t)
 	require.NoError(t, calls.Next(t))
 	requireWorking(t, ranks)

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
@@ -24,7 +25,30 @@ func (c *Comm) NewWindow(ctx context.Context, n int) (*channel.Window, error) {
 	if n < 1 {
 		return nil, c.invalid(op, "the size is %d; it must be positive", n)
 	}
-	w := &window{Window: wiring.Window{Owner: &c.wiring, Len: n}, c: c}
+	return c.openWindow(ctx, op, n, nil)
+}
+
+// Register is [Comm.NewWindow] for memory that the caller has from AllocShared of this
+// rank's GPU, of the same length on all ranks. The memory keeps its contents, and stays
+// the caller's, to close after the window. Such a window has no multicast.
+func (c *Comm) Register(ctx context.Context, memory *gpu.Memory) (*channel.Window, error) {
+	const op = "register"
+	switch {
+	case c.device == nil:
+		return nil, c.invalid(op, "the communicator uses host memory")
+	case memory == nil || memory.Device != c.device:
+		return nil, c.invalid(op, "the memory is not of this rank's GPU, %v", c.device)
+	}
+	lent, err := nvl.Share(memory)
+	if err != nil {
+		return nil, c.invalid(op, "%w", err)
+	}
+	return c.openWindow(ctx, op, memory.Len, lent)
+}
+
+// openWindow allocates this rank's part, unless that is lent.
+func (c *Comm) openWindow(ctx context.Context, op string, n int, lent *nvl.Segment) (*channel.Window, error) {
+	w := &window{Window: wiring.Window{Owner: &c.wiring, Len: n}, c: c, own: lent, multicast: lent == nil && c.topology.Multicast}
 	w.Close = sync.OnceValue(w.close)
 	if err := c.withControl(ctx, op, w.open); err != nil {
 		return nil, err
@@ -37,7 +61,8 @@ type window struct {
 	c   *Comm
 	key uint64
 	// own is this rank's part, with any padding for multicast.
-	own *nvl.Segment
+	own       *nvl.Segment
+	multicast bool
 	// offers is by rank, and is set once all ranks have made theirs.
 	offers          []windowOffer
 	table           block // Addrs and Keys, where kernels read them
@@ -47,6 +72,7 @@ type window struct {
 // A windowOffer is what peers need in order to write to a rank's part.
 type windowOffer struct {
 	WindowBytes int
+	Multicast   bool
 	Addr        uint64
 	Keys        []uint32 // by NIC
 }
@@ -68,6 +94,9 @@ func (w *window) open(ctx context.Context) error {
 		if theirs.WindowBytes != w.Len {
 			return fault.New(ErrMismatch, "the size is %d on rank %d and %d on rank %d", w.Len, c.Rank(), theirs.WindowBytes, rank)
 		}
+		if theirs.Multicast != w.multicast {
+			return fault.New(ErrMismatch, "of ranks %d and %d, one calls NewWindow and the other Register", c.Rank(), rank)
+		}
 		if rank != c.Rank() {
 			copy(w.Keys[rank*nics:][:nics], theirs.Keys)
 		}
@@ -80,7 +109,7 @@ func (w *window) open(ctx context.Context) error {
 	if err := w.attachLinked(ctx, offers); err != nil {
 		return err
 	}
-	if c.topology.Multicast {
+	if w.multicast {
 		if err := w.addMulticast(ctx); err != nil {
 			return err
 		}
@@ -95,18 +124,20 @@ func (w *window) allocate() (mine windowOffer, err error) {
 		return mine, c.network.unordered
 	}
 	n := w.Len
-	if c.topology.Multicast {
+	if w.multicast {
 		n = c.multicastBytes(n)
 	}
-	if w.own, err = nvl.Alloc(n, c.device); err != nil {
-		return mine, err
+	if w.own == nil {
+		if w.own, err = nvl.Alloc(n, c.device); err != nil {
+			return mine, err
+		}
 	}
 	w.memory.add(w.own)
 	own, nics := blockOf(w.own).slice(0, w.Len), c.nics()
 	w.Host, w.GPU = own.host, own.span
 	w.Addrs, w.Keys = make([]uint64, c.Size()), make([]uint32, c.Size()*len(nics))
 	w.Addrs[c.Rank()] = own.addr()
-	mine = windowOffer{WindowBytes: w.Len, Addr: own.addr()}
+	mine = windowOffer{WindowBytes: w.Len, Multicast: w.multicast, Addr: own.addr()}
 	for i, nic := range nics {
 		region, err := nic.Register(own.forNIC(), ib.RemoteWrite)
 		if err != nil {

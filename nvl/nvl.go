@@ -26,7 +26,8 @@ var errSegmentClosed = fmt.Errorf("the segment is closed: %w", os.ErrClosed)
 // be called concurrently.
 type Segment struct {
 	size  int
-	owned bool // it came from Alloc, not Map
+	owned bool // it did not come from Map
+	lent  bool // device is the caller's to close
 
 	mu     sync.Mutex
 	host   []byte
@@ -50,6 +51,23 @@ func Alloc(n int, device *gpu.Device) (*Segment, error) {
 	}
 	if err != nil {
 		return nil, fmt.Errorf("nvl: allocating %d bytes of %s: %w", n, kindName(device != nil), err)
+	}
+	return s, nil
+}
+
+// Share returns a segment of memory from [gpu.Device.AllocShared]. That stays the
+// caller's, to close after the segment.
+func Share(memory *gpu.Memory) (*Segment, error) {
+	if memory == nil || memory.Len <= 0 {
+		return nil, errors.New("nvl: a segment needs at least one byte")
+	}
+	s := &Segment{size: memory.Len, owned: true, lent: true, device: memory}
+	trial, _, err := s.export()
+	if err == nil {
+		err = trial.Close()
+	}
+	if err != nil {
+		return nil, err
 	}
 	return s, nil
 }
@@ -95,7 +113,7 @@ func (s *Segment) Close() error {
 	if s.file != nil {
 		err = errors.Join(err, s.file.Close())
 	}
-	if s.device != nil {
+	if s.device != nil && !s.lent {
 		err = s.device.Close()
 	}
 	s.host, s.file, s.device = nil, nil, nil
