@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/bootstrap"
 	"github.com/ibchan/ibchan/internal/events"
@@ -43,7 +42,7 @@ type Comm struct {
 	phaseStart time.Time
 
 	// channels is set for host memory, and kernels for GPU memory.
-	channels *channel.Set
+	channels channelSet
 	kernels  atomic.Pointer[kernels]
 
 	// server offers memory to the peers whose own servers are in addresses.
@@ -107,41 +106,6 @@ func (c *Comm) Abort(cause error) {
 		err = fault.New(ErrAborted, "%w", cause)
 	}
 	_ = c.word.Fail(fault.At(opAbort, c.Rank(), err))
-}
-
-// Sender returns the sending end of a channel to peer, for host memory. Like
-// Receiver, it first links the peer if [Comm.Prepare] has not.
-func (c *Comm) Sender(peer, channel int) (*channel.Sender, error) {
-	if c.channels == nil {
-		return nil, c.errKernelsOnly("sender")
-	}
-	return c.channels.Sender(peer, channel)
-}
-
-// Receiver returns the receiving end of a channel from peer, for host memory.
-func (c *Comm) Receiver(peer, channel int) (*channel.Receiver, error) {
-	if c.channels == nil {
-		return nil, c.errKernelsOnly("receiver")
-	}
-	return c.channels.Receiver(peer, channel)
-}
-
-// Begin opens a collective call on host memory: it starts the check that ranks are
-// making the same call. It is for authors of collectives, who must end the agreement
-// before they return. peers lists, in rising order, the ranks that the call exchanges
-// anything with, each of which must list this one. Up to 32 ranks need no list.
-func (c *Comm) Begin(ctx context.Context, call *channel.Call, peers ...int) (*channel.Agreement, error) {
-	if c.channels == nil {
-		return nil, c.errKernelsOnly("collective")
-	}
-	return c.channels.Begin(ctx, call, peers)
-}
-
-func (c *Comm) errKernelsOnly(op string) error {
-	if c.word == nil {
-		return errNotConnected
-	}
-	return c.invalid(op, "the communicator uses GPU memory, so only kernels can drive its channels")
 }
 
 // Exchange returns every rank's bytes, up to 8 MiB each, in rank order. It is a

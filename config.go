@@ -201,7 +201,7 @@ func (cfg *Config) resolve() error {
 		return invalidConfig("Timeout is %v; it must not be negative", cfg.Timeout)
 	}
 	// The defaults are filled in for good once it is known where the ranks are.
-	_, err := cfg.Geometry.Resolve(maxDefaultSlotBytes)
+	_, err := resolveGeometry(cfg.Geometry, maxDefaultSlotBytes)
 	return err
 }
 
@@ -216,15 +216,3 @@ func (cfg *Config) resolveTimeout() (err error) {
 }
 
 func (cfg *Config) allowsNVL() bool { return cfg.Transport == "" || cfg.Transport == NVL }
-
-const minDefaultSlotBytes, maxDefaultSlotBytes = 16 << 10, 128 << 10
-
-// defaultSlotBytes keeps the rings of mapped peers small enough for the cache,
-// however many there are. A NIC does best with large messages.
-func (cfg *Config) defaultSlotBytes(oneHost bool) int {
-	slot := maxDefaultSlotBytes
-	for oneHost && cfg.allowsNVL() && slot > minDefaultSlotBytes && slot*(cfg.Size-1) > maxDefaultSlotBytes {
-		slot /= 2
-	}
-	return slot
-}

@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/bootstrap"
 	"github.com/ibchan/ibchan/internal/fault"
@@ -74,7 +73,7 @@ func (c *Comm) connect(ctx context.Context, meeting bootstrap.Config) (err error
 		}
 		c.endPhase("gpu")
 	} else {
-		c.channels = channel.NewSet(c.cfg.Geometry, &c.wiring)
+		c.openChannels()
 	}
 	if err := c.startProfiler(); err != nil {
 		return err

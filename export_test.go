@@ -81,3 +81,5 @@ func (cfg Config) WithDoorbellRefused(rank int, why error) Config {
 	}
 	return cfg
 }
+
+var ResolveGeometry = resolveGeometry

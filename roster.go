@@ -48,7 +48,7 @@ func (c *Comm) introduce(ctx context.Context) (err error) {
 		}
 	}
 	oneHost := slices.Max(c.job.hosts(nil)) == 0
-	if c.cfg.Geometry, err = c.cfg.Geometry.Resolve(c.cfg.defaultSlotBytes(oneHost)); err != nil {
+	if c.cfg.Geometry, err = resolveGeometry(c.cfg.Geometry, c.cfg.defaultSlotBytes(oneHost)); err != nil {
 		return err
 	}
 	noRoom := c.checkRoom() // before the gather, after which other ranks make rings

@@ -58,7 +58,7 @@ func (c *Comm) survey(ctx context.Context) error {
 }
 
 // Owns reports whether w is an open window of this communicator.
-func (c *Comm) Owns(w *channel.Window) bool { return w != nil && channel.OwnerOf(w) == &c.wiring }
+func (c *Comm) Owns(w *channel.Window) bool { return bridge.OwnerOf(w) == &c.wiring }
 
 // Alloc returns n zeroed bytes of the rank's GPU for a collective's own tables.
 // They are freed with the communicator, at a moment when no kernel is held up by it.

@@ -53,7 +53,7 @@ func (c *Comm) openWindow(ctx context.Context, op string, n int, lent *nvl.Segme
 	if err := c.withControl(ctx, op, w.open); err != nil {
 		return nil, err
 	}
-	return channel.NewWindow(&w.Window), nil
+	return bridge.NewWindow(&w.Window), nil
 }
 
 type window struct {

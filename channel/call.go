@@ -39,7 +39,7 @@ func (c *Call) Fingerprint() Fingerprint {
 // An Agreement is the check, for one collective call, that peers are making the
 // same call. Its messages travel beside the call's first data.
 type Agreement struct {
-	set   *Set
+	set   *set
 	owner owner
 	// first are the ranks of every call, and mails has theirs and then this call's others.
 	first   []int
@@ -93,15 +93,11 @@ func (a *Agreement) add(peer int) error {
 
 // Begin numbers a collective call and tells other ranks of it. Unless it fails,
 // the caller must call End; until then, other calls of Begin are refused.
-func (s *Set) Begin(ctx context.Context, call *Call, peers []int) (*Agreement, error) {
+func (s *set) Begin(ctx context.Context, call Call, peers []int) (*Agreement, error) {
 	a, w := &s.agreement, s.wiring
 	switch {
-	case w == nil:
-		return nil, fault.Invalid(opCall, fault.None, "the channels did not come from a communicator")
 	case ctx == nil:
 		return nil, fault.NilContext(opCall, w.Rank)
-	case call == nil:
-		return nil, fault.Invalid(opCall, w.Rank, "there is no call")
 	case ctx.Err() != nil:
 		return nil, w.Word.Fail(fault.At(opCall, w.Rank, context.Cause(ctx)))
 	}

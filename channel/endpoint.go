@@ -36,7 +36,7 @@ func (o *owner) retire() bool {
 type endpoint struct {
 	state         layout.Endpoint
 	owner         owner
-	set           *Set
+	set           *set
 	peer, channel int
 	tally         *wiring.Tally
 	// Unless the peer is mapped, one of these takes the descriptors.
@@ -46,7 +46,7 @@ type endpoint struct {
 	keys     []layout.Keys
 }
 
-func (e *endpoint) init(s *Set, peer, channel, column int) {
+func (e *endpoint) init(s *set, peer, channel, column int) {
 	link := s.wiring.Links[peer].Load()
 	e.state, e.set, e.peer, e.channel, e.keys = link.Row[column], s, peer, channel, link.Keys
 	e.tally = &link.Tallies[column]
@@ -94,7 +94,7 @@ func (e *endpoint) check(ctx context.Context, op string) error {
 }
 
 func (e *endpoint) slotOffset() uint64 {
-	return quick.Mod(e.state.Slot, uint64(e.set.geometry.Depth)) * uint64(e.set.slotBytes)
+	return quick.Mod(e.state.Slot, uint64(e.set.geometry.Depth)) * uint64(e.set.geometry.SlotBytes)
 }
 
 func (e *endpoint) slot(n int) []byte { return layout.Bytes(e.state.Ring+e.slotOffset(), n) }

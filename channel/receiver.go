@@ -18,7 +18,7 @@ func (r *Receiver) Recv(ctx context.Context, p []byte) error {
 	}
 	defer r.owner.leave()
 	for len(p) > 0 {
-		slot, err := r.acquire(ctx, min(len(p), r.set.slotBytes))
+		slot, err := r.acquire(ctx, min(len(p), r.set.geometry.SlotBytes))
 		if err != nil {
 			return err
 		}
@@ -48,8 +48,8 @@ func (r *Receiver) Forward(ctx context.Context, to *Sender, n int, transform fun
 	}
 	defer to.owner.leave()
 
-	for offset := 0; offset < n; offset += r.set.slotBytes {
-		in, err := r.acquire(ctx, min(n-offset, r.set.slotBytes))
+	for offset := 0; offset < n; offset += r.set.geometry.SlotBytes {
+		in, err := r.acquire(ctx, min(n-offset, r.set.geometry.SlotBytes))
 		if err != nil {
 			return err
 		}

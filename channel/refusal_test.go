@@ -5,7 +5,6 @@ import (
 	"errors"
 	"math"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -138,15 +137,12 @@ func TestZeroValuesAreHarmless(t *testing.T) {
 		to     channel.Sender
 		from   channel.Receiver
 		region channel.Region
-		set    channel.Set
 	)
 	ctx := t.Context()
 	for _, err := range []error{
 		to.Send(ctx, nil), to.Put(ctx, region, region), to.PutSignal(ctx, region, region), to.Signal(ctx), to.Flush(ctx),
 		from.Recv(ctx, nil), from.Wait(ctx, 0), from.Forward(ctx, &to, 0, nil), step(ctx, []*channel.Sender{&to}, nil, 1),
 		to.Post(ctx, region), to.Announce(ctx, channel.Label{}), from.Expect(ctx, channel.Label{}),
-		errOf(set.Sender(0, 0)), errOf(set.Begin(ctx, &channel.Call{}, nil)),
-		errOf(channel.NewSet(channel.Geometry{}, nil).Receiver(0, 0)),
 	} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "did not come from a communicator")
 	}
@@ -155,9 +151,8 @@ func TestZeroValuesAreHarmless(t *testing.T) {
 		require.True(t, c.Holds())
 		require.NoError(t, channel.AwaitAny(ctx, []channel.Condition{c}))
 	}
-	require.True(t, set.Retire(time.Second))
 	require.NoError(t, new(channel.Agreement).End(ctx))
-	for _, w := range []*channel.Window{{}, channel.NewWindow(nil)} {
+	for _, w := range []*channel.Window{{}, nil} {
 		require.Zero(t, w.Len())
 		require.Nil(t, w.Bytes())
 		require.Zero(t, w.Span())

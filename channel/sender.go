@@ -20,7 +20,7 @@ func (s *Sender) Send(ctx context.Context, p []byte) error {
 	}
 	defer s.owner.leave()
 	for len(p) > 0 {
-		n := min(len(p), s.set.slotBytes)
+		n := min(len(p), s.set.geometry.SlotBytes)
 		slot, err := s.acquire(ctx, n)
 		if err != nil {
 			return err
@@ -91,8 +91,8 @@ func (s *Sender) Post(ctx context.Context, src Region) error {
 	if err := src.check("src", s.set.wiring); err != nil {
 		return s.errorIn(op, err)
 	}
-	if src.n > s.set.slotBytes {
-		return s.errorIn(op, fault.New(fault.ErrInvalid, "src has %d bytes, and a slot holds %d", src.n, s.set.slotBytes))
+	if src.n > s.set.geometry.SlotBytes {
+		return s.errorIn(op, fault.New(fault.ErrInvalid, "src has %d bytes, and a slot holds %d", src.n, s.set.geometry.SlotBytes))
 	}
 	slot, err := s.acquire(ctx, src.n)
 	if err != nil {

@@ -12,11 +12,10 @@ import (
 	"github.com/ibchan/ibchan/internal/wiring"
 )
 
-// A Set is all of one rank's channels. Programs use it through a communicator.
-type Set struct {
+// A set is all of one rank's channels.
+type set struct {
 	wiring    *wiring.Rank
-	geometry  Geometry
-	slotBytes int
+	geometry  wiring.Geometry
 	peers     []atomic.Pointer[ends] // nil until first use
 	agreement Agreement
 }
@@ -28,18 +27,8 @@ type ends struct {
 	mail      mail
 }
 
-// NewSet returns the channels of a connected rank. It is for package ibchan.
-func NewSet(g Geometry, w *wiring.Rank) *Set {
-	if w == nil {
-		return new(Set)
-	}
-	s := &Set{wiring: w, geometry: g, slotBytes: g.SlotBytes(), peers: make([]atomic.Pointer[ends], len(w.Links))}
-	s.agreement.set = s
-	return s
-}
-
 // endsTo links peer first if need be.
-func (s *Set) endsTo(peer int) (*ends, error) {
+func (s *set) endsTo(peer int) (*ends, error) {
 	if e := s.peers[peer].Load(); e != nil {
 		return e, nil
 	}
@@ -60,7 +49,7 @@ func (s *Set) endsTo(peer int) (*ends, error) {
 }
 
 // Sender returns this rank's end of a channel to peer.
-func (s *Set) Sender(peer, channel int) (*Sender, error) {
+func (s *set) Sender(peer, channel int) (*Sender, error) {
 	if err := s.checkPlace("sender", peer, channel); err != nil {
 		return nil, err
 	}
@@ -72,7 +61,7 @@ func (s *Set) Sender(peer, channel int) (*Sender, error) {
 }
 
 // Receiver returns this rank's end of a channel from peer.
-func (s *Set) Receiver(peer, channel int) (*Receiver, error) {
+func (s *set) Receiver(peer, channel int) (*Receiver, error) {
 	if err := s.checkPlace("receiver", peer, channel); err != nil {
 		return nil, err
 	}
@@ -83,10 +72,7 @@ func (s *Set) Receiver(peer, channel int) (*Receiver, error) {
 	return &e.receivers[channel], nil
 }
 
-func (s *Set) checkPlace(op string, peer, channel int) error {
-	if s.wiring == nil {
-		return fault.Invalid(op, fault.None, "the channels did not come from a communicator")
-	}
+func (s *set) checkPlace(op string, peer, channel int) error {
 	rank := s.wiring.Rank
 	switch {
 	case peer < 0 || peer >= len(s.peers):
@@ -99,10 +85,7 @@ func (s *Set) checkPlace(op string, peer, channel int) error {
 	return nil
 }
 
-// Retire waits up to limit for running calls to return, and reports whether they
-// all did, after which the set touches no shared memory. The communicator must
-// have failed or closed.
-func (s *Set) Retire(limit time.Duration) bool {
+func (s *set) Retire(limit time.Duration) bool {
 	return wait.Until(limit, func() bool {
 		retired := s.agreement.owner.retire()
 		for peer := range s.peers {

@@ -80,8 +80,8 @@ func (s *Step) take(ctx context.Context, n int) (int, error) {
 		if err := e.take(ctx, op); err != nil {
 			return i, err
 		}
-		if n < 1 || n > e.set.slotBytes {
-			return i + 1, e.errorIn(op, fault.New(fault.ErrInvalid, "%d bytes do not make a slot, which holds from 1 to %d", n, e.set.slotBytes))
+		if n < 1 || n > e.set.geometry.SlotBytes {
+			return i + 1, e.errorIn(op, fault.New(fault.ErrInvalid, "%d bytes do not make a slot, which holds from 1 to %d", n, e.set.geometry.SlotBytes))
 		}
 	}
 	return ends, nil

@@ -12,14 +12,11 @@ import (
 // called concurrently.
 type Window struct{ w *wiring.Window }
 
-// NewWindow wraps registered memory. It is for package ibchan.
-func NewWindow(w *wiring.Window) *Window { return &Window{w} }
-
 var noWindow wiring.Window
 
 // open returns the memory, or none if it has been freed or never was allocated.
 func (w *Window) open() *wiring.Window {
-	if w.w == nil || !hold(w.w) {
+	if w == nil || w.w == nil || !hold(w.w) {
 		return &noWindow
 	}
 	w.w.Mapping.RUnlock()
@@ -56,12 +53,14 @@ func (w *Window) Mapped(peer int) []byte {
 // NVSwitch. It is the same on all ranks.
 func (w *Window) HasMulticast() bool { return w.open().View.Multicast != 0 }
 
-// OwnerOf returns the rank of an open window, or nil. It is for package ibchan.
-func OwnerOf(w *Window) *wiring.Rank { return w.open().Owner }
-
 // Slice names n bytes at an offset in any rank's part. A put refuses a region
 // that does not fit.
-func (w *Window) Slice(offset, n int) Region { return Region{w.w, offset, n} }
+func (w *Window) Slice(offset, n int) Region {
+	if w == nil {
+		return Region{}
+	}
+	return Region{w.w, offset, n}
+}
 
 // Handle returns the window as a kernel's argument.
 func (w *Window) Handle() WindowHandle { return WindowHandle{w.open().View} }
@@ -69,7 +68,7 @@ func (w *Window) Handle() WindowHandle { return WindowHandle{w.open().View} }
 // Close frees this rank's part. Puts from it must have been flushed, and peers
 // must have stopped putting into it. Close may be repeated.
 func (w *Window) Close() error {
-	if w.w == nil {
+	if w == nil || w.w == nil {
 		return nil
 	}
 	return w.w.Close()

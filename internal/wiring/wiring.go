@@ -16,9 +16,10 @@ import (
 
 // Rank is one connected rank.
 type Rank struct {
-	Rank    int
-	Timeout time.Duration
-	Word    *fault.Word
+	Rank     int
+	Timeout  time.Duration
+	Word     *fault.Word
+	Geometry Geometry
 	// Alone is as in wait.Backoff.
 	Alone bool
 	// Pool is nil if every peer is mapped.
@@ -27,6 +28,9 @@ type Rank struct {
 	Links   []atomic.Pointer[Link]
 	Prepare func(ctx context.Context, peers ...int) error
 }
+
+// Geometry is what the protocol needs of a channel.Geometry.
+type Geometry struct{ Channels, Depth, QueueDepth, SlotBytes int }
 
 // FirstPeers are those that a rank is linked to from the start, and compares every
 // call with.

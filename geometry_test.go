@@ -1,4 +1,4 @@
-package channel_test
+package ibchan_test
 
 import (
 	"math"
@@ -7,11 +7,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ibchan/ibchan"
-	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/internal/ranktest"
 )
 
-func TestResolveFillsInDefaults(t *testing.T) {
+func TestGeometryFillsInDefaults(t *testing.T) {
 	// The fields in order, as given and as resolved.
 	for given, want := range map[[5]int][5]int{
 		{}:                            {8, 512 << 10, 4, 1, 64},
@@ -22,19 +21,19 @@ func TestResolveFillsInDefaults(t *testing.T) {
 		{4096}:          {4096, 256 << 10, 4, 1, 64},
 		{3000, 0, 1000}: {3000, 352_000, 1000, 1, 1000},
 	} {
-		g, err := geometry(given).Resolve(128 << 10)
+		g, err := ibchan.ResolveGeometry(geometry(given), 128<<10)
 		require.NoError(t, err)
 		require.Equal(t, geometry(want), g)
 		require.Equal(t, want[1], g.SlotBytes()*g.Depth)
 	}
-	require.Zero(t, channel.Geometry{}.SlotBytes())
+	require.Zero(t, ibchan.Geometry{}.SlotBytes())
 }
 
-func geometry(f [5]int) channel.Geometry {
-	return channel.Geometry{Channels: f[0], ChannelBytes: f[1], Depth: f[2], QPsPerConnection: f[3], QueueDepth: f[4]}
+func geometry(f [5]int) ibchan.Geometry {
+	return ibchan.Geometry{Channels: f[0], ChannelBytes: f[1], Depth: f[2], QPsPerConnection: f[3], QueueDepth: f[4]}
 }
 
-func TestResolveNamesTheInvalidField(t *testing.T) {
+func TestGeometryNamesTheInvalidField(t *testing.T) {
 	for _, c := range []struct {
 		field  int
 		name   string
@@ -49,7 +48,7 @@ func TestResolveNamesTheInvalidField(t *testing.T) {
 		for _, value := range append(c.values, -1, math.MinInt, math.MaxInt) {
 			var fields [5]int
 			fields[c.field] = value
-			ranktest.RequireError(t, errOf(geometry(fields).Resolve(128<<10)), ibchan.ErrInvalid, "Geometry."+c.name+" is ")
+			ranktest.RequireError(t, errOf(ibchan.ResolveGeometry(geometry(fields), 128<<10)), ibchan.ErrInvalid, "Geometry."+c.name+" is ")
 		}
 	}
 }

@@ -1,0 +1,71 @@
+package ibchan
+
+import (
+	"context"
+
+	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/internal/wiring"
+)
+
+// These are [wiring.Bridge] and [wiring.Set] in full.
+type (
+	channelBridge interface {
+		NewSet(*wiring.Rank) wiring.Set
+		NewWindow(*wiring.Window) *channel.Window
+		// OwnerOf returns nil unless the window is open.
+		OwnerOf(*channel.Window) *wiring.Rank
+	}
+	channelSet interface {
+		wiring.Set
+		Sender(peer, channel int) (*channel.Sender, error)
+		Receiver(peer, channel int) (*channel.Receiver, error)
+		Begin(ctx context.Context, call channel.Call, peers []int) (*channel.Agreement, error)
+	}
+)
+
+var bridge = wiring.Bridge.(channelBridge)
+
+// openChannels lets goroutines drive the channels.
+func (c *Comm) openChannels() {
+	g := c.cfg.Geometry
+	c.wiring.Geometry = wiring.Geometry{Channels: g.Channels, Depth: g.Depth, QueueDepth: g.QueueDepth, SlotBytes: g.SlotBytes()}
+	c.channels = bridge.NewSet(&c.wiring).(channelSet)
+}
+
+// Sender returns the sending end of a channel to peer, for host memory. Like
+// Receiver, it first links the peer if [Comm.Prepare] has not.
+func (c *Comm) Sender(peer, channel int) (*channel.Sender, error) {
+	if c.channels == nil {
+		return nil, c.errKernelsOnly("sender")
+	}
+	return c.channels.Sender(peer, channel)
+}
+
+// Receiver returns the receiving end of a channel from peer, for host memory.
+func (c *Comm) Receiver(peer, channel int) (*channel.Receiver, error) {
+	if c.channels == nil {
+		return nil, c.errKernelsOnly("receiver")
+	}
+	return c.channels.Receiver(peer, channel)
+}
+
+// Begin opens a collective call on host memory: it starts the check that ranks are
+// making the same call. It is for authors of collectives, who must end the agreement
+// before they return. peers lists, in rising order, the ranks that the call exchanges
+// anything with, each of which must list this one. Up to 32 ranks need no list.
+func (c *Comm) Begin(ctx context.Context, call *channel.Call, peers ...int) (*channel.Agreement, error) {
+	if c.channels == nil {
+		return nil, c.errKernelsOnly("collective")
+	}
+	if call == nil {
+		return nil, c.invalid("collective", "there is no call")
+	}
+	return c.channels.Begin(ctx, *call, peers)
+}
+
+func (c *Comm) errKernelsOnly(op string) error {
+	if c.word == nil {
+		return errNotConnected
+	}
+	return c.invalid(op, "the communicator uses GPU memory, so only kernels can drive its channels")
+}
