@@ -127,8 +127,11 @@ func TestLibrary(t *testing.T) {
 		program := compile(t, "calls.c", "program", theirs, "-l:libcuda.so.1")
 		env := onLoopback("LD_LIBRARY_PATH="+filepath.Dir(theirs)+":"+os.Getenv("LD_LIBRARY_PATH"), "CUDA_DEVICE_MAX_CONNECTIONS=32",
 			"NCCL_MULTI_RANK_GPU_ENABLE=1", "NCCL_RAS_ENABLE=0", "NCCL_NVLS_ENABLE=0")
-		for _, preload := range []string{lib + "/libibchan_nccl.so", ""} {
-			require.Equal(t, "passed\n", run(t, append(env, "LD_PRELOAD="+preload), "timeout", "60", program), preload)
+		for name, preload := range map[string]string{"ibchan": lib + "/libibchan_nccl.so", "NCCL": ""} {
+			t.Run(name, func(t *testing.T) {
+				t.Parallel()
+				require.Equal(t, "passed\n", run(t, append(slices.Clip(env), "LD_PRELOAD="+preload), "timeout", "60", program))
+			})
 		}
 	})
 	for _, ranks := range []string{"2", "4"} {

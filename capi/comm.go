@@ -28,8 +28,9 @@ type comm struct {
 	ops        table[scalar]
 	registered table[struct{}]
 
-	// enqueuing is held for a call that takes several launches, and guards scratch.
+	// enqueuing is held for a call that takes several launches, and guards what follows.
 	enqueuing sync.Mutex
+	windows   []window
 	scratch   gpu.Span
 }
 

@@ -106,6 +106,7 @@ func (c *comm) collective(r *request) error {
 			return err
 		}
 	}
+	dst, src = c.inWindow(dst), c.inWindow(src)
 	switch g, root := c.group.On(c.stream(r)), int(r.peer); r.kind {
 	case C.KIND_ALL_REDUCE:
 		return g.AllReduce(background, dst, src, op)

@@ -116,7 +116,9 @@ func serve(r *request) error {
 	case C.KIND_REGISTER:
 		return c.register(r)
 	case C.KIND_DEREGISTER:
-		return c.registered.remove(uint64(r.src), "registration")
+		return c.deregister(uint64(r.src))
+	case C.KIND_WINDOW:
+		return c.registerWindow(r)
 	case C.KIND_SPLIT:
 		return c.split(r)
 	case C.KIND_SHRINK:

@@ -13,8 +13,11 @@ import (
 	"github.com/ibchan/ibchan/gpu"
 )
 
-// allocations holds the *gpu.Memory at each gpu.Ptr that ncclMemAlloc has returned.
-var allocations sync.Map
+// allocations holds what ncclMemAlloc has returned, by address.
+var allocations = struct {
+	sync.Mutex
+	at map[gpu.Ptr]*gpu.Memory
+}{at: make(map[gpu.Ptr]*gpu.Memory)}
 
 func alloc(r *request) error {
 	if r.count > math.MaxInt {
@@ -28,24 +31,36 @@ func alloc(r *request) error {
 	if err != nil {
 		return err
 	}
-	allocations.Store(memory.Ptr, memory)
+	allocations.Lock()
+	defer allocations.Unlock()
+	allocations.at[memory.Ptr] = memory
 	r.answer[0] = C.uint64_t(memory.Ptr)
 	return nil
 }
 
 func free(p gpu.Ptr) error {
-	memory, ok := allocations.LoadAndDelete(p)
+	allocations.Lock()
+	memory, ok := allocations.at[p]
+	delete(allocations.at, p)
+	allocations.Unlock()
 	if !ok {
 		return badArgument("%#x is not from ncclMemAlloc, or has been freed", uint64(p))
 	}
-	return memory.(*gpu.Memory).Close()
+	return memory.Close()
 }
 
-// register checks a buffer and gives it a handle. Calls stage it like any other.
-func (c *comm) register(r *request) error {
-	if err := c.Device().Check(gpu.Ptr(r.src), int(r.count)); err != nil {
-		return badArgument("%w", err)
+// allocationOf returns the memory from ncclMemAlloc that holds a span, or nil.
+func allocationOf(s gpu.Span) *gpu.Memory {
+	allocations.Lock()
+	defer allocations.Unlock()
+	for _, memory := range allocations.at {
+		if memory.Device == s.Device && holds(memory.Span, s.Ptr, s.Len) {
+			return memory
+		}
 	}
-	r.answer[0] = C.uint64_t(c.registered.add(struct{}{}))
 	return nil
+}
+
+func holds(s gpu.Span, p gpu.Ptr, n int) bool {
+	return p >= s.Ptr && n <= s.Len && p-s.Ptr <= gpu.Ptr(s.Len-n)
 }

@@ -46,17 +46,18 @@ typedef enum {
   KIND_ASYNC_ERROR,
   KIND_CREATE_OP,
   KIND_REGISTER,
-  KIND_DEREGISTER,
   // From here on they may take long.
   KIND_UNIQUE_ID,
   KIND_ALLOC,
   KIND_FREE,
+  KIND_DEREGISTER,
   KIND_ABORT,
   KIND_COUNTERS,
   // And these wait for other ranks, so those of a group run side by side.
   KIND_INIT,
   KIND_SPLIT,
   KIND_SHRINK,
+  KIND_WINDOW,
   KIND_FINALIZE,
   KIND_DESTROY,
 } ibchan_kind;
@@ -76,6 +77,8 @@ typedef struct {
   // A scalar is at src, in host memory if immediate. A shrink that is immediate ends running kernels.
   int immediate;
   int device;
+  // Where a window's handle goes, perhaps at the end of a group.
+  uintptr_t* window;
   uint64_t answer[2];
 } ibchan_request;
 

@@ -8,7 +8,7 @@ typedef struct {
   size_t count, room;
 } list;
 
-// Calls that make or end communicators are kept apart from those that enqueue.
+// Calls that make or end communicators and windows are kept apart from those that enqueue.
 static _Thread_local struct {
   int depth;
   ibchan_result result;

@@ -34,8 +34,13 @@ EXPORT ibchan_result ncclCommDeregister(ibchan_handle* comm, void* handle) {
 
 EXPORT ibchan_result ncclCommWindowRegister(ibchan_handle* comm, void* data, size_t bytes, void** window,
                                             int flags) {
-  (void)flags;
-  return ncclCommRegister(comm, data, bytes, window);
+  enum { SYMMETRIC = 1 };  // Without it, ranks may pass different offsets.
+  if (!(flags & SYMMETRIC)) return ncclCommRegister(comm, data, bytes, window);
+  REQUIRE_COMM(comm);
+  REQUIRE(window, "the place for the handle is null");
+  *window = NULL;
+  return issue((ibchan_request){KIND_WINDOW, .comm = comm, .src = (uintptr_t)data, .count = bytes,
+                                .window = (uintptr_t*)window});
 }
 
 EXPORT ibchan_result ncclCommWindowDeregister(ibchan_handle* comm, void* window) {

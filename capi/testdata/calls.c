@@ -1,8 +1,12 @@
 // One thread drives two ranks on one GPU through every call. With an argument it compares no results, for a
 // driver that runs no kernels.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+
 #include "check.h"
 
 enum { RANKS = 2, COUNT = 1001, ALL = RANKS * COUNT, ROOT = 1, UNSET = -1 };
+enum { LONG = 1 << 19, PAGE = 1024 };  // In elements.
 
 static int compares;
 static void* pinned;
@@ -111,6 +115,41 @@ static void graphs(void) {
   for (int rank = 0; rank < RANKS; rank++) OK(cuGraphExecDestroy(ready[rank]));
 }
 
+// Bytes that ibchan has staged, or zero under NCCL.
+static uint64_t staged(void) {
+  ncclResult_t (*get)(uint64_t*, uint64_t*) = dlsym(RTLD_DEFAULT, "ibchanGetCounters");
+  uint64_t blocks, bytes = 0;
+  if (get) OK(get(&blocks, &bytes));
+  return bytes;
+}
+
+// A window holds an input and then an output. It starts within its allocation, at a place that may differ.
+static void window(int skew) {
+  float *memory[RANKS], *data[RANKS], *host = pinned;
+  ncclWindow_t windows[RANKS];
+  for (int rank = 0; rank < RANKS; rank++) {
+    OK(ncclMemAlloc((void**)&memory[rank], 3 * LONG * sizeof(float)));
+    data[rank] = memory[rank] + PAGE + rank * skew;
+    for (int half = 0; half < 2; half++) {
+      for (int i = 0; i < LONG; i++) host[i] = half ? UNSET : input(rank, i);
+      OK(cuMemcpyHtoDAsync((CUdeviceptr)(data[rank] + half * LONG), host, LONG * sizeof(float), R.stream));
+      OK(cuStreamSynchronize(R.stream));
+    }
+  }
+  EACH(ncclCommWindowRegister(R.comm, data[rank], 2 * LONG * sizeof(float), &windows[rank],
+                              NCCL_WIN_COLL_SYMMETRIC));
+  const uint64_t before = staged();
+  EACH(ncclAllReduce(data[rank], data[rank] + LONG, LONG, ncclFloat, ncclSum, ON));
+  for (int rank = 0; rank < RANKS; rank++) {
+    OK(cuMemcpyDtoHAsync(host, (CUdeviceptr)(data[rank] + LONG), LONG * sizeof(float), R.stream));
+    OK(cuStreamSynchronize(R.stream));
+    for (int i = 0; compares && i < LONG; i++) EXPECT(host[i] == SUM(i));
+  }
+  EXPECT(before == 0 || (staged() > before) == (skew != 0));
+  for (int rank = 0; rank < RANKS; rank++)
+    OK(ncclCommWindowDeregister(R.comm, windows[rank]) || ncclMemFree(memory[rank]));
+}
+
 static void expect_place(ncclComm_t comm, int rank, int size) {
   int got[] = {UNSET, UNSET, UNSET};
   ncclResult_t error = ncclInternalError;
@@ -139,7 +178,7 @@ static void subsets(void) {
 int main(int argc, char** argv) {
   compares = argc == 1;
   use_device(0);
-  OK(cuMemHostAlloc(&pinned, ALL * sizeof(float), 0));
+  OK(cuMemHostAlloc(&pinned, LONG * sizeof(float), 0));
   ncclUniqueId id;
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.minCTAs = config.maxCTAs = 2;
@@ -157,6 +196,8 @@ int main(int argc, char** argv) {
   transfers_in_place();
   premultiplied();
   if (compares) graphs();
+  window(0);
+  window(PAGE);
   subsets();
   for (int rank = 0; rank < RANKS; rank++) OK(ncclCommDeregister(R.comm, handles[rank]));
   EACH(ncclCommFinalize(R.comm));

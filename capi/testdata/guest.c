@@ -105,6 +105,7 @@ static void refuses(void) {
   FAILS(ncclBcast(data, 1, ncclFloat, 2, comm, NULL), ncclInvalidArgument, "the root is 2");
   FAILS(ncclSend(data, 1, ncclFloat, -1, comm, NULL), ncclInvalidArgument, "no rank -1");
   FAILS(ncclCommRegister(comm, host, 4, &handle), ncclInvalidArgument, "host pointer");
+  FAILS(ncclCommWindowRegister(comm, data, 4, NULL, NCCL_WIN_COLL_SYMMETRIC), ncclInvalidArgument, "is null");
   FAILS(ncclCommDeregister(comm, data), ncclInvalidArgument, "registration is unknown");
   FAILS(ncclRedOpCreatePreMulSum(&op, host, ncclFloat, ncclScalarDevice, comm), ncclInvalidArgument,
         "the scalar");

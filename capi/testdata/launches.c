@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <ibchan/layout.h>
 #include <stdio.h>
+#include <string.h>
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
                           void** extra) {
@@ -12,8 +13,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   if (*(size_t*)extra[3] < sizeof *a) {
     printf("scale %llu\n", ((unsigned long long*)extra[1])[2]);
   } else {
-    printf("rank %u: %.14s %llu %.8s %.4s %d\n", a->comm.rank, a->call.collective, a->call.count,
-           a->call.type, a->call.op, a->call.root);
+    printf("rank %u: %.14s %llu %.8s %.4s %d%s\n", a->comm.rank, a->call.collective, a->call.count,
+           a->call.type, a->call.op, a->call.root, memcmp(a->call.plan, "zero_copy", 8) ? "" : " zero-copy");
   }
   return CUDA_SUCCESS;
 }
