@@ -211,11 +211,11 @@ func (n cardNIC) NewDirectQP(depth int) (ib.DirectQP, error) {
 	return cardQP{qp, n.registered}, err
 }
 
-func (q cardQP) Rings() ib.Rings {
+func (q cardQP) Queues() ib.DirectQueues {
 	if host, io := gputest.Registrations(); host > 0 && io > 0 {
 		q.registered.Store(true)
 	}
-	rings := q.DirectQP.Rings()
+	rings := q.DirectQP.Queues()
 	rings.Modelled = false
 	return rings
 }
@@ -232,7 +232,7 @@ func TestIBGDALeavesNothingRegistered(t *testing.T) {
 				var registered atomic.Bool
 				cfg := small
 				cfg.Memory, cfg.Transport, cfg.Doorbell = ibchan.GPUMemory, transport, ibchan.DirectDoorbell
-				cfg.NIC = hookedFabric{mlx5.NewModel(sim.New(sim.Config{})), func(_ ib.Host, nics []ib.NIC) ([]ib.NIC, error) {
+				cfg.NIC = hookedFabric{mlx5.NewModel(sim.New(sim.Config{})), func(_ ib.Member, nics []ib.NIC) ([]ib.NIC, error) {
 					return []ib.NIC{cardNIC{nics[0].(ib.DirectNIC), &registered}}, nil
 				}}
 				cfgs := byExchange(t, 2, cfg)

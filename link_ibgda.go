@@ -65,7 +65,7 @@ func (a *ibgdaQueues) newQueue(column int) (*ibgda.Queue, error) {
 }
 
 // mapDoorbell returns zero if a proxy is to ring.
-func (a *ibgdaQueues) mapDoorbell(rings ib.Rings) (addr uint64, _ error) {
+func (a *ibgdaQueues) mapDoorbell(rings ib.DirectQueues) (addr uint64, _ error) {
 	cfg := &a.c.cfg
 	a.modelled = a.modelled || rings.Modelled
 	if cfg.Doorbell == AssistedDoorbell || a.unmapped != nil {

@@ -43,7 +43,7 @@ func (b block) part(i, of int) block {
 	return b.slice(i*n, n)
 }
 
-func (b block) forNIC() ib.Memory { return ib.Memory{Host: b.host, GPU: b.span} }
+func (b block) forNIC() ib.Buffer { return ib.Buffer{Host: b.host, GPU: b.span} }
 
 func (b block) write(offset int, p []byte) error {
 	if b.host != nil {

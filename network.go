@@ -69,8 +69,8 @@ func (n *network) start(nics, ranksOnHost int) (err error) {
 	return n.startDirect()
 }
 
-func (n *network) mapping() ib.Mapping {
-	return ib.Mapping{NICs: len(n.nics), QPsPerConnection: n.c.cfg.Geometry.QPsPerConnection}
+func (n *network) mapping() ib.Routing {
+	return ib.Routing{NICs: len(n.nics), QPsPerConnection: n.c.cfg.Geometry.QPsPerConnection}
 }
 
 func (n *network) isMail(column int) bool {

@@ -95,7 +95,7 @@ type disabledFabric struct {
 	reason string
 }
 
-func (f disabledFabric) Open(context.Context, ib.Host) ([]ib.NIC, error) {
+func (f disabledFabric) Open(context.Context, ib.Member) ([]ib.NIC, error) {
 	return nil, errors.New(f.reason)
 }
 
@@ -106,7 +106,7 @@ func (n *network) try(ctx context.Context, remote []*link) error {
 	var err error
 	// A large job keeps its NICs ready for peers that it links later.
 	if len(remote) > 0 || c.Size() > layout.SmallJob {
-		n.nics, err = n.fabric.Open(ctx, ib.Host{
+		n.nics, err = n.fabric.Open(ctx, ib.Member{
 			Rank: c.seat.rank, Addr: c.mesh.LocalAddr(), Secret: c.mesh.Secret(),
 			LocalRank: c.seat.localRank, GPU: c.device, Logger: c.log,
 		})

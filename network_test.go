@@ -19,10 +19,10 @@ import (
 // A hookedFabric lets a test see or change what Open returns.
 type hookedFabric struct {
 	ib.Fabric
-	opened func(host ib.Host, nics []ib.NIC) ([]ib.NIC, error)
+	opened func(host ib.Member, nics []ib.NIC) ([]ib.NIC, error)
 }
 
-func (f hookedFabric) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+func (f hookedFabric) Open(ctx context.Context, host ib.Member) ([]ib.NIC, error) {
 	nics, err := f.Fabric.Open(ctx, host)
 	if err != nil {
 		return nil, err
@@ -38,7 +38,7 @@ func overNIC(cfg ibchan.Config) ibchan.Config {
 func TestAllRanksStepDownToTheNextNIC(t *testing.T) {
 	for reason, spoil := range map[string]func(*sim.Fabric) ib.Fabric{
 		"no port is active": func(f *sim.Fabric) ib.Fabric {
-			return hookedFabric{f, func(host ib.Host, nics []ib.NIC) ([]ib.NIC, error) {
+			return hookedFabric{f, func(host ib.Member, nics []ib.NIC) ([]ib.NIC, error) {
 				if host.Rank == 2 {
 					return nil, errors.Join(errors.New("no port is active"), nics[0].Close())
 				}
@@ -107,7 +107,7 @@ func TestInterfaceSettingsHaveAnOrder(t *testing.T) {
 func TestMappedPeersOpenNoNIC(t *testing.T) {
 	var opens atomic.Int32
 	cfg := small
-	cfg.NIC = hookedFabric{sim.New(sim.Config{}), func(_ ib.Host, nics []ib.NIC) ([]ib.NIC, error) {
+	cfg.NIC = hookedFabric{sim.New(sim.Config{}), func(_ ib.Member, nics []ib.NIC) ([]ib.NIC, error) {
 		opens.Add(1)
 		return nics, nil
 	}}
@@ -123,7 +123,7 @@ func TestMappedPeersOpenNoNIC(t *testing.T) {
 func TestRanksUseAsManyNICsAsAllHave(t *testing.T) {
 	requireNoLeaks(t, "two and three", func(t *testing.T) {
 		cfg := overNIC(small)
-		cfg.NIC = hookedFabric{sim.New(sim.Config{NICs: 3}), func(host ib.Host, nics []ib.NIC) ([]ib.NIC, error) {
+		cfg.NIC = hookedFabric{sim.New(sim.Config{NICs: 3}), func(host ib.Member, nics []ib.NIC) ([]ib.NIC, error) {
 			if host.Rank == 1 {
 				return nics[:2], nics[2].Close()
 			}

@@ -19,18 +19,18 @@ type DirectNIC interface {
 type DirectQP interface {
 	Address() []byte
 	Connect(ctx context.Context, remote []byte) error
-	// Rings returns memory that is valid until the queue pair or its NIC is closed.
-	Rings() Rings
+	// Queues returns memory that is valid until the queue pair or its NIC is closed.
+	Queues() DirectQueues
 	// String describes both ends, and what has befallen this one.
 	String() string
 	// Close may be repeated.
 	Close() error
 }
 
-// Rings is the memory through which a [DirectQP] is driven, as mlx5dv_init_obj
+// DirectQueues is the memory through which a [DirectQP] is driven, as mlx5dv_init_obj
 // reports it. It is outside Go's heap. Records and doorbells may share their
 // pages with those of other queue pairs.
-type Rings struct {
+type DirectQueues struct {
 	// Number is the queue pair's number.
 	Number uint32
 	// WQEs is the send queue, and CQEs the completion queue. Each holds a power of

@@ -35,9 +35,9 @@ func Example() {
 	for i := range ranks {
 		r := &ranks[i]
 		r.mem = must(unix.Mmap(-1, 0, 4096, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON))
-		nic := must(fabric.Open(ctx, ib.Host{Rank: i}))[0]
+		nic := must(fabric.Open(ctx, ib.Member{Rank: i}))[0]
 		defer func() { check(nic.Close()); check(unix.Munmap(r.mem)) }()
-		r.region = must(nic.Register(ib.Memory{Host: r.mem}, ib.RemoteWrite))
+		r.region = must(nic.Register(ib.Buffer{Host: r.mem}, ib.RemoteWrite))
 		r.cq = must(nic.NewCQ())
 		r.qp = must(nic.NewQP(r.cq, 16))
 	}
@@ -60,8 +60,8 @@ func Example() {
 	// Output: true hello
 }
 
-func ExampleMapping_Routes() {
-	m := ib.Mapping{NICs: 2, QPsPerConnection: 2}
+func ExampleRouting_Routes() {
+	m := ib.Routing{NICs: 2, QPsPerConnection: 2}
 	for lane, route := range m.Routes(5, ib.Send) {
 		fmt.Printf("lane %d: %+v\n", lane, route)
 	}

@@ -1,5 +1,5 @@
 // Package ib is the small verbs-shaped interface that ibchan's network
-// transports stand on, and the mapping from channels to queue pairs.
+// transports stand on, and the routing of channels to queue pairs.
 //
 // A NIC offers reliable-connected semantics: the requests of one queue pair
 // take effect at the target in the order posted, requests of different queue
@@ -24,11 +24,11 @@ type Fabric interface {
 	// Name is the kind, such as "tcp" or "sim".
 	Name() string
 	// Open returns a rank's NICs, at least one. The caller closes them.
-	Open(ctx context.Context, host Host) ([]NIC, error)
+	Open(ctx context.Context, member Member) ([]NIC, error)
 }
 
-// Host describes the rank that attaches to a [Fabric].
-type Host struct {
+// A Member is the rank that attaches to a [Fabric].
+type Member struct {
 	Rank int
 	// Addr is the address at which the job's other ranks reach this one.
 	Addr netip.Addr
@@ -48,7 +48,7 @@ type NIC interface {
 	Info() Info
 	// Register lets work requests name mem, which must stay valid until the
 	// region is closed.
-	Register(mem Memory, access Access) (Region, error)
+	Register(mem Buffer, access Access) (Region, error)
 	// NewCQ creates a completion queue. It grows to hold the completions of
 	// all its queue pairs.
 	NewCQ() (CQ, error)
@@ -88,8 +88,8 @@ type Refusal struct {
 	Reason string
 }
 
-// Memory is a range of host memory or of GPU memory.
-type Memory struct {
+// A Buffer is a range of host memory or of GPU memory. It does not own the bytes.
+type Buffer struct {
 	// Host is the range if it is host memory: off the Go heap, or pinned.
 	Host []byte
 	// GPU is the range if Host is nil.

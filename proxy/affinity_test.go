@@ -29,7 +29,7 @@ type thread struct {
 	cpus unix.CPUSet
 }
 
-func (p *placed) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+func (p *placed) Open(ctx context.Context, host ib.Member) ([]ib.NIC, error) {
 	nics, err := p.Fabric.Open(ctx, host)
 	for i, nic := range nics {
 		if host.Rank == 0 {

@@ -36,7 +36,7 @@ func (c lingeringCQ) Close() error {
 }
 
 func TestWorkersLingerTogether(t *testing.T) {
-	nics, err := sim.New(sim.Config{}).Open(t.Context(), ib.Host{})
+	nics, err := sim.New(sim.Config{}).Open(t.Context(), ib.Member{})
 	require.NoError(t, err)
 	pool, err := proxy.NewPool(proxy.Config{NICs: []ib.NIC{lingeringNIC{nics[0], new(sync.WaitGroup)}}, Workers: 4})
 	require.NoError(t, err)

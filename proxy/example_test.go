@@ -37,13 +37,13 @@ func Example() {
 	for i := range ranks {
 		r := &ranks[i]
 		r.mem = must(unix.Mmap(-1, 0, queue+proxy.QueueBytes(depth), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON))
-		nics := must(fabric.Open(ctx, ib.Host{Rank: i}))
-		r.region = must(nics[0].Register(ib.Memory{Host: r.mem[:queue]}, ib.RemoteWrite|ib.RemoteAtomic))
+		nics := must(fabric.Open(ctx, ib.Member{Rank: i}))
+		r.region = must(nics[0].Register(ib.Buffer{Host: r.mem[:queue]}, ib.RemoteWrite|ib.RemoteAtomic))
 		r.pool = must(proxy.NewPool(proxy.Config{NICs: nics, OnError: func(err *proxy.Error) { log.Print(err) }}))
 		defer func() { check(r.pool.Close()); check(nics[0].Close()); check(unix.Munmap(r.mem)) }()
 		r.queue = must(r.pool.NewQueue(proxy.QueueConfig{
 			Memory: r.mem[queue:], Depth: depth, Peer: 1 - i,
-			Routes: ib.Mapping{NICs: 1, QPsPerConnection: 1}.Routes(0, ib.Send),
+			Routes: ib.Routing{NICs: 1, QPsPerConnection: 1}.Routes(0, ib.Send),
 		}))
 	}
 	from, to := ranks[0], ranks[1]

@@ -63,11 +63,11 @@ func newRank(tb testing.TB, fabric ib.Fabric, id int, cfg proxy.Config) *rank {
 	clear(r.mem[:8*counters])
 	r.data = r.mem[8*counters:]
 	var err error
-	cfg.NICs, err = fabric.Open(tb.Context(), ib.Host{Rank: id, Addr: netip.MustParseAddr("127.0.0.1"), Secret: []byte("test")})
+	cfg.NICs, err = fabric.Open(tb.Context(), ib.Member{Rank: id, Addr: netip.MustParseAddr("127.0.0.1"), Secret: []byte("test")})
 	require.NoError(tb, err)
 	for _, nic := range cfg.NICs {
 		tb.Cleanup(func() { assert.NoError(tb, nic.Close()) })
-		region, err := nic.Register(ib.Memory{Host: r.mem}, ib.RemoteWrite|ib.RemoteAtomic)
+		region, err := nic.Register(ib.Buffer{Host: r.mem}, ib.RemoteWrite|ib.RemoteAtomic)
 		require.NoError(tb, err)
 		r.regions = append(r.regions, region)
 	}

@@ -38,7 +38,7 @@ func (r *recorder) recorded() []post {
 	return slices.Clone(r.posts)
 }
 
-func (r *recorder) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+func (r *recorder) Open(ctx context.Context, host ib.Member) ([]ib.NIC, error) {
 	nics, err := r.Fabric.Open(ctx, host)
 	for i, nic := range nics {
 		if host.Rank == 0 {
@@ -115,7 +115,7 @@ func (q *recordedQP) Post(requests []ib.WorkRequest) error {
 // sizes that no test could allocate, and leaves only the proxy to be measured.
 type void struct{ ib.Fabric }
 
-func (v void) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+func (v void) Open(ctx context.Context, host ib.Member) ([]ib.NIC, error) {
 	nics, err := v.Fabric.Open(ctx, host)
 	for i, nic := range nics {
 		nics[i] = voidNIC{nic}
@@ -158,7 +158,7 @@ type described struct {
 	text *atomic.Value
 }
 
-func (d described) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+func (d described) Open(ctx context.Context, host ib.Member) ([]ib.NIC, error) {
 	nics, err := d.Fabric.Open(ctx, host)
 	for i := 1; i < len(nics); i++ {
 		nics[i] = describedNIC{nics[i], d.text}

@@ -109,7 +109,7 @@ func TestWriteOverFourGiB(t *testing.T) {
 func TestCompletedWaitsForTheSlowestLane(t *testing.T) {
 	rec := &recorder{Fabric: sim.New(sim.Config{NICs: 2})}
 	a, b := newPair(t, rec)
-	l := connect(a, b, proxy.QueueConfig{Depth: 8, Routes: ib.Mapping{NICs: 2, QPsPerConnection: 1}.Routes(0, ib.Send)})
+	l := connect(a, b, proxy.QueueConfig{Depth: 8, Routes: ib.Routing{NICs: 2, QPsPerConnection: 1}.Routes(0, ib.Send)})
 	rec.muted.Store(true)
 	for _, lane := range []int{1, 0, 1, 1} {
 		l.post(put{lane: lane, counter: lane, add: 1})
@@ -132,7 +132,7 @@ func TestCountersCrossTheirWraps(t *testing.T) {
 			eachFabric(t, func(t *testing.T, fabric ib.Fabric) {
 				a, b := newPair(t, fabric)
 				origin := uint64(1)<<bits - 7
-				routes := ib.Mapping{NICs: len(a.regions), QPsPerConnection: 2}.Routes(0, ib.Send)
+				routes := ib.Routing{NICs: len(a.regions), QPsPerConnection: 2}.Routes(0, ib.Send)
 				l := connect(a, b, proxy.QueueConfig{Depth: depth, Origin: origin, Routes: routes})
 				tryPost := l.TryPost
 				if bits%16 != 0 {

@@ -62,8 +62,8 @@ type brokenFabric struct {
 	defect defect
 }
 
-func (f brokenFabric) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
-	nics, err := f.Fabric.Open(ctx, host)
+func (f brokenFabric) Open(ctx context.Context, member ib.Member) ([]ib.NIC, error) {
+	nics, err := f.Fabric.Open(ctx, member)
 	for i, nic := range nics {
 		nics[i] = brokenNIC{nic, f.defect}
 	}
@@ -75,7 +75,7 @@ type brokenNIC struct {
 	defect defect
 }
 
-func (n brokenNIC) Register(mem ib.Memory, access ib.Access) (ib.Region, error) {
+func (n brokenNIC) Register(mem ib.Buffer, access ib.Access) (ib.Region, error) {
 	if n.defect == "ignores access" {
 		access |= ib.RemoteWrite
 	}

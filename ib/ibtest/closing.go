@@ -93,7 +93,7 @@ func testRepeatedClose(r *rig) {
 	require.Error(r, err)
 	_, err = r.a.nic.NewQP(r.a.cq, 1)
 	require.Error(r, err)
-	_, err = r.a.nic.Register(ib.Memory{Host: counter.whole.Host}, 0)
+	_, err = r.a.nic.Register(ib.Buffer{Host: counter.whole.Host}, 0)
 	require.Error(r, err)
 }
 

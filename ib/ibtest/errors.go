@@ -73,7 +73,7 @@ func testTooLong(r *rig) {
 		mem, err := unix.Mmap(-1, 0, limit+1, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE)
 		require.NoError(r, err)
 		r.Cleanup(func() { assert.NoError(r, unix.Munmap(mem)) })
-		region, err := e.nic.Register(ib.Memory{Host: mem}, access)
+		region, err := e.nic.Register(ib.Buffer{Host: mem}, access)
 		require.NoError(r, err)
 		r.Cleanup(func() { assert.NoError(r, region.Close()) })
 		return &buffer{Region: region}, mem
@@ -117,9 +117,9 @@ func testRevokedRegion(r *rig) {
 	require.NoError(r, oldDst.Close())
 
 	// Registering the same memory again must not bring the old key back.
-	mem := ib.Memory{GPU: oldDst.whole.GPU.Slice(guardSize, 8)}
+	mem := ib.Buffer{GPU: oldDst.whole.GPU.Slice(guardSize, 8)}
 	if host := oldDst.whole.Host; host != nil {
-		mem = ib.Memory{Host: host[guardSize:][:8]}
+		mem = ib.Buffer{Host: host[guardSize:][:8]}
 	}
 	again, err := r.b.nic.Register(mem, anyAccess)
 	require.NoError(r, err)

@@ -51,7 +51,7 @@ func newRig(t *testing.T, fabric ib.Fabric, from, to *gpu.Device) *rig {
 }
 
 func (r *rig) open(rank int, device *gpu.Device) *end {
-	host := ib.Host{Rank: rank, Addr: netip.MustParseAddr("127.0.0.1"), Secret: []byte("the secret of the suite")}
+	host := ib.Member{Rank: rank, Addr: netip.MustParseAddr("127.0.0.1"), Secret: []byte("the secret of the suite")}
 	nics, err := r.fabric.Open(r.Context(), host)
 	require.NoError(r, err)
 	require.NotEmpty(r, nics)
@@ -142,7 +142,7 @@ func (e *end) requireNoCompletion() {
 type buffer struct {
 	ib.Region
 	t     *testing.T
-	whole ib.Memory
+	whole ib.Buffer
 	size  int
 }
 
@@ -151,7 +151,7 @@ type buffer struct {
 func (e *end) buffer(contents []byte, access ib.Access) *buffer {
 	b := &buffer{t: e.t, size: len(contents)}
 	whole := guarded(contents)
-	var mem ib.Memory
+	var mem ib.Buffer
 	if e.device == nil {
 		var pinner runtime.Pinner
 		pinner.Pin(&whole[0])

@@ -28,11 +28,11 @@ func word(b []byte) *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer(&b[:
 func Example() {
 	ctx := context.Background()
 	model := mlx5.NewModel(sim.New(sim.Config{}))
-	nic := must(model.Open(ctx, ib.Host{}))[0].(ib.DirectNIC)
+	nic := must(model.Open(ctx, ib.Member{}))[0].(ib.DirectNIC)
 	near, far := must(nic.NewDirectQP(4)), must(nic.NewDirectQP(4))
 	err := errors.Join(near.Connect(ctx, far.Address()), far.Connect(ctx, near.Address()))
 
-	rings, be := near.Rings(), binary.BigEndian
+	rings, be := near.Queues(), binary.BigEndian
 	index := be.Uint32(rings.SendRecord)
 	wqe := rings.WQEs[int(index)*rings.WQEBytes%len(rings.WQEs):]
 	clear(wqe[:16])

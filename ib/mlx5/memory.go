@@ -101,7 +101,7 @@ func (m *memory) release() (err error) {
 func (q *qp) mapRings(number uint32, depth int) error {
 	wqes, cqes := roundUp(depth), roundUp(depth+1)
 	m := &q.memory
-	q.rings = ib.Rings{
+	q.rings = ib.DirectQueues{
 		Number: number, WQEBytes: blockSize, CQEBytes: cqeSize, Modelled: true,
 		WQEs:       m.own(receiveQueueSize, wqes*blockSize),
 		CQEs:       m.own(0, cqes*cqeSize),

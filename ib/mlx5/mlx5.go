@@ -86,17 +86,17 @@ func (m *Model) Name() string {
 }
 
 // Open returns the inner fabric's NICs, each as an [ib.DirectNIC].
-func (m *Model) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+func (m *Model) Open(ctx context.Context, member ib.Member) ([]ib.NIC, error) {
 	if m == nil || m.inner == nil {
 		return nil, errors.New("mlx5: the Model has no fabric to run on: pass one to mlx5.NewModel")
 	}
-	inner, err := m.inner.Open(ctx, host)
+	inner, err := m.inner.Open(ctx, member)
 	if err != nil {
 		return nil, err
 	}
 	nics := make([]ib.NIC, len(inner))
 	for i := range nics {
-		nics[i] = newNIC(m, inner[i], host.Rank)
+		nics[i] = newNIC(m, inner[i], member.Rank)
 	}
 	return nics, nil
 }

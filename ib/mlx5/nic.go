@@ -52,7 +52,7 @@ func (n *nic) Info() ib.Info {
 	return info
 }
 
-func (n *nic) Register(mem ib.Memory, access ib.Access) (ib.Region, error) {
+func (n *nic) Register(mem ib.Buffer, access ib.Access) (ib.Region, error) {
 	inner, err := n.NIC.Register(mem, access)
 	if err != nil {
 		return nil, err

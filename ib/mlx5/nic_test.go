@@ -38,15 +38,15 @@ type spyQP struct {
 	spy *spy
 }
 
-func (s *spy) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
-	nics, err := s.Fabric.Open(ctx, host)
+func (s *spy) Open(ctx context.Context, member ib.Member) ([]ib.NIC, error) {
+	nics, err := s.Fabric.Open(ctx, member)
 	for i := range nics {
 		nics[i] = spyNIC{nics[i], s}
 	}
 	return nics, err
 }
 
-func (n spyNIC) Register(mem ib.Memory, access ib.Access) (ib.Region, error) {
+func (n spyNIC) Register(mem ib.Buffer, access ib.Access) (ib.Region, error) {
 	n.spy.registered = append(n.spy.registered, mem.Host)
 	return n.NIC.Register(mem, access)
 }
@@ -74,17 +74,17 @@ func TestConformance(t *testing.T) {
 
 func TestOpen(t *testing.T) {
 	for _, model := range []*mlx5.Model{nil, {}, mlx5.NewModel(nil)} {
-		_, err := model.Open(t.Context(), ib.Host{})
+		_, err := model.Open(t.Context(), ib.Member{})
 		require.ErrorContains(t, err, "mlx5.NewModel")
 		require.Equal(t, "mlx5", model.Name())
 		require.Zero(t, model.Stats())
 	}
-	_, err := mlx5.NewModel(tcp.Fabric{NICs: -1}).Open(t.Context(), ib.Host{})
+	_, err := mlx5.NewModel(tcp.Fabric{NICs: -1}).Open(t.Context(), ib.Member{})
 	require.ErrorContains(t, err, "NICs is -1")
 
 	model := mlx5.NewModel(sim.New(sim.Config{NICs: 2, MaxMessage: 99, MaxQPs: 7}))
 	require.Equal(t, "sim", model.Name())
-	nics, err := model.Open(t.Context(), ib.Host{})
+	nics, err := model.Open(t.Context(), ib.Member{})
 	require.NoError(t, err)
 	require.Len(t, nics, 2)
 	require.Equal(t, ib.Info{Name: "mlx5 model on sim1", MaxMessage: 99, MaxQPs: 7, GPUDirect: true}, nics[1].Info())
@@ -128,13 +128,13 @@ func mapped(b []byte) bool {
 	return !errors.Is(errno, unix.ENOMEM)
 }
 
-func parts(r ib.Rings) [][]byte {
+func parts(r ib.DirectQueues) [][]byte {
 	return [][]byte{r.WQEs, r.CQEs, r.SendRecord, r.CQRecord, r.Doorbell}
 }
 
 func TestLayout(t *testing.T) {
 	r := newRig(t, sim.New(sim.Config{}))
-	var all []ib.Rings
+	var all []ib.DirectQueues
 	for _, c := range []struct{ depth, wqes, cqes int }{{1, 1, 2}, {3, 4, 4}, {4, 4, 8}, {5, 8, 8}, {64, 64, 128}} {
 		rings := r.unconnected(c.depth).rings
 		all = append(all, rings)

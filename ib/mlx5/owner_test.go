@@ -15,7 +15,7 @@ import (
 type owner struct {
 	ib.DirectQP
 	r     *rig
-	rings ib.Rings
+	rings ib.DirectQueues
 	far   ib.DirectQP
 	next  uint16 // the index of the next WQE
 	read  uint32 // the number of the next CQE
@@ -26,7 +26,7 @@ func (r *rig) unconnected(depth int) *owner {
 	require.NoError(r, err)
 	far, err := r.b.NewDirectQP(depth)
 	require.NoError(r, err)
-	rings := near.Rings()
+	rings := near.Queues()
 	return &owner{near, r, rings, far, uint16(be.Uint32(rings.SendRecord)), be.Uint32(rings.CQRecord)}
 }
 

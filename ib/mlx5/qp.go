@@ -29,7 +29,7 @@ type qp struct {
 	inner        ib.QP
 	bounce       []byte // the inline payload of each block
 	bounceRegion ib.Region
-	rings        ib.Rings
+	rings        ib.DirectQueues
 
 	// Guarded by the NIC's lock.
 	doorbell          header // as last seen
@@ -75,7 +75,7 @@ func (q *qp) open(depth int) error {
 	}
 	q.entries = make([]entry, len(q.rings.WQEs)/blockSize)
 	// With the inner NIC, so that no WQE can name the region.
-	region, err := q.nic.NIC.Register(ib.Memory{Host: q.bounce}, 0)
+	region, err := q.nic.NIC.Register(ib.Buffer{Host: q.bounce}, 0)
 	if err != nil {
 		return err
 	}
@@ -92,7 +92,7 @@ func (q *qp) slot(wqe uint64) int { return int(wqe) & (len(q.entries) - 1) }
 
 func (q *qp) block(wqe uint64) []byte { return q.rings.WQEs[q.slot(wqe)*blockSize:][:blockSize] }
 
-func (q *qp) Rings() ib.Rings { return q.rings }
+func (q *qp) Queues() ib.DirectQueues { return q.rings }
 
 func (q *qp) Address() []byte {
 	address := be.AppendUint32([]byte(addressPrefix), uint32(q.nic.rank))

@@ -56,7 +56,7 @@ func newRig(t *testing.T, inner ib.Fabric) *rig {
 }
 
 func (r *rig) open(rank int) ib.DirectNIC {
-	nics, err := r.model.Open(r.Context(), ib.Host{Rank: rank, Addr: netip.MustParseAddr("127.0.0.1"), Secret: []byte("secret")})
+	nics, err := r.model.Open(r.Context(), ib.Member{Rank: rank, Addr: netip.MustParseAddr("127.0.0.1"), Secret: []byte("secret")})
 	require.NoError(r, err)
 	require.Len(r, nics, 1)
 	r.Cleanup(func() { assert.NoError(r, nics[0].Close()) })
@@ -73,7 +73,7 @@ func (r *rig) buffer(nic ib.NIC, access ib.Access) buffer {
 	mem, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	require.NoError(r, err)
 	copy(mem, blank())
-	region, err := nic.Register(ib.Memory{Host: mem}, access)
+	region, err := nic.Register(ib.Buffer{Host: mem}, access)
 	require.NoError(r, err)
 	r.Cleanup(func() {
 		assert.NoError(r, region.Close())

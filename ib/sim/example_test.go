@@ -20,8 +20,8 @@ func must[T any](v T, err error) T {
 func Example() {
 	ctx := context.Background()
 	fabric := sim.New(sim.Config{Seed: 1, Reorder: true})
-	a := must(fabric.Open(ctx, ib.Host{Rank: 0}))[0]
-	b := must(fabric.Open(ctx, ib.Host{Rank: 1}))[0]
+	a := must(fabric.Open(ctx, ib.Member{Rank: 0}))[0]
+	b := must(fabric.Open(ctx, ib.Member{Rank: 1}))[0]
 	cq := must(a.NewCQ())
 	near, far := must(a.NewQP(cq, 8)), must(b.NewQP(must(b.NewCQ()), 8))
 	err := errors.Join(near.Connect(ctx, far.Address()), far.Connect(ctx, near.Address()))

@@ -49,7 +49,7 @@ func (n *nic) Info() ib.Info {
 	return info
 }
 
-func (n *nic) Register(mem ib.Memory, access ib.Access) (ib.Region, error) {
+func (n *nic) Register(mem ib.Buffer, access ib.Access) (ib.Region, error) {
 	return n.regions.Register(mem, access)
 }
 

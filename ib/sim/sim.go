@@ -101,8 +101,8 @@ func New(config Config) *Fabric {
 // Name returns "sim".
 func (*Fabric) Name() string { return "sim" }
 
-// Open returns new NICs for host.Rank.
-func (f *Fabric) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+// Open returns new NICs for member.Rank.
+func (f *Fabric) Open(ctx context.Context, member ib.Member) ([]ib.NIC, error) {
 	if err := f.check(); err != nil {
 		return nil, fmt.Errorf("sim: %w", err)
 	}
@@ -111,7 +111,7 @@ func (f *Fabric) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
 	}
 	nics := make([]ib.NIC, f.config.NICs)
 	for i := range nics {
-		nics[i] = &nic{fabric: f, rank: host.Rank, index: i, hasGPU: host.GPU != nil, faults: f.rank(host.Rank)}
+		nics[i] = &nic{fabric: f, rank: member.Rank, index: i, hasGPU: member.GPU != nil, faults: f.rank(member.Rank)}
 	}
 	return nics, nil
 }

@@ -28,7 +28,7 @@ type rank struct {
 }
 
 func newRank(tb testing.TB, fabric *sim.Fabric, number int) *rank {
-	nics, err := fabric.Open(tb.Context(), ib.Host{Rank: number})
+	nics, err := fabric.Open(tb.Context(), ib.Member{Rank: number})
 	require.NoError(tb, err)
 	r := &rank{tb: tb, nic: nics[0], mem: make([]byte, 8+block)}
 	var pinner runtime.Pinner
@@ -39,7 +39,7 @@ func newRank(tb testing.TB, fabric *sim.Fabric, number int) *rank {
 	})
 	r.cq, err = r.nic.NewCQ()
 	require.NoError(tb, err)
-	r.region, err = r.nic.Register(ib.Memory{Host: r.mem}, ib.RemoteWrite|ib.RemoteAtomic)
+	r.region, err = r.nic.Register(ib.Buffer{Host: r.mem}, ib.RemoteWrite|ib.RemoteAtomic)
 	require.NoError(tb, err)
 	return r
 }
@@ -89,19 +89,19 @@ func TestConfig(t *testing.T) {
 		"MaxDelay":   sim.New(sim.Config{MaxDelay: -1}),
 		"sim.New":    {},
 	} {
-		_, err := fabric.Open(t.Context(), ib.Host{})
+		_, err := fabric.Open(t.Context(), ib.Member{})
 		require.ErrorContains(t, err, want)
 	}
 
 	require.Equal(t, ib.Info{Name: "sim0", MaxMessage: 1 << 30, GPUDirect: true}, newRank(t, sim.New(sim.Config{}), 0).nic.Info())
-	nics, err := sim.New(sim.Config{NICs: 2, MaxMessage: 9, NoGPUDirect: true}).Open(t.Context(), ib.Host{})
+	nics, err := sim.New(sim.Config{NICs: 2, MaxMessage: 9, NoGPUDirect: true}).Open(t.Context(), ib.Member{})
 	require.NoError(t, err)
 	require.Len(t, nics, 2)
 	require.Equal(t, ib.Info{Name: "sim1", MaxMessage: 9}, nics[1].Info())
 }
 
 func TestInfoForAGPU(t *testing.T) {
-	host := ib.Host{GPU: new(gpu.Device)}
+	host := ib.Member{GPU: new(gpu.Device)}
 	nics, err := sim.New(sim.Config{MaxQPs: 7, BusWrites: true}).Open(t.Context(), host)
 	require.NoError(t, err)
 	assert.Equal(t, ib.Info{Name: "sim0", MaxMessage: 1 << 30, MaxQPs: 7, GPUDirect: true, BusWrites: true}, nics[0].Info())

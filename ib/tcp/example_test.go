@@ -23,8 +23,8 @@ func must[T any](v T, err error) T {
 func Example() {
 	ctx := context.Background()
 	addr, secret := netip.MustParseAddr("127.0.0.1"), []byte(rand.Text())
-	a := must(tcp.Fabric{}.Open(ctx, ib.Host{Rank: 0, Addr: addr, Secret: secret}))[0]
-	b := must(tcp.Fabric{}.Open(ctx, ib.Host{Rank: 1, Addr: addr, Secret: secret}))[0]
+	a := must(tcp.Fabric{}.Open(ctx, ib.Member{Rank: 0, Addr: addr, Secret: secret}))[0]
+	b := must(tcp.Fabric{}.Open(ctx, ib.Member{Rank: 1, Addr: addr, Secret: secret}))[0]
 	cq := must(a.NewCQ())
 	near, far := must(a.NewQP(cq, 8)), must(b.NewQP(must(b.NewCQ()), 8))
 	err := errors.Join(near.Connect(ctx, far.Address()), far.Connect(ctx, near.Address()))
@@ -34,8 +34,8 @@ func Example() {
 	defer pinner.Unpin()
 	pinner.Pin(&from[0])
 	pinner.Pin(&to[0])
-	src := must(a.Register(ib.Memory{Host: from}, 0))
-	dst := must(b.Register(ib.Memory{Host: to}, ib.RemoteWrite))
+	src := must(a.Register(ib.Buffer{Host: from}, 0))
+	dst := must(b.Register(ib.Buffer{Host: to}, ib.RemoteWrite))
 
 	err = errors.Join(err, near.Post([]ib.WorkRequest{{
 		Op: ib.Write, Length: 5, Signaled: true,

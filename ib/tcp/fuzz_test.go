@@ -63,7 +63,7 @@ func FuzzFrames(f *testing.F) {
 
 	h := newHost(f, secret, guard+size+guard)
 	require.NoError(f, h.region.Close())
-	region, err := h.nic.Register(ib.Memory{Host: h.mem[guard:][:size]}, ib.RemoteWrite|ib.RemoteAtomic)
+	region, err := h.nic.Register(ib.Buffer{Host: h.mem[guard:][:size]}, ib.RemoteWrite|ib.RemoteAtomic)
 	require.NoError(f, err)
 	f.Fuzz(func(t *testing.T, data []byte) {
 		q, err := h.cq.newQP(1)

@@ -32,7 +32,7 @@ const (
 	maxMessage = 1 << 30
 )
 
-// Fabric opens NICs that listen on a free port of [ib.Host.Addr]. The zero
+// Fabric opens NICs that listen on a free port of [ib.Member.Addr]. The zero
 // value is ready to use.
 type Fabric struct {
 	// NICs is the number of NICs a rank has. Zero means 1.
@@ -43,20 +43,20 @@ type Fabric struct {
 func (Fabric) Name() string { return "tcp" }
 
 // Open starts the NICs of one rank.
-func (f Fabric) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+func (f Fabric) Open(ctx context.Context, member ib.Member) ([]ib.NIC, error) {
 	switch {
 	case f.NICs < 0 || f.NICs > maxNICs:
 		return nil, fmt.Errorf("tcp: NICs is %d, and must be from 0 to %d", f.NICs, maxNICs)
-	case !host.Addr.IsValid() || host.Addr.IsUnspecified():
-		return nil, fmt.Errorf("tcp: the host's address (%v) must be one that peers can reach", host.Addr)
-	case len(host.Secret) == 0:
+	case !member.Addr.IsValid() || member.Addr.IsUnspecified():
+		return nil, fmt.Errorf("tcp: the member's address (%v) must be one that peers can reach", member.Addr)
+	case len(member.Secret) == 0:
 		return nil, errors.New("tcp: the job's secret is empty")
 	case ctx.Err() != nil:
 		return nil, fmt.Errorf("tcp: %w", ctx.Err())
 	}
 	var nics []ib.NIC
 	for range max(f.NICs, 1) {
-		n, err := listen(ctx, host)
+		n, err := listen(ctx, member)
 		if err != nil {
 			for _, n := range nics {
 				err = errors.Join(err, n.Close())
@@ -82,17 +82,17 @@ type nic struct {
 	lastCQ uint32
 }
 
-func listen(ctx context.Context, host ib.Host) (*nic, error) {
+func listen(ctx context.Context, member ib.Member) (*nic, error) {
 	var config net.ListenConfig
 	config.SetMultipathTCP(false)
-	l, err := config.Listen(ctx, "tcp", netip.AddrPortFrom(host.Addr, 0).String())
+	l, err := config.Listen(ctx, "tcp", netip.AddrPortFrom(member.Addr, 0).String())
 	if err != nil {
 		return nil, err
 	}
 	n := &nic{
 		id:     rand.Uint64(),
-		addr:   netip.AddrPortFrom(host.Addr, l.Addr().(*net.TCPAddr).AddrPort().Port()),
-		secret: bytes.Clone(host.Secret),
+		addr:   netip.AddrPortFrom(member.Addr, l.Addr().(*net.TCPAddr).AddrPort().Port()),
+		secret: bytes.Clone(member.Secret),
 		cqs:    make(map[uint32]*cq),
 	}
 	n.regions.Revoked = n.revoked
@@ -105,7 +105,7 @@ func (n *nic) name() string { return "tcp " + n.addr.String() }
 
 func (n *nic) Info() ib.Info { return ib.Info{Name: n.name(), MaxMessage: maxMessage} }
 
-func (n *nic) Register(mem ib.Memory, access ib.Access) (ib.Region, error) {
+func (n *nic) Register(mem ib.Buffer, access ib.Access) (ib.Region, error) {
 	return n.regions.Register(mem, access)
 }
 

@@ -37,7 +37,7 @@ type host struct {
 }
 
 func newHost(tb testing.TB, secret string, size int) *host {
-	nics, err := Fabric{}.Open(tb.Context(), ib.Host{Addr: loopback, Secret: []byte(secret)})
+	nics, err := Fabric{}.Open(tb.Context(), ib.Member{Addr: loopback, Secret: []byte(secret)})
 	require.NoError(tb, err)
 	require.Len(tb, nics, 1)
 	h := &host{tb: tb, nic: nics[0].(*nic), mem: blank(size)}
@@ -50,7 +50,7 @@ func newHost(tb testing.TB, secret string, size int) *host {
 	queue, err := h.nic.NewCQ()
 	require.NoError(tb, err)
 	h.cq = queue.(*cq)
-	h.region, err = h.nic.Register(ib.Memory{Host: h.mem}, ib.RemoteWrite|ib.RemoteAtomic)
+	h.region, err = h.nic.Register(ib.Buffer{Host: h.mem}, ib.RemoteWrite|ib.RemoteAtomic)
 	require.NoError(tb, err)
 	return h
 }
@@ -138,12 +138,12 @@ func requireHangUp(t *testing.T, conn net.Conn) {
 }
 
 func TestOpenRefuses(t *testing.T) {
-	good := ib.Host{Addr: loopback, Secret: []byte(secret)}
+	good := ib.Member{Addr: loopback, Secret: []byte(secret)}
 	_, err := Fabric{NICs: -1}.Open(t.Context(), good)
 	require.ErrorContains(t, err, "NICs is -1")
-	_, err = Fabric{}.Open(t.Context(), ib.Host{Secret: good.Secret})
+	_, err = Fabric{}.Open(t.Context(), ib.Member{Secret: good.Secret})
 	require.ErrorContains(t, err, "address")
-	_, err = Fabric{}.Open(t.Context(), ib.Host{Addr: loopback})
+	_, err = Fabric{}.Open(t.Context(), ib.Member{Addr: loopback})
 	require.ErrorContains(t, err, "secret is empty")
 }
 

@@ -21,7 +21,7 @@ func TestUnavailable(t *testing.T) {
 	s := newStandIn(t)
 	refused := func(reason string) {
 		t.Helper()
-		nics, err := verbs.Fabric{}.Open(t.Context(), ib.Host{})
+		nics, err := verbs.Fabric{}.Open(t.Context(), ib.Member{})
 		assert.Empty(t, nics)
 		require.ErrorIs(t, err, verbs.ErrUnavailable)
 		require.ErrorContains(t, err, reason)
@@ -50,10 +50,10 @@ func TestInfo(t *testing.T) {
 	s, port := newStandIn(t), anyPort
 	port.CPUs = []int{4, 5}
 	want := ib.Info{Name: "mlx5_0:2", MaxMessage: 1 << 30, MaxQPs: 1000, CPUs: []int{4, 5}, BusWrites: true}
-	assert.Equal(t, want, s.open(port, ib.Host{}).Info())
+	assert.Equal(t, want, s.open(port, ib.Member{}).Info())
 	s.quirks("small")
 	port.Software, want.BusWrites, want.MaxMessage = true, false, 4096
-	assert.Equal(t, want, s.open(port, ib.Host{}).Info())
+	assert.Equal(t, want, s.open(port, ib.Member{}).Info())
 }
 
 func TestRoutes(t *testing.T) {
@@ -75,10 +75,10 @@ func TestRoutes(t *testing.T) {
 			t.Setenv("NCCL_IB_SL", "5")
 			s := newStandIn(t)
 			s.quirks("small " + c.farQuirks)
-			far := s.open(c.far, ib.Host{}).qp(1)
+			far := s.open(c.far, ib.Member{}).qp(1)
 			s.calls()
 			s.quirks(c.nearQuirks)
-			require.NoError(t, s.open(c.near, ib.Host{}).qp(1).Connect(t.Context(), far.Address()))
+			require.NoError(t, s.open(c.near, ib.Member{}).qp(1).Connect(t.Context(), far.Address()))
 			assert.Equal(t, []string{
 				"init port=2 pkey=1", "rtr port=2 qp=101 mtu=3 atomics=4 sl=5", "route " + c.want, "rts timeout=20 retries=7 atomics=4",
 			}, s.calls("init", "rt", "route"))
@@ -94,7 +94,7 @@ func TestSoftwareRetriesAreFinite(t *testing.T) {
 		"rts timeout=16 retries=6 atomics=16": {},
 		"rts timeout=20 retries=7 atomics=16": {Timeout: new(20), RetryCount: new(7)},
 	} {
-		e := openEnd(t, verbs.Fabric{Settings: settings}, ib.Host{})
+		e := openEnd(t, verbs.Fabric{Settings: settings}, ib.Member{})
 		e.to(e, 1)
 		assert.Equal(t, []string{want, want}, s.calls("rts"))
 	}
@@ -102,7 +102,7 @@ func TestSoftwareRetriesAreFinite(t *testing.T) {
 
 func TestUnreachablePeers(t *testing.T) {
 	s := newStandIn(t)
-	near := s.open(roce("::ffff:10.0.0.1"), ib.Host{}).qp(1)
+	near := s.open(roce("::ffff:10.0.0.1"), ib.Member{}).qp(1)
 	for want, port := range map[string]fabric.Choice{
 		"mlx5_0:2 (GID 10.0.0.1, QP 101) to mlx5_0:2 (LID 7, GID fe80::7, QP 101): one end is on InfiniBand and the other on RoCE": anyPort,
 		"one GID is IPv4 and the other IPv6": roce("fd00::1"),
@@ -111,14 +111,14 @@ func TestUnreachablePeers(t *testing.T) {
 		"invalid GID ::":                     roce("::"),
 		"invalid GID 224.0.0.1":              roce("::ffff:224.0.0.1"),
 	} {
-		require.ErrorContains(t, near.Connect(t.Context(), s.open(port, ib.Host{}).qp(1).Address()), want)
+		require.ErrorContains(t, near.Connect(t.Context(), s.open(port, ib.Member{}).qp(1).Address()), want)
 	}
 	assert.Empty(t, s.calls("rtr"))
 }
 
 func TestCorruptAddresses(t *testing.T) {
 	s := newStandIn(t)
-	e := s.open(anyPort, ib.Host{})
+	e := s.open(anyPort, ib.Member{})
 	qp, good := e.qp(1), e.qp(1).Address()
 	const qpn, psn, mtu, atomics = 4, 8, 31, 32
 	for _, c := range []struct {
@@ -152,7 +152,7 @@ func TestQueueLimits(t *testing.T) {
 		_, err := e.NewQP(e.cq, depth)
 		require.ErrorContains(t, err, want)
 	}
-	e := s.open(anyPort, ib.Host{})
+	e := s.open(anyPort, ib.Member{})
 	refused(e, 0, "from 1 to 1024")
 	refused(e, 1025, "from 1 to 1024")
 	first := e.qp(1024)
@@ -166,7 +166,7 @@ func TestQueueLimits(t *testing.T) {
 	refused(e, 1, "4 are needed and the device's limit, which all its users share, is 1000")
 
 	s.quirks("two-qps")
-	e = s.open(anyPort, ib.Host{})
+	e = s.open(anyPort, ib.Member{})
 	e.to(e, 1)
 	refused(e, 1, "3 are needed and the device's limit is 2")
 }

@@ -23,7 +23,7 @@ var _ ib.DirectNIC = (*nic)(nil)
 type directQP struct {
 	connection
 	cq    rawCQ
-	rings ib.Rings
+	rings ib.DirectQueues
 }
 
 // CheckDirect makes a queue pair, since only that shows the formats and the doorbell.
@@ -102,7 +102,7 @@ func (q *directQP) expose(depth int) error {
 	return nil
 }
 
-func (q *directQP) Rings() ib.Rings { return q.rings }
+func (q *directQP) Queues() ib.DirectQueues { return q.rings }
 
 // stop has the device end the outstanding requests with errors, if it still can.
 func (q *directQP) stop() { _ = q.nic.device.haltQP(q.raw) }

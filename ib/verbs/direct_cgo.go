@@ -46,14 +46,14 @@ func (l mlx5Library) createQP(in domain, id uint32, c rawCQ, depth, inline int) 
 
 // expose takes the queues from the provider. blueFlame reports that the doorbell
 // is the start of a buffer to which whole requests may be copied.
-func (l mlx5Library) expose(q rawQP, c rawCQ) (_ ib.Rings, blueFlame bool, _ error) {
+func (l mlx5Library) expose(q rawQP, c rawCQ) (_ ib.DirectQueues, blueFlame bool, _ error) {
 	var qp C.struct_mlx5dv_qp
 	var cq C.struct_mlx5dv_cq
 	if err := errorOf(C.direct_expose(l.c, q.c, c.c, &qp, &cq)); err != nil {
-		return ib.Rings{}, false, err
+		return ib.DirectQueues{}, false, err
 	}
 	const word = 4
-	return ib.Rings{
+	return ib.DirectQueues{
 		Number:     q.number(),
 		WQEs:       unsafe.Slice((*byte)(qp.sq.buf), int(qp.sq.wqe_cnt)*int(qp.sq.stride)),
 		CQEs:       unsafe.Slice((*byte)(cq.buf), int(cq.cqe_cnt)*int(cq.cqe_size)),

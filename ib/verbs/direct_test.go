@@ -23,7 +23,7 @@ var setUpCalls = []string{"mlx5", "ask", "create", "destroy", "init"}
 
 func TestDirectLifeCycle(t *testing.T) {
 	s := newStandIn(t)
-	e := s.open(anyPort, ib.Host{})
+	e := s.open(anyPort, ib.Member{})
 	e.to(e, 1)
 	require.Empty(t, s.calls("mlx5", "create td"), "proxied queue pairs need neither")
 
@@ -36,10 +36,10 @@ func TestDirectLifeCycle(t *testing.T) {
 	}
 	qp := e.directQP(12)
 	assert.Equal(t, append([]string{"mlx5 loaded", "mlx5 supports mlx5_0?", "create td", "create parent"}, creation(12, 104)...), s.calls(setUpCalls...))
-	assert.Equal(t, ib.Rings{
+	assert.Equal(t, ib.DirectQueues{
 		Number: 104, WQEs: bytes.Repeat([]byte("w"), 64*64), CQEs: bytes.Repeat([]byte("c"), 16*64), WQEBytes: 64, CQEBytes: 64,
 		SendRecord: []byte("send"), CQRecord: []byte("read"), Doorbell: []byte("doorbell"),
-	}, qp.Rings())
+	}, qp.Queues())
 
 	require.NoError(t, e.direct().CheckDirect())
 	assert.Equal(t, append(creation(1, 106), "destroy qp", "destroy cq"), s.calls(setUpCalls...))
@@ -67,9 +67,9 @@ func TestDirectConnectsAsProxiedDoes(t *testing.T) {
 		t.Setenv("NCCL_IB_TC", "106")
 		t.Setenv("IBCHAN_IB_SL", "5")
 		s := newStandIn(t)
-		far := s.open(ports[1], ib.Host{}).directQP(1).Address()
+		far := s.open(ports[1], ib.Member{}).directQP(1).Address()
 		s.offer(ports[0])
-		e := openEnd(t, verbs.Fabric{Settings: verbs.Settings{Timeout: new(14), RetryCount: new(3)}}, ib.Host{})
+		e := openEnd(t, verbs.Fabric{Settings: verbs.Settings{Timeout: new(14), RetryCount: new(3)}}, ib.Member{})
 		s.calls()
 		words := []string{"attributes", "init", "rt", "route"}
 
@@ -107,7 +107,7 @@ func TestDirectRefusals(t *testing.T) {
 	} {
 		t.Run(c.variable+"="+c.value, func(t *testing.T) {
 			s := newStandIn(t)
-			e := s.open(anyPort, ib.Host{})
+			e := s.open(anyPort, ib.Member{})
 			s.calls()
 			t.Setenv(c.variable, c.value)
 			require.ErrorContains(t, e.direct().CheckDirect(), c.want)
@@ -128,12 +128,12 @@ func TestDirectRefusals(t *testing.T) {
 func TestDirectLoadsNothingForOtherDevices(t *testing.T) {
 	s, port := newStandIn(t), anyPort
 	port.Software = true
-	require.ErrorContains(t, s.open(port, ib.Host{}).direct().CheckDirect(), "not an mlx5 device: software plays it")
+	require.ErrorContains(t, s.open(port, ib.Member{}).direct().CheckDirect(), "not an mlx5 device: software plays it")
 
 	device := s.path("class/infiniband/mlx5_0/device")
 	require.NoError(t, os.MkdirAll(device, 0o700))
 	require.NoError(t, os.Symlink("../../bus/pci/drivers/efa", device+"/driver"))
-	e := s.open(anyPort, ib.Host{})
+	e := s.open(anyPort, ib.Member{})
 	require.ErrorContains(t, e.direct().CheckDirect(), `not an mlx5 device: its driver is "efa"`)
 	assert.Empty(t, s.calls("mlx5"))
 
@@ -145,14 +145,14 @@ func TestDirectLoadsNothingForOtherDevices(t *testing.T) {
 func TestDirectWithoutBlueFlameSharesTheDoorbell(t *testing.T) {
 	s := newStandIn(t)
 	s.quirks("no-td no-blueflame")
-	assert.Equal(t, "doorbell", string(s.open(anyPort, ib.Host{}).directQP(1).Rings().Doorbell))
+	assert.Equal(t, "doorbell", string(s.open(anyPort, ib.Member{}).directQP(1).Queues().Doorbell))
 	assert.Len(t, s.calls("mlx5 qp in pd "), 1)
 }
 
 func TestDirectLimits(t *testing.T) {
 	s := newStandIn(t)
 	s.quirks("two-qps")
-	e := s.open(anyPort, ib.Host{})
+	e := s.open(anyPort, ib.Member{})
 	refused := func(depth int, want string) {
 		t.Helper()
 		_, err := e.direct().NewDirectQP(depth)
@@ -189,7 +189,7 @@ func TestDirectEvents(t *testing.T) {
 	} {
 		t.Run(want, func(t *testing.T) {
 			s := newStandIn(t)
-			e := s.open(anyPort, ib.Host{})
+			e := s.open(anyPort, ib.Member{})
 			qp, other := e.directQP(1), e.directQP(1)
 			s.raise(c.event, c.subject)
 			require.Eventually(t, func() bool { return strings.Contains(qp.String(), want) }, patience, time.Millisecond)

@@ -51,7 +51,7 @@ func TestFatalEvents(t *testing.T) {
 	} {
 		t.Run(want, func(t *testing.T) {
 			s := newStandIn(t)
-			e := s.open(anyPort, ib.Host{})
+			e := s.open(anyPort, ib.Member{})
 			qp := e.to(e, 3)
 			require.NoError(t, qp.Post([]ib.WorkRequest{{ID: 1, Op: ib.FetchAdd}, {ID: 2, Op: ib.Write, Signaled: true}}))
 			wake := make(chan struct{}, 1)
@@ -79,7 +79,7 @@ func TestFatalEvents(t *testing.T) {
 func TestPortEvents(t *testing.T) {
 	s := newStandIn(t)
 	var log bytes.Buffer
-	e := s.open(anyPort, ib.Host{Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	e := s.open(anyPort, ib.Member{Logger: slog.New(slog.NewTextHandler(&log, nil))})
 	qp := e.to(e, 1)
 	require.NoError(t, qp.Post([]ib.WorkRequest{{Op: ib.Write, Signaled: true}}))
 	s.raise(portDown, 1) // another port

@@ -52,9 +52,9 @@ type end struct {
 	cq ib.CQ
 }
 
-func openEnd(t *testing.T, f ib.Fabric, host ib.Host) *end {
+func openEnd(t *testing.T, f ib.Fabric, member ib.Member) *end {
 	t.Helper()
-	nics, err := f.Open(t.Context(), host)
+	nics, err := f.Open(t.Context(), member)
 	require.NoError(t, err)
 	require.Len(t, nics, 1)
 	e := &end{NIC: nics[0], t: t}
@@ -98,7 +98,7 @@ func mapped(t *testing.T, n int) []byte {
 
 func (e *end) register(mem []byte, access ib.Access) ib.Region {
 	e.t.Helper()
-	r, err := e.Register(ib.Memory{Host: mem}, access)
+	r, err := e.Register(ib.Buffer{Host: mem}, access)
 	require.NoError(e.t, err)
 	return r
 }
@@ -208,10 +208,10 @@ func (s *standIn) offer(ports ...fabric.Choice) {
 	verbs.SetChoose(s.t, func(fabric.Resolved, fabric.Request) ([]fabric.Choice, error) { return ports, nil })
 }
 
-func (s *standIn) open(port fabric.Choice, host ib.Host) *end {
+func (s *standIn) open(port fabric.Choice, member ib.Member) *end {
 	s.t.Helper()
 	s.offer(port)
-	return openEnd(s.t, verbs.Fabric{}, host)
+	return openEnd(s.t, verbs.Fabric{}, member)
 }
 
 func infiniBand(lid uint16, gid string) fabric.Choice {

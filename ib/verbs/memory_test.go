@@ -19,7 +19,7 @@ import (
 
 func TestRelaxedOrdering(t *testing.T) {
 	s := newStandIn(t)
-	e, mem := s.open(anyPort, ib.Host{}), mapped(t, 64)
+	e, mem := s.open(anyPort, ib.Member{}), mapped(t, 64)
 	assert.Equal(t, []string{fmt.Sprintf("register bytes=%d access=0x1", os.Getpagesize())}, s.calls("register"), "the sink")
 	for _, c := range []struct {
 		access       ib.Access
@@ -39,8 +39,8 @@ func TestRelaxedOrdering(t *testing.T) {
 }
 
 func TestBadMemory(t *testing.T) {
-	e := newStandIn(t).open(anyPort, ib.Host{})
-	for want, mem := range map[string]ib.Memory{
+	e := newStandIn(t).open(anyPort, ib.Member{})
+	for want, mem := range map[string]ib.Buffer{
 		"is empty":            {Host: []byte{}},
 		"the memory is empty": {GPU: gpu.Span{Len: -1}},
 		"has no device":       {GPU: gpu.Span{Ptr: 4096, Len: 8}},
@@ -55,7 +55,7 @@ func TestPostedRequests(t *testing.T) {
 	for quirks, smallFlags := range map[string]string{"": "0xa", "no-inline": "0x2"} {
 		s := newStandIn(t)
 		s.quirks(quirks)
-		e := s.open(anyPort, ib.Host{})
+		e := s.open(anyPort, ib.Member{})
 		qp, r := e.to(e, 4), e.register(mapped(t, 100), ib.RemoteWrite)
 		require.ErrorContains(t, qp.Post([]ib.WorkRequest{write(r, r, 1), {}}), "request 1 has the unknown opcode 0")
 		require.NoError(t, qp.Post([]ib.WorkRequest{write(r, r, 64), write(r, r, 65), {Op: ib.Write}, {Op: ib.FetchAdd}}))
@@ -107,7 +107,7 @@ func TestGPUMemory(t *testing.T) {
 				assert.Equal(t, fabric.Request{LocalRank: 3, GPU: device.PCIAddress()}, request)
 				return []fabric.Choice{anyPort}, nil
 			})
-			e := openEnd(t, verbs.Fabric{}, ib.Host{LocalRank: 3, GPU: device})
+			e := openEnd(t, verbs.Fabric{}, ib.Member{LocalRank: 3, GPU: device})
 			assert.Equal(t, c.by != "", e.Info().GPUDirect)
 			require.Len(t, e.Info().Refused, len(c.refused))
 			for i, refusal := range e.Info().Refused {
@@ -117,7 +117,7 @@ func TestGPUMemory(t *testing.T) {
 
 			s.calls()
 			s.quirks(c.late) // What was refused at Open is not tried again.
-			r, err := e.Register(ib.Memory{GPU: span}, ib.RemoteWrite|ib.RelaxedOrdering)
+			r, err := e.Register(ib.Buffer{GPU: span}, ib.RemoteWrite|ib.RelaxedOrdering)
 			if c.by == "" {
 				for _, refusal := range c.refused {
 					require.ErrorContains(t, err, "by "+refusal[0]+": ")

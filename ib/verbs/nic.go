@@ -53,7 +53,7 @@ type nic struct {
 	inline   int       // the most bytes that a new queue pair is asked to inline
 }
 
-func openNIC(lib library, port fabric.Choice, settings fabric.Resolved, host ib.Host) (*nic, error) {
+func openNIC(lib library, port fabric.Choice, settings fabric.Resolved, member ib.Member) (*nic, error) {
 	d, err := lib.open(port.Device)
 	if err != nil {
 		return nil, fmt.Errorf("open the device: %w (it needs its provider, as in ibverbs-providers, and access to /dev/infiniband)", err)
@@ -66,15 +66,15 @@ func openNIC(lib library, port fabric.Choice, settings fabric.Resolved, host ib.
 	}
 	n := &nic{
 		device: d, port: port, settings: settings, ways: newWays(), inline: maxInline,
-		log: cmp.Or(host.Logger, slog.New(slog.DiscardHandler)).With("nic", port.Name()),
+		log: cmp.Or(member.Logger, slog.New(slog.DiscardHandler)).With("nic", port.Name()),
 		cqs: make(map[uint32]*cq), qps: make(map[uint32]queuePair),
 	}
 	n.close = sync.OnceValue(n.release)
 	if err := n.start(); err != nil {
 		return nil, errors.Join(err, n.Close())
 	}
-	if host.GPU != nil {
-		n.tryGPU(host.GPU)
+	if member.GPU != nil {
+		n.tryGPU(member.GPU)
 	}
 	return n, nil
 }
@@ -93,7 +93,7 @@ func (n *nic) start() (err error) {
 	if n.sinkPage, err = unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS); err != nil {
 		return fmt.Errorf("map a page: %w", err)
 	}
-	if n.sink, err = n.register(ib.Memory{Host: n.sinkPage}, 0); err != nil {
+	if n.sink, err = n.register(ib.Buffer{Host: n.sinkPage}, 0); err != nil {
 		return fmt.Errorf("register a page: %w", err)
 	}
 	n.events, err = watch(n.device.eventFD(), n.nextEvent, n.eventsLost)

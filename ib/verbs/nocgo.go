@@ -12,4 +12,4 @@ func probe() error {
 	return fmt.Errorf("%w: this program was built without cgo (build it with CGO_ENABLED=1)", ErrUnavailable)
 }
 
-func open(Settings, ib.Host) ([]ib.NIC, error) { return nil, probe() }
+func open(Settings, ib.Member) ([]ib.NIC, error) { return nil, probe() }

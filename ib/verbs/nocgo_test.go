@@ -12,7 +12,7 @@ import (
 )
 
 func TestWithoutCgo(t *testing.T) {
-	_, err := verbs.Fabric{}.Open(t.Context(), ib.Host{})
+	_, err := verbs.Fabric{}.Open(t.Context(), ib.Member{})
 	require.ErrorIs(t, err, verbs.ErrUnavailable)
 	require.ErrorContains(t, err, "CGO_ENABLED=1")
 	require.ErrorIs(t, verbs.Probe(), verbs.ErrUnavailable)

@@ -39,7 +39,7 @@ func usableLibrary() (library, error) {
 	return lib, nil
 }
 
-func open(settings Settings, host ib.Host) ([]ib.NIC, error) {
+func open(settings Settings, member ib.Member) ([]ib.NIC, error) {
 	resolved, err := settings.Resolve()
 	if err != nil {
 		return nil, err
@@ -48,9 +48,9 @@ func open(settings Settings, host ib.Host) ([]ib.NIC, error) {
 	if err != nil {
 		return nil, err
 	}
-	request := fabric.Request{LocalRank: host.LocalRank}
-	if host.GPU != nil {
-		request.GPU = host.GPU.PCIAddress()
+	request := fabric.Request{LocalRank: member.LocalRank}
+	if member.GPU != nil {
+		request.GPU = member.GPU.PCIAddress()
 	}
 	ports, err := choose(resolved, request)
 	if err != nil {
@@ -58,7 +58,7 @@ func open(settings Settings, host ib.Host) ([]ib.NIC, error) {
 	}
 	var nics []ib.NIC
 	for _, port := range ports {
-		n, err := openNIC(lib, port, resolved, host)
+		n, err := openNIC(lib, port, resolved, member)
 		if err != nil {
 			err = unavailable(fmt.Errorf("%s: %w", port.Name(), err))
 			for _, opened := range nics {

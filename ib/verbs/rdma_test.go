@@ -52,8 +52,8 @@ var chosen = make(map[string][]fabric.Choice)
 
 func (byRank) Name() string { return verbs.Fabric{}.Name() }
 
-func (b byRank) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
-	return verbs.Fabric{Settings: verbs.Settings{HCA: "=" + b[min(host.Rank, len(b)-1)]}}.Open(ctx, host)
+func (b byRank) Open(ctx context.Context, member ib.Member) ([]ib.NIC, error) {
+	return verbs.Fabric{Settings: verbs.Settings{HCA: "=" + b[min(member.Rank, len(b)-1)]}}.Open(ctx, member)
 }
 
 // Package rdmatest runs the suite between two devices.
@@ -64,7 +64,7 @@ func TestRDMAConformanceOnOneDevice(t *testing.T) {
 
 func twoEnds(t *testing.T) (a, b *end) {
 	ranks := softRoCE(t, "rxe0", "rxe1")
-	return openEnd(t, ranks, ib.Host{Rank: 0}), openEnd(t, ranks, ib.Host{Rank: 1})
+	return openEnd(t, ranks, ib.Member{Rank: 0}), openEnd(t, ranks, ib.Member{Rank: 1})
 }
 
 func TestRDMADeadPeer(t *testing.T) {
@@ -93,7 +93,7 @@ func TestRDMALockedMemoryLimit(t *testing.T) {
 
 	mem := mapped(t, 64<<20)
 	a.register(mem[:1<<20], ib.RemoteWrite)
-	_, err := a.Register(ib.Memory{Host: mem}, ib.RemoteWrite|ib.RelaxedOrdering)
+	_, err := a.Register(ib.Buffer{Host: mem}, ib.RemoteWrite|ib.RelaxedOrdering)
 	require.ErrorIs(t, err, unix.ENOMEM)
 	assert.Regexp(t, `rxe0:1: register: 67108864 bytes: .* limit is 8388608 bytes, of which 1\d{6} are in use .*ulimit -l`, err)
 }
@@ -191,7 +191,7 @@ func TestRDMACloseUnderTraffic(t *testing.T) {
 }
 
 func TestRDMADirectNeedsMLX5(t *testing.T) {
-	e := openEnd(t, softRoCE(t, "rxe0"), ib.Host{})
+	e := openEnd(t, softRoCE(t, "rxe0"), ib.Member{})
 	require.ErrorContains(t, e.direct().CheckDirect(), "rxe0:1: create a direct queue pair: it is not an mlx5 device: software plays it")
 
 	// Passed off as hardware, it meets the real libmlx5, which must load and have every symbol.
@@ -199,6 +199,6 @@ func TestRDMADirectNeedsMLX5(t *testing.T) {
 	port.Software = false
 	verbs.SetChoose(t, func(fabric.Resolved, fabric.Request) ([]fabric.Choice, error) { return []fabric.Choice{port}, nil })
 	verbs.SetSysfs(t, t.TempDir())
-	_, err := openEnd(t, verbs.Fabric{}, ib.Host{}).direct().NewDirectQP(1)
+	_, err := openEnd(t, verbs.Fabric{}, ib.Member{}).direct().NewDirectQP(1)
 	require.ErrorContains(t, err, `it is not an mlx5 device: "libmlx5.so.1" is not the provider`)
 }

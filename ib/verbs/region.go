@@ -54,7 +54,7 @@ func (t *regionTable) all() []*region {
 	return slices.Collect(maps.Values(t.byKey))
 }
 
-func (n *nic) Register(mem ib.Memory, access ib.Access) (ib.Region, error) {
+func (n *nic) Register(mem ib.Buffer, access ib.Access) (ib.Region, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	r, err := n.register(mem, access)
@@ -64,7 +64,7 @@ func (n *nic) Register(mem ib.Memory, access ib.Access) (ib.Region, error) {
 	return r, nil
 }
 
-func (n *nic) register(mem ib.Memory, access ib.Access) (*region, error) {
+func (n *nic) register(mem ib.Buffer, access ib.Access) (*region, error) {
 	r := &region{nic: n, host: mem.Host != nil, extent: extentOf(mem.Host)}
 	if !r.host {
 		r.extent = spanExtent(mem.GPU)

@@ -35,13 +35,13 @@ var _ ib.Fabric = Fabric{}
 // Name returns "verbs".
 func (Fabric) Name() string { return "verbs" }
 
-// Open returns a NIC for each port that the settings choose for host, from the
+// Open returns a NIC for each port that the settings choose for member, from the
 // ports' tables as they are now. If there is none, the error wraps [ErrUnavailable].
-func (f Fabric) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+func (f Fabric) Open(ctx context.Context, member ib.Member) ([]ib.NIC, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	return open(f.Settings, host)
+	return open(f.Settings, member)
 }
 
 // Probe returns nil if the library loads and lists a device, and otherwise an

@@ -163,7 +163,7 @@ type brokenFabric struct{}
 
 func (brokenFabric) Name() string { return "broken" }
 
-func (brokenFabric) Open(context.Context, ib.Host) ([]ib.NIC, error) {
+func (brokenFabric) Open(context.Context, ib.Member) ([]ib.NIC, error) {
 	return nil, errors.New("unplugged")
 }
 

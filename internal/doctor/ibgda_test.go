@@ -28,7 +28,7 @@ type lacking struct {
 
 func (n lacking) CheckDirect() error { return n.why }
 
-func (f posing) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+func (f posing) Open(ctx context.Context, host ib.Member) ([]ib.NIC, error) {
 	nics, err := f.Model.Open(ctx, host)
 	for i, nic := range nics {
 		nics[i] = lacking{nic.(ib.DirectNIC), f.lacks}

@@ -46,7 +46,7 @@ type Config struct {
 	// Map returns the owner's address for the NIC's memory.
 	Map func(memory []byte) (uint64, error)
 	// MapDoorbell does so for a register, or returns zero to have [Queue.Tend] ring.
-	MapDoorbell func(rings ib.Rings) (uint64, error)
+	MapDoorbell func(rings ib.DirectQueues) (uint64, error)
 }
 
 // HeadBytes is the size of [Config.Head]: a QueueHead, and a word for each lane's
@@ -75,7 +75,7 @@ type Queue struct {
 
 type lane struct {
 	qp    ib.DirectQP
-	rings ib.Rings
+	rings ib.DirectQueues
 	// request is zero unless Tend rings for the owner, and rung is what it last rang.
 	request, rung uint64
 	// settled is the entry of the newest completion, when the lane was last idle.
@@ -95,7 +95,7 @@ func NewQueue(cfg Config) (*Queue, error) {
 		if err != nil {
 			return nil, err
 		}
-		l := &lane{qp: qp, rings: qp.Rings()}
+		l := &lane{qp: qp, rings: qp.Queues()}
 		view, err := q.open(l, i)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", nic.Info().Name, err)
@@ -140,7 +140,7 @@ func (q *Queue) open(l *lane, index int) (view layout.WorkQueue, err error) {
 	return view, err
 }
 
-func checkRings(r ib.Rings, depth int) error {
+func checkRings(r ib.DirectQueues, depth int) error {
 	wqes, cqes := len(r.WQEs)/entryBytes, len(r.CQEs)/entryBytes
 	switch {
 	case r.WQEBytes != entryBytes || r.CQEBytes != entryBytes:

@@ -42,11 +42,11 @@ func newRig(t *testing.T) *rig {
 		t.Skip("no IBGDA: ", err)
 	}
 	r, words := &rig{t: t, fabric: sim.New(sim.Config{})}, offHeap(t, 16)
-	nics, err := mlx5.NewModel(r.fabric).Open(t.Context(), ib.Host{})
+	nics, err := mlx5.NewModel(r.fabric).Open(t.Context(), ib.Member{})
 	require.NoError(t, err)
 	r.nic = nics[0].(ib.DirectNIC)
 	t.Cleanup(func() { require.NoError(t, r.nic.Close()) })
-	r.region, err = r.nic.Register(ib.Memory{Host: words}, ib.RemoteWrite|ib.RemoteAtomic)
+	r.region, err = r.nic.Register(ib.Buffer{Host: words}, ib.RemoteWrite|ib.RemoteAtomic)
 	require.NoError(t, err)
 	return r
 }
@@ -56,7 +56,7 @@ func (r *rig) config(depth int) ibgda.Config {
 		Lanes: []ib.DirectNIC{r.nic}, Sink: r.region.Addr() + 8, SinkKeys: []uint32{uint32(r.region.LocalKey())}, Depth: depth,
 		Head: offHeap(r.t, ibgda.HeadBytes(1)), State: layout.Addr(offHeap(r.t, ibgda.StateBytes(1, depth))),
 		Map:         func(memory []byte) (uint64, error) { return layout.Addr(memory), nil },
-		MapDoorbell: func(rings ib.Rings) (uint64, error) { return layout.Addr(rings.Doorbell), nil },
+		MapDoorbell: func(rings ib.DirectQueues) (uint64, error) { return layout.Addr(rings.Doorbell), nil },
 	}
 }
 
@@ -79,22 +79,22 @@ func (r *rig) signals() uint64 { return layout.Counter(r.region.Addr()).Load() }
 // An oddNIC reports rings other than those that it made.
 type oddNIC struct {
 	ib.DirectNIC
-	change func(*ib.Rings)
+	change func(*ib.DirectQueues)
 }
 
 type oddQP struct {
 	ib.DirectQP
-	rings ib.Rings
+	rings ib.DirectQueues
 }
 
-func (q oddQP) Rings() ib.Rings { return q.rings }
+func (q oddQP) Queues() ib.DirectQueues { return q.rings }
 
 func (n oddNIC) NewDirectQP(depth int) (ib.DirectQP, error) {
 	qp, err := n.DirectNIC.NewDirectQP(depth)
 	if err != nil {
 		return nil, err
 	}
-	rings := qp.Rings()
+	rings := qp.Queues()
 	n.change(&rings)
 	return oddQP{qp, rings}, nil
 }
@@ -103,18 +103,18 @@ func TestRingsThatCannotBeDrivenAreRefused(t *testing.T) {
 	r := newRig(t)
 	for _, c := range []struct {
 		text   string
-		change func(*ib.Rings)
+		change func(*ib.DirectQueues)
 	}{
-		{"requests have 64 bytes and its completions 128", func(r *ib.Rings) { r.CQEBytes = 128 }},
-		{"requests have 128 bytes and its completions 64", func(r *ib.Rings) { r.WQEBytes = 128 }},
-		{"asked for 8 entries, it made queues of 4 and 16", func(r *ib.Rings) { r.WQEs = r.WQEs[:4*64] }},
-		{"asked for 8 entries, it made queues of 8 and 4", func(r *ib.Rings) { r.CQEs = r.CQEs[:4*64] }},
-		{"queues of 12 and 16", func(r *ib.Rings) { r.WQEs = make([]byte, 12*64) }},
-		{"queues of 8 and 12", func(r *ib.Rings) { r.CQEs = r.CQEs[:12*64] }},
-		{"queues of 8 and 32768", func(r *ib.Rings) { r.CQEs = make([]byte, 32768*64) }},
-		{"no doorbell", func(r *ib.Rings) { r.Doorbell = nil }},
-		{"no records", func(r *ib.Rings) { r.SendRecord = nil }},
-		{"no records", func(r *ib.Rings) { r.CQRecord = nil }},
+		{"requests have 64 bytes and its completions 128", func(r *ib.DirectQueues) { r.CQEBytes = 128 }},
+		{"requests have 128 bytes and its completions 64", func(r *ib.DirectQueues) { r.WQEBytes = 128 }},
+		{"asked for 8 entries, it made queues of 4 and 16", func(r *ib.DirectQueues) { r.WQEs = r.WQEs[:4*64] }},
+		{"asked for 8 entries, it made queues of 8 and 4", func(r *ib.DirectQueues) { r.CQEs = r.CQEs[:4*64] }},
+		{"queues of 12 and 16", func(r *ib.DirectQueues) { r.WQEs = make([]byte, 12*64) }},
+		{"queues of 8 and 12", func(r *ib.DirectQueues) { r.CQEs = r.CQEs[:12*64] }},
+		{"queues of 8 and 32768", func(r *ib.DirectQueues) { r.CQEs = make([]byte, 32768*64) }},
+		{"no doorbell", func(r *ib.DirectQueues) { r.Doorbell = nil }},
+		{"no records", func(r *ib.DirectQueues) { r.SendRecord = nil }},
+		{"no records", func(r *ib.DirectQueues) { r.CQRecord = nil }},
 	} {
 		cfg := r.config(4)
 		cfg.Lanes[0] = oddNIC{r.nic, c.change}
@@ -205,7 +205,7 @@ func TestInspectFindsTheCauseAmongFlushedRequests(t *testing.T) {
 func TestTendRingsOnceForAllThatIsNew(t *testing.T) {
 	r := newRig(t)
 	cfg := r.config(4)
-	cfg.MapDoorbell = func(ib.Rings) (uint64, error) { return 0, nil }
+	cfg.MapDoorbell = func(ib.DirectQueues) (uint64, error) { return 0, nil }
 	q, _ := r.connect(cfg)
 	require.True(t, q.Assisted())
 	q.Post(r.signal(), 0)

@@ -50,19 +50,19 @@ func newLine(t *testing.T) *line {
 	ranktest.PatternOf(1).Fill(source, 0)
 
 	// The server's objects end with it.
-	far, err := l.fabric.Open(t.Context(), ib.Host{Rank: 1})
+	far, err := l.fabric.Open(t.Context(), ib.Member{Rank: 1})
 	require.NoError(t, err)
-	dst, err := far[0].Register(ib.Memory{Host: target}, ib.RemoteWrite)
+	dst, err := far[0].Register(ib.Buffer{Host: target}, ib.RemoteWrite)
 	require.NoError(t, err)
 	cq, err := far[0].NewCQ()
 	require.NoError(t, err)
 	qp, err := far[0].NewQP(cq, depth)
 	require.NoError(t, err)
 
-	near, err := l.fabric.Open(t.Context(), ib.Host{})
+	near, err := l.fabric.Open(t.Context(), ib.Member{})
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, near[0].Close()) })
-	src, err := near[0].Register(ib.Memory{Host: source}, 0)
+	src, err := near[0].Register(ib.Buffer{Host: source}, 0)
 	require.NoError(t, err)
 	pool, err := proxy.NewPool(proxy.Config{NICs: near, OnError: func(err *proxy.Error) { l.failures <- err }})
 	require.NoError(t, err)

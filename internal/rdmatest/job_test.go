@@ -24,7 +24,7 @@ var small = ibchan.Geometry{Channels: 2, ChannelBytes: 64 << 10, Depth: 4}
 // and a device hands packets for itself straight back, past the link.
 type crossed struct{ verbs.Fabric }
 
-func (f crossed) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+func (f crossed) Open(ctx context.Context, host ib.Member) ([]ib.NIC, error) {
 	nics, err := f.Fabric.Open(ctx, host)
 	if host.Rank%2 == 1 {
 		slices.Reverse(nics)

@@ -107,7 +107,7 @@ func (r *remote) call(h header, payload, into []byte) (header, []byte, error) {
 
 func (*remote) Name() string { return "verbs in two processes" }
 
-func (r *remote) Open(ctx context.Context, host ib.Host) ([]ib.NIC, error) {
+func (r *remote) Open(ctx context.Context, host ib.Member) ([]ib.NIC, error) {
 	if host.Rank == 0 {
 		nics, err := ports[0].fabric(r.settings).Open(ctx, host)
 		if err != nil {
@@ -162,7 +162,7 @@ type localNIC struct {
 	r *remote
 }
 
-func (n localNIC) Register(mem ib.Memory, access ib.Access) (ib.Region, error) {
+func (n localNIC) Register(mem ib.Buffer, access ib.Access) (ib.Region, error) {
 	return n.r.register(mem.Host, func() (ib.Region, error) { return n.NIC.Register(mem, access) })
 }
 
@@ -190,7 +190,7 @@ type remoteNIC struct {
 
 func (n *remoteNIC) Info() ib.Info { return n.info }
 
-func (n *remoteNIC) Register(mem ib.Memory, access ib.Access) (ib.Region, error) {
+func (n *remoteNIC) Register(mem ib.Buffer, access ib.Access) (ib.Region, error) {
 	return n.r.register(mem.Host, func() (ib.Region, error) {
 		reply, _, err := n.do(opRegister, nil, address(mem.Host), len(mem.Host), int(access))
 		return remoteRegion{handle{n.r, reply.object}, uint64(reply.args[0]), ib.Key(reply.args[1]), ib.Key(reply.args[2])}, err

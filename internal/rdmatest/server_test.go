@@ -117,7 +117,7 @@ func (s *server) answer(call header, payload []byte) (reply header, _ []byte, er
 		if err := json.Unmarshal(payload, &settings); err != nil {
 			return reply, nil, err
 		}
-		nics, err := ports[1].fabric(settings).Open(ctx, ib.Host{Rank: args[0]})
+		nics, err := ports[1].fabric(settings).Open(ctx, ib.Member{Rank: args[0]})
 		if err != nil {
 			return reply, nil, err
 		}
@@ -130,7 +130,7 @@ func (s *server) answer(call header, payload []byte) (reply header, _ []byte, er
 		if err != nil {
 			return reply, nil, err
 		}
-		region, err := object.(ib.NIC).Register(ib.Memory{Host: mem}, ib.Access(args[2]))
+		region, err := object.(ib.NIC).Register(ib.Buffer{Host: mem}, ib.Access(args[2]))
 		if err != nil {
 			return reply, nil, errors.Join(err, unix.Munmap(pages))
 		}

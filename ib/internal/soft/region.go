@@ -30,7 +30,7 @@ type Table struct {
 // A Region implements [ib.Region].
 type Region struct {
 	table         *Table
-	mem           ib.Memory
+	mem           ib.Buffer
 	addr, size    uint64
 	access        ib.Access
 	local, remote ib.Key
@@ -40,7 +40,7 @@ type Region struct {
 }
 
 // Register implements [ib.NIC.Register].
-func (t *Table) Register(mem ib.Memory, access ib.Access) (ib.Region, error) {
+func (t *Table) Register(mem ib.Buffer, access ib.Access) (ib.Region, error) {
 	addr, size := uint64(mem.GPU.Ptr), mem.GPU.Len
 	if mem.Host != nil {
 		addr, size = address(mem.Host), len(mem.Host)

@@ -18,7 +18,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestKeysAreFreshAndScattered(t *testing.T) {
 	var table Table
-	mem := ib.Memory{Host: make([]byte, 8)}
+	mem := ib.Buffer{Host: make([]byte, 8)}
 	seen := map[ib.Key]bool{0: true}
 	// Random keys would collide about ten times in this many.
 	const regions = 150_000
@@ -44,7 +44,7 @@ func TestKeysAreFreshAndScattered(t *testing.T) {
 
 func TestRegisterRefuses(t *testing.T) {
 	var table Table
-	for want, mem := range map[string]ib.Memory{
+	for want, mem := range map[string]ib.Buffer{
 		"empty":         {},
 		"no device":     {GPU: gpu.Span{Ptr: 8, Len: 8}},
 		"address space": {GPU: gpu.Span{Device: new(gpu.Device), Ptr: math.MaxUint64, Len: 8}},
@@ -57,7 +57,7 @@ func TestRegisterRefuses(t *testing.T) {
 
 func TestKeysAreNotInterchangeable(t *testing.T) {
 	var table Table
-	r, err := table.Register(ib.Memory{Host: make([]byte, 8)}, ib.RemoteWrite)
+	r, err := table.Register(ib.Buffer{Host: make([]byte, 8)}, ib.RemoteWrite)
 	require.NoError(t, err)
 	_, status := table.Source(r.RemoteKey(), r.Addr(), 8)
 	require.Equal(t, ib.LocalProtectionError, status)
@@ -67,7 +67,7 @@ func TestKeysAreNotInterchangeable(t *testing.T) {
 
 func TestCloseWaitsForHolds(t *testing.T) {
 	var table Table
-	r, err := table.Register(ib.Memory{Host: make([]byte, 8)}, 0)
+	r, err := table.Register(ib.Buffer{Host: make([]byte, 8)}, 0)
 	require.NoError(t, err)
 	hold, status := table.Source(r.LocalKey(), r.Addr(), 8)
 	require.Equal(t, ib.Success, status)

@@ -32,26 +32,26 @@ type Route struct {
 	Index int
 }
 
-// A Mapping gives each (channel, direction) queue pairs of its own, called its
+// A Routing gives each (channel, direction) queue pairs of its own, called its
 // lanes. Both fields are at least 1, and the same at both ends.
-type Mapping struct {
+type Routing struct {
 	NICs             int
 	QPsPerConnection int //nolint:revive // QPs is a plural, not queries per second.
 }
 
 // Lanes is how many queue pairs a channel sends its data on.
-func (m Mapping) Lanes() int { return max(m.NICs, 0) * max(m.QPsPerConnection, 0) }
+func (r Routing) Lanes() int { return max(r.NICs, 0) * max(r.QPsPerConnection, 0) }
 
 // Routes lists the queue pairs of a channel and direction, by lane. Successive
 // lanes take the NICs in turn. [Recv] carries only credits, so it has only lane 0.
-func (m Mapping) Routes(channel int, d Direction) []Route {
-	lanes := m.Lanes()
+func (r Routing) Routes(channel int, d Direction) []Route {
+	lanes := r.Lanes()
 	if d == Recv {
 		lanes = min(lanes, 1)
 	}
 	routes := make([]Route, lanes)
 	for lane := range routes {
-		routes[lane] = Route{Channel: channel, Direction: d, NIC: lane % m.NICs, Index: lane / m.NICs}
+		routes[lane] = Route{Channel: channel, Direction: d, NIC: lane % r.NICs, Index: lane / r.NICs}
 	}
 	return routes
 }

@@ -9,7 +9,7 @@ import (
 )
 
 func TestSendLanesTakeTheNICsInTurn(t *testing.T) {
-	m := ib.Mapping{NICs: 3, QPsPerConnection: 2}
+	m := ib.Routing{NICs: 3, QPsPerConnection: 2}
 	assert.Equal(t, 6, m.Lanes())
 	var want []ib.Route
 	for index := range 2 {
@@ -21,12 +21,12 @@ func TestSendLanesTakeTheNICsInTurn(t *testing.T) {
 }
 
 func TestRecvHasOneLane(t *testing.T) {
-	m := ib.Mapping{NICs: 3, QPsPerConnection: 2}
+	m := ib.Routing{NICs: 3, QPsPerConnection: 2}
 	assert.Equal(t, []ib.Route{{Channel: 7, Direction: ib.Recv}}, m.Routes(7, ib.Recv))
 }
 
-func TestInvalidMappingHasNoRoutes(t *testing.T) {
-	for _, m := range []ib.Mapping{{}, {NICs: 1}, {QPsPerConnection: 1}, {NICs: -1, QPsPerConnection: -1}} {
+func TestInvalidRoutingHasNoRoutes(t *testing.T) {
+	for _, m := range []ib.Routing{{}, {NICs: 1}, {QPsPerConnection: 1}, {NICs: -1, QPsPerConnection: -1}} {
 		assert.Zero(t, m.Lanes(), "%+v", m)
 		assert.Empty(t, m.Routes(0, ib.Send), "%+v", m)
 		assert.Empty(t, m.Routes(0, ib.Recv), "%+v", m)
