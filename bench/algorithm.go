@@ -22,11 +22,7 @@ func (o Options) validateAlgorithm(ranks int) error {
 	case chosen && o.Plan != nil:
 		return badOptions("choose an algorithm or a plan, not both")
 	case chosen && !slices.Contains(c.algorithms(), o.Algorithm):
-		names := []string{collectives.Auto.String()}
-		for _, a := range c.algorithms() {
-			names = append(names, a.String())
-		}
-		return badOptions("%s has no algorithm %v: use %s", c.name, o.Algorithm, strings.Join(names, ", "))
+		return badOptions("%s has no algorithm %v: use %v, %s", c.name, o.Algorithm, collectives.Auto, joined(c.algorithms()))
 	case (o.Algorithm == collectives.ZeroCopy || o.Algorithm == collectives.NVLS) && !o.Registered:
 		return badOptions("the algorithm %v needs registered buffers (-R 2)", o.Algorithm)
 	case o.Plan == nil:
@@ -35,8 +31,8 @@ func (o Options) validateAlgorithm(ranks int) error {
 	p := o.Plan
 	switch err := p.Validate(); {
 	case err != nil:
-		return badOptions("%v", err)
-	case string(p.Collective) != c.name:
+		return badOptions("%w", err)
+	case Collective(p.Collective) != c.name:
 		return badOptions("the plan %.80q is for the collective %s, not %s", p.Name, p.Collective, c.name)
 	case len(p.Ranks) != ranks:
 		return badOptions("the plan %.80q is for %s, not %d", p.Name, counted(len(p.Ranks), "rank", "s"), ranks)
@@ -71,7 +67,7 @@ func (r *runner) provePlan() error {
 	}
 	report := plan.Check(r.Plan, plan.Options{Depth: r.comm.Geometry().Depth})
 	if err := report.Err(); err != nil {
-		return badOptions("%v", err)
+		return badOptions("%w", err)
 	}
 	if report.WholeChunks {
 		r.wholeChunks = max(r.Plan.Chunks, 1)

@@ -32,9 +32,9 @@ func assertRight(t *testing.T, report *Report, algorithm string, inPlace bool) {
 func everyAlgorithm(t *testing.T, memory ibchan.Memory) {
 	for _, c := range catalogue {
 		for _, a := range c.algorithms() {
-			t.Run(c.name+"/"+a.String(), func(t *testing.T) {
+			t.Run(string(c.name)+"/"+a.String(), func(t *testing.T) {
 				o := small(c.name)
-				o.MinBytes, o.MaxBytes, o.Iters, o.Warmup, o.Root, o.Algorithm = 40006, 40006, 1, 0, 1, a
+				o.MinBytes, o.MaxBytes, o.Iters, o.Warmup, o.Root, o.Algorithm = 40006, 40006, 1, None, 1, a
 				o.Types, o.Ops = []ibchan.DataType{ibchan.BFloat16}, []collectives.Op{collectives.Sum, collectives.Prod, collectives.Avg}
 				o.Registered = a == collectives.ZeroCopy || a == collectives.NVLS
 				cfg, ranks, transport := ibchan.Config{Memory: memory, Geometry: ibchan.Geometry{Channels: 2}}, 3, "nvl"
@@ -74,7 +74,7 @@ func pushes(t *testing.T, channel int, last func(*plan.StepBuilder)) *plan.Plan 
 func receive(s *plan.StepBuilder) { s.Recv(plan.Out(0), 0) }
 
 func usersPlan(t *testing.T, memory ibchan.Memory) {
-	o := small(broadcast)
+	o := small(Broadcast)
 	o.Plan = pushes(t, 1, receive)
 	report, err := job(t, memory, o, unchanged)
 	require.NoError(t, err)
@@ -100,7 +100,7 @@ func TestSizesFitAPlanOfWholeChunks(t *testing.T) {
 		g.Step().Copy(plan.Out(0), plan.Out(1))
 		g.Step().Copy(plan.Out(1), spare)
 	}
-	o := small(broadcast)
+	o := small(Broadcast)
 	var err error
 	o.Plan, err = b.Build()
 	require.NoError(t, err)
@@ -119,7 +119,7 @@ func TestUnfitPlansAreRefused(t *testing.T) {
 		"rank 2":                   pushes(t, 0, func(s *plan.StepBuilder) { s.Recv(plan.Out(0), 1) }),
 		"needs registered buffers": zeroCopy,
 	} {
-		o := small(string(p.Collective))
+		o := small(Collective(p.Collective))
 		o.Plan = p
 		_, err := job(t, ibchan.HostMemory, o, unchanged)
 		require.ErrorIs(t, err, ErrOptions, want)

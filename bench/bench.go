@@ -1,3 +1,6 @@
+// Package bench measures ibchan over a sweep of sizes and checks every element
+// of its results: alone, beside NCCL or MPI, or one transport beside another. Its
+// options, table and bandwidths are those of nccl-tests.
 package bench
 
 import (
@@ -9,15 +12,27 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/internal/fault"
 )
 
-// Run measures a sweep. Every rank of comm calls it, and all get the same report.
+var (
+	// ErrOptions reports options that cannot run, and matches [ibchan.ErrInvalid] too.
+	// All ranks of a job return it.
+	ErrOptions = fault.New(ibchan.ErrInvalid, "bad options")
+	// ErrWrong reports that a sweep ran to its end but gave wrong elements. All
+	// ranks of a job return it.
+	ErrWrong = errors.New("wrong results")
+)
+
+// Run measures a sweep. Every rank of comm calls it, and each gets its own copy of the
+// same report. Nothing else may use comm meanwhile. Run allocates and frees its buffers,
+// and leaves comm open.
 //
 // If the sweep fails part of the way, the report holds the rows before that.
 // Any error but [ErrOptions] and [ErrWrong] leaves comm and o.PeerComm aborted.
 func Run(ctx context.Context, comm *ibchan.Comm, o Options) (*Report, error) {
-	if comm == nil {
-		return nil, badOptions("there is no communicator")
+	if ctx == nil || comm == nil || comm.Size() == 0 {
+		return nil, badOptions("there must be a context, and a communicator from Connect or Local")
 	}
 	return (&runner{comm: comm, Options: o}).run(ctx)
 }
@@ -48,13 +63,14 @@ func (r *runner) run(ctx context.Context) (*Report, error) {
 	if r.Table == nil || r.comm.Rank() != 0 {
 		r.Table = io.Discard
 	}
-	if err := r.Validate(r.comm.Size()); err != nil {
+	r.Options = r.withDefaults()
+	if err := r.validate(r.comm.Size()); err != nil {
 		return nil, err
 	}
-	if r.Peer == peerNCCL && r.comm.Device() == nil {
+	if r.Peer == NCCL && r.comm.Device() == nil {
 		return nil, badOptions("NCCL needs GPU memory")
 	}
-	if r.Peer == peerMPI && r.comm.Device() != nil {
+	if r.Peer == MPI && r.comm.Device() != nil {
 		return nil, badOptions("MPI needs host memory")
 	}
 	if r.Replays > 0 {
@@ -69,7 +85,7 @@ func (r *runner) run(ctx context.Context) (*Report, error) {
 	if err := r.provePlan(); err != nil {
 		return nil, err
 	}
-	if r.Collective == signal {
+	if r.Collective == Signal {
 		r.MinBytes, r.MaxBytes, r.Types = signalBytes, signalBytes, []ibchan.DataType{ibchan.Uint64}
 	}
 	if !r.collective().reduces {

@@ -29,7 +29,7 @@ func TestMain(m *testing.M) {
 
 func TestImageIsFresh(t *testing.T) { require.NoError(t, fatbin.Check("kernels/bench.cu")) }
 
-func small(collective string) Options {
+func small(collective Collective) Options {
 	o := Defaults(collective)
 	o.MinBytes, o.MaxBytes, o.StepFactor, o.Iters, o.Rounds = 96, 96<<10, 32, 2, 1
 	return o
@@ -117,7 +117,7 @@ func spoil(r *runner, e *entrant) {
 
 func TestCheckCatchesOneWrongElement(t *testing.T) {
 	onEachMemory(t, func(t *testing.T, memory ibchan.Memory) {
-		for _, collective := range slices.DeleteFunc(Collectives(), func(c string) bool { return c == signal }) {
+		for _, collective := range slices.DeleteFunc(Collectives(), func(c Collective) bool { return c == Signal }) {
 			var table strings.Builder
 			o := small(collective)
 			o.Root = 2
@@ -149,11 +149,11 @@ func idle(context.Context, shape, int) (time.Duration, error) { return time.Mill
 func TestCheckCatchesUnwrittenOutputs(t *testing.T) {
 	onEachMemory(t, func(t *testing.T, memory ibchan.Memory) {
 		const elements = 96 << 10 / 4
-		for collective, want := range map[string]struct{ outOfPlace, inPlace int }{
-			reduceScatter: {elements, elements}, allGather: {3 * elements, 2 * elements}, put: {3 * elements, 0},
-			allReduce: {3 * elements, 3 * elements}, broadcast: {3 * elements, 2 * elements}, reduce: {elements, elements},
-			gather: {elements, elements * 2 / 3}, scatter: {elements, elements * 2 / 3},
-			allToAll: {3 * elements, 2 * elements}, sendRecv: {3 * elements, 0},
+		for collective, want := range map[Collective]struct{ outOfPlace, inPlace int }{
+			ReduceScatter: {elements, elements}, AllGather: {3 * elements, 2 * elements}, Put: {3 * elements, 0},
+			AllReduce: {3 * elements, 3 * elements}, Broadcast: {3 * elements, 2 * elements}, Reduce: {elements, elements},
+			Gather: {elements, elements * 2 / 3}, Scatter: {elements, elements * 2 / 3},
+			AllToAll: {3 * elements, 2 * elements}, SendRecv: {3 * elements, 0},
 		} {
 			report, err := job(t, memory, small(collective), func(r *runner) {
 				r.tamper = func(r *runner) { r.ours.checked = idle } // The timed calls still write.
@@ -169,8 +169,8 @@ func TestCheckCatchesUnwrittenOutputs(t *testing.T) {
 }
 
 func TestPeerIsInterleavedAndChecked(t *testing.T) {
-	o := small(allGather)
-	o.MaxBytes, o.Warmup, o.Iters, o.Rounds = o.MinBytes, 0, 10, 3
+	o := small(AllGather)
+	o.MaxBytes, o.Warmup, o.Iters, o.Rounds = o.MinBytes, None, 10, 3
 	var order string
 	report, err := job(t, ibchan.HostMemory, o, func(r *runner) {
 		// A round takes a rank its entry times the rank's number, so the mean is the entry.
@@ -201,7 +201,7 @@ func TestPeerIsInterleavedAndChecked(t *testing.T) {
 }
 
 func TestRowsBeforeAFailureAreKept(t *testing.T) {
-	report, err := job(t, ibchan.HostMemory, small(reduceScatter), func(r *runner) {
+	report, err := job(t, ibchan.HostMemory, small(ReduceScatter), func(r *runner) {
 		r.tamper = func(r *runner) {
 			sound := r.ours.timed
 			r.ours.timed = func(ctx context.Context, s shape, n int) (time.Duration, error) {
@@ -225,7 +225,7 @@ func TestRefusals(t *testing.T) {
 		"graphs (-G) need GPU":  func(r *runner) { r.Replays = 1 },
 		"NCCL needs GPU memory": func(r *runner) { r.Peer = "nccl" },
 	} {
-		_, err := job(t, ibchan.HostMemory, small(allGather), set)
+		_, err := job(t, ibchan.HostMemory, small(AllGather), set)
 		require.ErrorIs(t, err, ErrOptions)
 		assert.ErrorContains(t, err, want)
 	}
@@ -235,7 +235,7 @@ func TestProgress(t *testing.T) {
 	defer func(every time.Duration) { progressEvery = every }(progressEvery)
 	progressEvery = time.Millisecond
 	lines, progress := io.Pipe()
-	o := small(allGather)
+	o := small(AllGather)
 	o.Progress = progress
 	var line string
 	_, err := job(t, ibchan.HostMemory, o, func(r *runner) {
@@ -257,8 +257,8 @@ func TestProgress(t *testing.T) {
 }
 
 func TestRoundBytesShortensRounds(t *testing.T) {
-	o := small(allReduce)
-	o.Warmup, o.Checks, o.Iters, o.RoundBytes = 0, 0, 50, 10<<10
+	o := small(AllReduce)
+	o.Warmup, o.Checks, o.Iters, o.RoundBytes = None, None, 50, 10<<10
 	calls := map[int]int{}
 	report, err := job(t, ibchan.HostMemory, o, func(r *runner) {
 		r.tamper = func(r *runner) {

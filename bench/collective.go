@@ -11,24 +11,28 @@ import (
 	"github.com/ibchan/ibchan/internal/nccl"
 )
 
+// A Collective is what a sweep measures.
+type Collective string
+
+// The collectives, and three other ways to move data.
 const (
-	reduceScatter = "reduce_scatter"
-	allGather     = "all_gather"
-	allReduce     = "all_reduce"
-	broadcast     = "broadcast"
-	reduce        = "reduce"
-	gather        = "gather"
-	scatter       = "scatter"
-	allToAll      = "alltoall"
-	sendRecv      = "sendrecv"
-	put           = "put"
-	signal        = "signal"
+	ReduceScatter Collective = "reduce_scatter"
+	AllGather     Collective = "all_gather"
+	AllReduce     Collective = "all_reduce"
+	Broadcast     Collective = "broadcast"
+	Reduce        Collective = "reduce"
+	Gather        Collective = "gather"
+	Scatter       Collective = "scatter"
+	AllToAll      Collective = "alltoall"
+	SendRecv      Collective = "sendrecv" // Each rank sends to the next.
+	Put           Collective = "put"      // Each rank writes the window of the next.
+	Signal        Collective = "signal"   // Pairs of ranks time a round trip.
 )
 
 // A collective is all that a sweep needs to know of one. Buffers are made of
 // blocks of one size.
 type collective struct {
-	name            string
+	name            Collective
 	reduces, rooted bool
 	// split says that the larger buffer has a block for each rank.
 	split bool
@@ -65,63 +69,63 @@ type arguments struct {
 }
 
 var catalogue = []collective{{
-	name: reduceScatter, reduces: true, split: true, laps: 1, nccl: (*nccl.Comm).ReduceScatter, mpi: mpi.ReduceScatter,
+	name: ReduceScatter, reduces: true, split: true, laps: 1, nccl: (*nccl.Comm).ReduceScatter, mpi: mpi.ReduceScatter,
 	origin: func(at seat, _ int) origin { return origin{everyRank, at.rank} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.ReduceScatter(ctx, a.dst, a.src, a.op)
 	},
 }, {
-	name: allGather, split: true, laps: 1, nccl: (*nccl.Comm).AllGather, mpi: mpi.AllGather,
+	name: AllGather, split: true, laps: 1, nccl: (*nccl.Comm).AllGather, mpi: mpi.AllGather,
 	origin: func(_ seat, block int) origin { return origin{block, 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.AllGather(ctx, a.dst, a.src)
 	},
 }, {
-	name: allReduce, reduces: true, laps: 2, nccl: (*nccl.Comm).AllReduce, mpi: mpi.AllReduce,
+	name: AllReduce, reduces: true, laps: 2, nccl: (*nccl.Comm).AllReduce, mpi: mpi.AllReduce,
 	origin: func(seat, int) origin { return origin{everyRank, 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.AllReduce(ctx, a.dst, a.src, a.op)
 	},
 }, {
-	name: broadcast, rooted: true, nccl: (*nccl.Comm).Broadcast, mpi: mpi.Broadcast,
+	name: Broadcast, rooted: true, nccl: (*nccl.Comm).Broadcast, mpi: mpi.Broadcast,
 	origin: func(at seat, _ int) origin { return origin{at.root, 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.Broadcast(ctx, a.dst, a.src, a.root)
 	},
 }, {
-	name: reduce, reduces: true, rooted: true, nccl: (*nccl.Comm).Reduce, mpi: mpi.Reduce,
+	name: Reduce, reduces: true, rooted: true, nccl: (*nccl.Comm).Reduce, mpi: mpi.Reduce,
 	origin: func(seat, int) origin { return origin{everyRank, 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.Reduce(ctx, a.dst, a.src, a.op, a.root)
 	},
 }, {
-	name: gather, rooted: true, split: true, laps: 1, mpi: mpi.Gather,
+	name: Gather, rooted: true, split: true, laps: 1, mpi: mpi.Gather,
 	origin: func(_ seat, block int) origin { return origin{block, 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.Gather(ctx, a.dst, a.src, a.root)
 	},
 }, {
-	name: scatter, rooted: true, split: true, laps: 1, mpi: mpi.Scatter,
+	name: Scatter, rooted: true, split: true, laps: 1, mpi: mpi.Scatter,
 	origin: func(at seat, _ int) origin { return origin{at.root, at.rank} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.Scatter(ctx, a.dst, a.src, a.root)
 	},
 }, {
-	name: allToAll, split: true, laps: 1, mpi: mpi.AllToAll,
+	name: AllToAll, split: true, laps: 1, mpi: mpi.AllToAll,
 	origin: func(at seat, block int) origin { return origin{block, at.rank} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.AllToAll(ctx, a.dst, a.src)
 	},
 }, {
-	name: sendRecv, mpi: mpi.SendRecv,
+	name: SendRecv, mpi: mpi.SendRecv,
 	origin: func(at seat, _ int) origin { return origin{at.neighbour(-1), 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
 		return g.SendRecv(ctx, collectives.Send(a.neighbour(1), a.src), collectives.Recv(a.neighbour(-1), a.dst))
 	},
-}, {name: put}, {name: signal}}
+}, {name: Put}, {name: Signal}}
 
-// Collectives returns the names that [Options.Collective] takes.
-func Collectives() (names []string) {
+// Collectives lists those that a sweep can measure.
+func Collectives() (names []Collective) {
 	for _, c := range catalogue {
 		names = append(names, c.name)
 	}
@@ -145,7 +149,7 @@ func (c *collective) algorithms() []collectives.Algorithm {
 
 // blocks counts those in a rank's buffers.
 func (c *collective) blocks(at seat) plan.Shape {
-	if c.name == sendRecv {
+	if c.name == SendRecv {
 		return plan.Shape{Inputs: 1, Outputs: 1}
 	}
 	return plan.Collective(c.name).Shape(at.rank, at.ranks, at.root)

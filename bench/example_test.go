@@ -18,8 +18,7 @@ func ExampleRun() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	options := bench.Defaults("reduce_scatter")
-	options.MinBytes, options.MaxBytes, options.StepFactor = 1<<10, 1<<14, 4
+	options := bench.Options{Collective: bench.ReduceScatter, MinBytes: 1 << 10, MaxBytes: 1 << 14, StepFactor: 4}
 
 	var ranks errgroup.Group
 	for _, comm := range comms {

@@ -45,7 +45,7 @@ func (r *runner) hello() (h hello, err error) {
 		r.Collective, r.MinBytes, r.MaxBytes, r.StepBytes, r.StepFactor, r.Warmup, r.Iters, r.Checks, r.Replays, r.Unalign, r.Root,
 		r.Registered, r.Types, r.Ops, r.Rounds, r.RoundBytes, algorithm, cmp.Or(r.Peer, "none"), r.peerSettings())
 	h.Process, h.Machine, h.Need = processID, lookUp("/proc/sys/kernel/random/boot_id", `(.+)`), r.need()
-	if r.Peer == peerNCCL {
+	if r.Peer == NCCL {
 		h.Need += peerBytes
 	}
 	h.Routes, h.PeerRoutes = routesOf(r.comm), routesOf(r.PeerComm)
@@ -107,19 +107,19 @@ func (r *runner) meet(ctx context.Context) error {
 	}
 	path := merge(routes)
 	r.report = &Report{
-		Collective: r.Collective, Ranks: len(all), Processes: len(distinct(processes)),
+		Version: Version, Collective: r.Collective, Ranks: len(all), Processes: len(distinct(processes)),
 		Hosts: slices.Max(r.comm.Topology().Hosts) + 1, Machines: len(distinct(machines)), Root: -1, Registered: r.Registered || r.collective().oneSided(),
 		Memory: memory, Hardware: list(distinct(hardware)), Sharing: mostSharers,
 		Transport: path.Transport, NIC: path.NIC, Rings: path.Rings, Doorbell: path.Doorbell, Modelled: path.Modelled,
-		Geometry: r.comm.Geometry(), Iters: r.Iters, Replays: r.Replays, Rounds: r.Rounds, Rows: []Row{},
+		Geometry: Geometry(r.comm.Geometry()), Iters: r.Iters, Replays: r.Replays, Rounds: r.Rounds, Rows: []Row{},
 	}
 	if r.collective().rooted {
 		r.report.Root = r.Root
 	}
-	if r.Peer != peerIBRC {
+	if r.Peer != IBRC {
 		return nil
 	}
-	r.report.Peer, r.report.PeerRegistered = peerIBRC, r.report.Registered
+	r.report.Peer, r.report.PeerRegistered = string(IBRC), r.report.Registered
 	return checkPeerRoute(path, merge(peerRoutes))
 }
 

@@ -72,12 +72,12 @@ func (r *runner) open(ctx context.Context) (err error) {
 		return err
 	}
 	switch r.Peer {
-	case peerIBRC:
+	case IBRC:
 		r.theirs = make([]*entrant, 1)
 		r.theirs[0], err = enter(r.PeerComm)
-	case peerNCCL:
+	case NCCL:
 		r.theirs, err = r.enterNCCL(ctx, device.stream)
-	case peerMPI:
+	case MPI:
 		r.theirs, err = r.enterMPI(ctx)
 	}
 	return err
@@ -86,7 +86,7 @@ func (r *runner) open(ctx context.Context) (err error) {
 func (r *runner) enterOneSided(ctx context.Context, comm *ibchan.Comm) (_ *entrant, err error) {
 	w := &oneSided{extent: r.extent(), seat: r.seat(), mem: r.mem, comm: comm}
 	e := &entrant{work: w, timed: w.put, checked: w.put, algorithm: always(collectives.Direct.String())}
-	if r.Collective == signal {
+	if r.Collective == Signal {
 		e.timed = w.signal // It moves no data.
 	}
 	if w.dst, err = r.newWindow(ctx, comm, w.bytes+w.padding()); err == nil {
@@ -109,7 +109,7 @@ func (r *runner) enterGroup(ctx context.Context, comm *ibchan.Comm, stream gpu.S
 		return nil, err
 	}
 	run, err := r.groupSide(ctx, b, group)
-	inPlace := r.Collective != sendRecv && (r.Plan == nil || r.Plan.InPlace)
+	inPlace := r.Collective != SendRecv && (r.Plan == nil || r.Plan.InPlace)
 	return &entrant{work: b, timed: run, checked: run, inPlace: inPlace, algorithm: r.namer(b, group)}, err
 }
 

@@ -1,16 +1,11 @@
-// Package bench measures ibchan over a sweep of sizes and checks every element
-// of its results: alone, beside NCCL or MPI, or one transport beside another. Its
-// options, table and bandwidths are those of nccl-tests.
 package bench
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"io"
 	"math"
-	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -20,34 +15,27 @@ import (
 	"github.com/ibchan/ibchan/internal/bytesize"
 )
 
-var (
-	// ErrOptions reports options that cannot run. All ranks of a job return it.
-	ErrOptions = errors.New("bad options")
-	// ErrWrong reports that a sweep ran to its end but gave wrong elements. All
-	// ranks of a job return it.
-	ErrWrong = errors.New("wrong results")
-)
+// None asks for zero in a field of [Options] whose zero means a default.
+const None = math.MinInt
 
-const (
-	peerNCCL = "nccl"
-	peerMPI  = "mpi"
-	peerIBRC = "ibrc"
-)
-
-// Options describe a sweep. Start from [Defaults]. All ranks must give the same
-// ones, apart from PeerComm, Timeout and the writers.
+// Options describe a sweep. Only Collective is required: the defaults are nccl-tests',
+// with three rounds. All ranks must give the same ones, apart from PeerComm, Timeout and
+// the writers. [Run] only reads the slices and the plan, so ranks may share them.
 type Options struct {
-	Collective string
+	Collective Collective
 
-	// The sizes run from MinBytes to MaxBytes. Each is StepFactor times the last
-	// if that is above 1, and otherwise StepBytes more. A size is that of a
-	// call's larger buffer, at the root if there is one.
-	MinBytes, MaxBytes, StepBytes, StepFactor int
+	// The sizes run from MinBytes to MaxBytes. A size is that of a call's larger buffer,
+	// at the root if there is one. Without MaxBytes there is one size: MinBytes, or else 32 MiB.
+	// With None it is the empty call.
+	MinBytes, MaxBytes int
+	// Each size is StepFactor times the last if that is above 1, and otherwise StepBytes
+	// more: 1 MiB by default.
+	StepBytes, StepFactor int
 
-	Warmup  int // untimed calls at each size
-	Iters   int // calls in a round, queued back to back
-	Rounds  int // timed rounds at each size, of which the median counts
-	Checks  int // checked calls at each size
+	Warmup  int // untimed calls at each size, or None; 1 by default
+	Iters   int // calls in a round, queued back to back; 20 by default
+	Rounds  int // timed rounds at each size, of which the median counts; 3 by default
+	Checks  int // checked calls at each size, or None; 1 by default
 	Unalign int // elements by which the buffers are shifted
 	// RoundBytes, if above 0, gives a round fewer calls than Iters where their sizes
 	// would add up to more than this, but at least one.
@@ -56,9 +44,9 @@ type Options struct {
 	// so many times. Checked calls then run from a graph too. It needs GPU memory.
 	Replays int
 
-	Types []ibchan.DataType
-	Ops   []collectives.Op // for collectives that reduce
-	Root  int              // for those that have one
+	Types []ibchan.DataType // Float32 by default
+	Ops   []collectives.Op  // for collectives that reduce; Sum by default
+	Root  int               // for those that have one
 	// Registered puts the buffers in windows. A peer then has its own.
 	Registered bool
 
@@ -66,50 +54,67 @@ type Options struct {
 	// Plan, if set, runs in place of a built-in algorithm.
 	Plan *plan.Plan
 
-	// Peer is "nccl" or "mpi" to run that library beside ibchan, "ibrc" to run that
-	// transport beside IBGDA, or empty. For "mpi", Open MPI's mpirun must have started
-	// the ranks in the same order, and a process can run only one such sweep.
-	Peer string
-	// PeerAlgorithm is for the peer "nccl": "default" for its own choice, "ring" or "pat" for
-	// that algorithm with the Simple protocol, or "best" or empty for the fastest at each size.
-	PeerAlgorithm string
-	// PeerComm is for the peer "ibrc": this rank's second communicator, connected like
-	// the first but with Transport set to IBRC. The caller closes it.
+	// Peer, if set, runs in turns with ibchan.
+	Peer Peer
+	// PeerAlgorithm is for [NCCL]. The default is [PeerBest].
+	PeerAlgorithm PeerAlgorithm
+	// PeerComm is for [IBRC]: this rank's second communicator, connected like the first
+	// but with that transport. The caller closes it.
 	PeerComm *ibchan.Comm
-	// Timeout bounds that library's start and each of its rounds. Zero means 10 minutes.
+	// Timeout bounds another library's start and each of its rounds. Zero means 10 minutes.
 	Timeout time.Duration
 
 	// Rank 0 writes rows to Table as they finish, and a line to Progress every
-	// few seconds. Either may be nil.
+	// few seconds from another goroutine. Either may be nil.
 	Table, Progress io.Writer
 }
 
-// Defaults returns nccl-tests' defaults, with three rounds.
-func Defaults(collective string) Options {
-	return Options{
-		Collective: collective,
-		MinBytes:   32 << 20, MaxBytes: 32 << 20, StepBytes: 1 << 20, StepFactor: 1,
-		Warmup: 1, Iters: 20, Rounds: 3, Checks: 1,
-		Types: []ibchan.DataType{ibchan.Float32},
-		Ops:   []collectives.Op{collectives.Sum},
+// Defaults returns the options that Options{Collective: c} stands for, for a caller
+// that shows them.
+func Defaults(c Collective) Options { return Options{Collective: c}.withDefaults() }
+
+// withDefaults returns options in which zero means zero.
+func (o Options) withDefaults() Options {
+	if o.MaxBytes == 0 {
+		o.MinBytes = cmp.Or(o.MinBytes, 32<<20)
 	}
+	for field, usual := range map[*int]int{
+		&o.MaxBytes: o.MinBytes, &o.StepBytes: 1 << 20, &o.StepFactor: 1, &o.Warmup: 1, &o.Iters: 20, &o.Rounds: 3, &o.Checks: 1,
+	} {
+		if *field = cmp.Or(*field, usual); *field == None {
+			*field = 0
+		}
+	}
+	if len(o.Types) == 0 {
+		o.Types = []ibchan.DataType{ibchan.Float32}
+	}
+	if len(o.Ops) == 0 {
+		o.Ops = []collectives.Op{collectives.Sum}
+	}
+	return o
 }
 
 const (
-	maxBytes = 1 << 46
+	maxBytes = bytesize.Max
 	maxSizes = 1 << 20
 )
 
 func badOptions(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", ErrOptions, fmt.Sprintf(format, args...))
+	return fmt.Errorf("%w: %w", ErrOptions, fmt.Errorf(format, args...))
+}
+
+func joined[T Collective | collectives.Algorithm](items []T) string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(items), "[]"), " ", ", ")
 }
 
 // Validate returns an error that wraps [ErrOptions] if o cannot run on the
 // given number of ranks. [Run] calls it too.
-func (o Options) Validate(ranks int) error {
+func (o Options) Validate(ranks int) error { return o.withDefaults().validate(ranks) }
+
+func (o Options) validate(ranks int) error {
 	c := o.collective()
 	if c == nil {
-		return badOptions("unknown collective %q: use %s", o.Collective, strings.Join(Collectives(), ", "))
+		return badOptions("unknown collective %q: use %s", o.Collective, joined(Collectives()))
 	}
 	for _, field := range []struct {
 		name            string
@@ -137,25 +142,25 @@ func (o Options) Validate(ranks int) error {
 		return badOptions("the first size, %s, is above the last, %s", bytesize.Format(o.MinBytes), bytesize.Format(o.MaxBytes))
 	case len(o.sizes()) > maxSizes:
 		return badOptions("the sweep has over %d sizes: take larger steps", maxSizes)
-	case len(o.Types) == 0 || slices.ContainsFunc(o.Types, func(t ibchan.DataType) bool { return typeNames[t] == "" }):
-		return badOptions("the data types %v are none or unknown", o.Types)
-	case len(o.Ops) == 0 || slices.ContainsFunc(o.Ops, func(op collectives.Op) bool { return opNames[op] == "" }):
-		return badOptions("the operators %v are none or unknown", o.Ops)
+	case slices.ContainsFunc(o.Types, func(t ibchan.DataType) bool { return typeNames[t] == "" }):
+		return badOptions("the data types %v include an unknown one", o.Types)
+	case slices.ContainsFunc(o.Ops, func(op collectives.Op) bool { return opNames[op] == "" }):
+		return badOptions("the operators %v include an unknown one", o.Ops)
 	case o.Timeout < 0:
 		return badOptions("the timeout, %v, is negative", o.Timeout)
-	case !slices.Contains([]string{"", peerNCCL, peerMPI, peerIBRC}, o.Peer):
-		return badOptions("unknown peer %q: use %s, %s or %s", o.Peer, peerNCCL, peerMPI, peerIBRC)
-	case c.oneSided() && o.Peer == peerNCCL:
-		return badOptions("%s has no peer in NCCL: use %s, or the peer %s", o.Collective, sendRecv, peerIBRC)
-	case o.Peer == peerIBRC && ranks < 2:
-		return badOptions("the peer %s needs two ranks or more, not %d", peerIBRC, ranks)
+	case !slices.Contains([]Peer{"", NCCL, MPI, IBRC}, o.Peer):
+		return badOptions("unknown peer %q: use %s, %s or %s", o.Peer, NCCL, MPI, IBRC)
+	case c.oneSided() && o.Peer == NCCL:
+		return badOptions("%s has no peer in NCCL: use %s, or the peer %s", o.Collective, SendRecv, IBRC)
+	case o.Peer == IBRC && ranks < 2:
+		return badOptions("the peer %s needs two ranks or more, not %d", IBRC, ranks)
 	case c.oneSided() && ranks < 2:
 		return badOptions("%s needs two ranks or more, not %d", o.Collective, ranks)
 	}
 	if err := o.validatePeerAlgorithm(c); err != nil {
 		return err
 	}
-	if o.Peer == peerMPI {
+	if o.Peer == MPI {
 		if err := o.validateMPI(c, ranks); err != nil {
 			return err
 		}
@@ -186,21 +191,4 @@ func (o Options) sizes() []int {
 		}
 	}
 	return sizes
-}
-
-var sizeSyntax = regexp.MustCompile(`^(\d+\.?\d*|\.\d+)(?:([kmg])(?:i?b)?|b)?$`)
-
-// ParseSize reads a number of bytes, such as 8, 1k, 32MB, 1.5G or 4MiB. The
-// suffixes are powers of 1024.
-func ParseSize(text string) (int, error) {
-	m := sizeSyntax.FindStringSubmatch(strings.ToLower(text))
-	if m == nil {
-		return 0, fmt.Errorf("%q is not a size: use a number with an optional K, M or G, such as 8, 64K or 1.5G", text)
-	}
-	n, err := strconv.ParseFloat(m[1], 64)
-	n *= map[string]float64{"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}[m[2]]
-	if err != nil || n > maxBytes {
-		return 0, fmt.Errorf("%q is above the largest size, %s", text, bytesize.Format(maxBytes))
-	}
-	return int(n), nil
 }

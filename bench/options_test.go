@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"context"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -10,20 +11,6 @@ import (
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/collectives/plan"
 )
-
-func TestParseSize(t *testing.T) {
-	for text, want := range map[string]int{
-		"0": 0, "8": 8, "8B": 8, "1k": 1024, ".5K": 512, "32MB": 33554432, "4MiB": 4194304, "1.5G": 1610612736,
-	} {
-		got, err := ParseSize(text)
-		require.NoError(t, err, text)
-		assert.Equal(t, want, got, text)
-	}
-	for _, text := range []string{"", "K", "-1", "1T", "1e3", "NaN", "0x10", "1 K", "1KK", "8iB", "99999999999999999999G"} {
-		_, err := ParseSize(text)
-		assert.ErrorContains(t, err, `"`+text+`"`)
-	}
-}
 
 func TestSizes(t *testing.T) {
 	sizes := func(first, last, step, factor int) []int {
@@ -36,33 +23,61 @@ func TestSizes(t *testing.T) {
 }
 
 func TestValidate(t *testing.T) {
-	require.NoError(t, Defaults(reduceScatter).Validate(1))
+	require.NoError(t, Defaults(ReduceScatter).Validate(1))
 	for want, spoil := range map[string]func(*Options){
 		`"barrier": use reduce_scatter,`:    func(o *Options) { o.Collective = "barrier" },
 		"the root is 1":                     func(o *Options) { o.Root = 1 },
-		"use auto, direct, ring, tree":      func(o *Options) { o.Collective, o.Algorithm = reduce, collectives.PAT },
-		"sendrecv has no algorithm":         func(o *Options) { o.Collective, o.Plan = sendRecv, &plan.Plan{} },
+		"use auto, direct, ring, tree":      func(o *Options) { o.Collective, o.Algorithm = Reduce, collectives.PAT },
+		"sendrecv has no algorithm":         func(o *Options) { o.Collective, o.Plan = SendRecv, &plan.Plan{} },
 		"not both":                          func(o *Options) { o.Algorithm, o.Plan = collectives.Ring, &plan.Plan{} },
 		"zero_copy needs registered":        func(o *Options) { o.Algorithm = collectives.ZeroCopy },
 		"64 MiB, is above the last, 32 MiB": func(o *Options) { o.MinBytes *= 2 },
-		"take larger steps":                 func(o *Options) { o.MinBytes, o.StepBytes = 8, 0 },
-		"number of iterations is 0":         func(o *Options) { o.Iters = 0 },
+		"take larger steps":                 func(o *Options) { o.MinBytes, o.StepBytes = 8, None },
+		"number of iterations is 0":         func(o *Options) { o.Iters = None },
 		"number of rounds is -1":            func(o *Options) { o.Rounds = -1 },
 		"graph replays is -1":               func(o *Options) { o.Replays = -1 },
 		"data types":                        func(o *Options) { o.Types = []ibchan.DataType{99} },
-		"operators":                         func(o *Options) { o.Ops = nil },
+		"operators":                         func(o *Options) { o.Ops = []collectives.Op{0} },
 		`"gloo": use nccl`:                  func(o *Options) { o.Peer = "gloo" },
-		"put needs two ranks":               func(o *Options) { o.Collective = put },
-		"signal has no peer":                func(o *Options) { o.Collective, o.Peer = signal, "nccl" },
+		"put needs two ranks":               func(o *Options) { o.Collective = Put },
+		"signal has no peer":                func(o *Options) { o.Collective, o.Peer = Signal, "nccl" },
 		"the peer ibrc needs two ranks":     func(o *Options) { o.Peer = "ibrc" },
 	} {
-		o := Defaults(reduceScatter)
+		o := Defaults(ReduceScatter)
 		spoil(&o)
 		err := o.Validate(1)
 		require.ErrorIs(t, err, ErrOptions, want)
+		require.ErrorIs(t, err, ibchan.ErrInvalid, want)
 		require.ErrorContains(t, err, want)
 	}
-	o := Defaults(put)
+	o := Defaults(Put)
 	o.Algorithm = collectives.Ring
 	assert.ErrorContains(t, o.Validate(2), "put has no algorithm")
+}
+
+func TestZeroFieldsHaveDefaults(t *testing.T) {
+	assert.Equal(t, Options{
+		Collective: Put, MinBytes: 32 << 20, MaxBytes: 32 << 20, StepBytes: 1 << 20, StepFactor: 1, Warmup: 1, Iters: 20, Rounds: 3, Checks: 1,
+		Types: []ibchan.DataType{ibchan.Float32}, Ops: []collectives.Op{collectives.Sum},
+	}, Defaults(Put))
+	assert.Equal(t, []int{8}, Options{MinBytes: 8}.withDefaults().sizes())
+	assert.Equal(t, []int{0}, Options{MaxBytes: None}.withDefaults().sizes())
+	assert.Equal(t, []int{0, 1 << 20}, Options{MaxBytes: 1 << 20}.withDefaults().sizes())
+	for checks, want := range map[int]*int{0: new(0), None: nil} {
+		report, err := job(t, ibchan.HostMemory, Options{Collective: AllReduce, MinBytes: 8, Checks: checks}, func(*runner) {})
+		require.NoError(t, err)
+		require.Len(t, report.Rows, 1)
+		assert.Equal(t, want, report.Rows[0].Wrong)
+	}
+}
+
+func TestRunNeedsAContextAndACommunicator(t *testing.T) {
+	var noContext context.Context
+	_, err := Run(noContext, connectRanks(t, 1, ibchan.Config{})[0], small(AllReduce))
+	require.ErrorIs(t, err, ErrOptions)
+	for _, comm := range []*ibchan.Comm{nil, {}} {
+		_, err := Run(t.Context(), comm, small(AllReduce))
+		require.ErrorIs(t, err, ErrOptions)
+		require.ErrorContains(t, err, "from Connect or Local")
+	}
 }

@@ -5,6 +5,19 @@ import (
 	"time"
 )
 
+// A Peer is what a sweep compares ibchan with.
+type Peer string
+
+const (
+	// NCCL is for GPU memory.
+	NCCL Peer = "nccl"
+	// MPI is for host memory. Open MPI's mpirun must have started the ranks in the same
+	// order, and a process can run only one such sweep.
+	MPI Peer = "mpi"
+	// IBRC is ibchan on that transport, for a communicator on [ibchan.IBGDA].
+	IBRC Peer = "ibrc"
+)
+
 // A peer is another library's communicator over the same ranks as ours.
 type peer interface {
 	// watch runs f, which may block in the library without end, and gives it up when

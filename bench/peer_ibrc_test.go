@@ -20,7 +20,7 @@ func onSim(transport ibchan.Transport, memory ibchan.Memory) ibchan.Config {
 }
 
 // beside is job with the peer ibrc.
-func beside(t *testing.T, ours, theirs ibchan.Config, collective string, set func(*runner)) (*Report, error) {
+func beside(t *testing.T, ours, theirs ibchan.Config, collective Collective, set func(*runner)) (*Report, error) {
 	t.Helper()
 	comms, peers := connect(t, ours), connect(t, theirs)
 	return jobOn(t, comms, small(collective), func(r *runner) {
@@ -33,7 +33,7 @@ func TestCountersAreWhatTheNICsSaw(t *testing.T) {
 	ours, theirs := onSim(ibchan.IBGDA, ibchan.HostMemory), onSim(ibchan.IBRC, ibchan.HostMemory)
 	model := mlx5.NewModel(ours.NIC)
 	ours.NIC = model
-	report, err := beside(t, ours, theirs, signal, func(r *runner) { r.Iters = 100 })
+	report, err := beside(t, ours, theirs, Signal, func(r *runner) { r.Iters = 100 })
 	require.NoError(t, err)
 	assert.Equal(t, &Counters{WQEs: model.Stats().WQEs}, report.Counters)
 	assert.Greater(t, report.Counters.WQEs, uint64(2*100))
@@ -44,7 +44,7 @@ func TestCountersAreWhatTheNICsSaw(t *testing.T) {
 
 func TestIBRCPeerIsChecked(t *testing.T) {
 	onEachMemory(t, func(t *testing.T, memory ibchan.Memory) {
-		for collective, want := range map[string]int{reduceScatter: 2, allGather: 2, put: 1, signal: 1} {
+		for collective, want := range map[Collective]int{ReduceScatter: 2, AllGather: 2, Put: 1, Signal: 1} {
 			report, err := beside(t, onSim(ibchan.IBGDA, memory), onSim(ibchan.IBRC, memory), collective, func(r *runner) {
 				if r.comm.Rank() == 2 {
 					r.tamper = func(r *runner) { spoil(r, r.theirs[0]) }
@@ -63,7 +63,7 @@ func TestIBRCPeerIsChecked(t *testing.T) {
 // Rank 0 waits for rank 1 on the second communicator.
 func TestFailureEndsBothCommunicators(t *testing.T) {
 	var peer *ibchan.Comm
-	report, err := beside(t, onSim(ibchan.IBGDA, ibchan.HostMemory), onSim(ibchan.IBRC, ibchan.HostMemory), signal, func(r *runner) {
+	report, err := beside(t, onSim(ibchan.IBGDA, ibchan.HostMemory), onSim(ibchan.IBRC, ibchan.HostMemory), Signal, func(r *runner) {
 		if r.comm.Rank() == 1 {
 			peer = r.PeerComm
 			r.tamper = func(r *runner) {
@@ -95,7 +95,7 @@ func TestUnfairPeersAreRefused(t *testing.T) {
 		{ibgda, ibrc, func(r *runner) { r.PeerComm = new(ibchan.Comm) }, "rank, size and GPU"},
 	} {
 		c.ours.NIC = sim.New(sim.Config{})
-		_, err := beside(t, c.ours, c.theirs, put, c.set)
+		_, err := beside(t, c.ours, c.theirs, Put, c.set)
 		require.ErrorIs(t, err, ErrOptions, c.want)
 		assert.ErrorContains(t, err, c.want)
 	}

@@ -13,7 +13,7 @@ import (
 
 func (o Options) validateMPI(c *collective, ranks int) error {
 	if c.mpi == 0 {
-		return badOptions("%s has no peer in MPI: use %s", o.Collective, sendRecv)
+		return badOptions("%s has no peer in MPI: use %s", o.Collective, SendRecv)
 	}
 	for _, t := range o.Types {
 		count := o.MaxBytes / t.Size()

@@ -42,7 +42,7 @@ func (r *runner) enterNCCL(ctx context.Context, stream gpu.Stream) ([]*entrant, 
 		return nil, err
 	}
 	// Grouped receives would overwrite what has yet to be sent.
-	inPlace := r.Collective != allToAll && r.ours.inPlace
+	inPlace := r.Collective != AllToAll && r.ours.inPlace
 	var entrants []*entrant
 	for _, name := range r.peerSettings() {
 		run := p.side(b, stream.Handle(), nccl.Algorithm(slices.Index(settings, name)))

@@ -11,13 +11,19 @@ import (
 	"github.com/ibchan/ibchan/internal/nccl"
 )
 
+// A PeerAlgorithm is a setting that NCCL runs in.
+type PeerAlgorithm string
+
+// The settings. Ring and PAT have the Simple protocol.
 const (
-	bestSetting    = "best"
-	defaultSetting = "default"
+	PeerBest    PeerAlgorithm = "best"    // the fastest of the others at each size
+	PeerDefault PeerAlgorithm = "default" // NCCL's own choice
+	PeerRing    PeerAlgorithm = "ring"
+	PeerPAT     PeerAlgorithm = "pat"
 )
 
 // settings names NCCL's algorithms, by nccl.Algorithm.
-var settings = []string{nccl.Default: defaultSetting, nccl.Ring: "ring", nccl.PAT: "pat"}
+var settings = []PeerAlgorithm{nccl.Default: PeerDefault, nccl.Ring: PeerRing, nccl.PAT: PeerPAT}
 
 // forcedByVariable names the variable that would override a call's algorithm, if one is set.
 func forcedByVariable() string {
@@ -32,11 +38,11 @@ func forcedByVariable() string {
 func (o Options) validatePeerAlgorithm(c *collective) error {
 	switch name := o.PeerAlgorithm; {
 	case name == "":
-	case name != bestSetting && !slices.Contains(settings, name):
+	case name != PeerBest && !slices.Contains(settings, name):
 		return badOptions("unknown peer algorithm %q: use best, default, ring or pat", name)
-	case o.Peer != peerNCCL:
-		return badOptions("only the peer %s has a choice of algorithm", peerNCCL)
-	case name == bestSetting || name == defaultSetting:
+	case o.Peer != NCCL:
+		return badOptions("only the peer %s has a choice of algorithm", NCCL)
+	case name == PeerBest || name == PeerDefault:
 	case c.nccl == nil:
 		return badOptions("NCCL's %s is sends and receives, and has no %s algorithm", o.Collective, name)
 	case forcedByVariable() != "":
@@ -46,14 +52,14 @@ func (o Options) validatePeerAlgorithm(c *collective) error {
 }
 
 // peerSettings lists those that the peer is to run in.
-func (o Options) peerSettings() []string {
-	switch name := cmp.Or(o.PeerAlgorithm, bestSetting); {
-	case o.Peer != peerNCCL:
+func (o Options) peerSettings() []PeerAlgorithm {
+	switch name := cmp.Or(o.PeerAlgorithm, PeerBest); {
+	case o.Peer != NCCL:
 		return nil
-	case name != bestSetting:
-		return []string{name}
+	case name != PeerBest:
+		return []PeerAlgorithm{name}
 	case o.collective().nccl == nil || forcedByVariable() != "":
-		return []string{defaultSetting}
+		return []PeerAlgorithm{PeerDefault}
 	}
 	return settings
 }
@@ -62,7 +68,7 @@ func (o Options) peerSettings() []string {
 // the others. That takes a call of each.
 func (r *runner) admit(ctx context.Context, s shape) (admitted []*entrant, err error) {
 	for _, e := range r.theirs {
-		if e.setting == "" || e.setting == defaultSetting {
+		if e.setting == "" || e.setting == PeerDefault {
 			admitted = append(admitted, e)
 			continue
 		}
@@ -73,7 +79,7 @@ func (r *runner) admit(ctx context.Context, s shape) (admitted []*entrant, err e
 		case !errors.Is(err, nccl.ErrRefused) || len(r.theirs) == 1:
 			return nil, fmt.Errorf("the peer's %s: %w", e.setting, err)
 		case r.report.PeerRefused == nil:
-			r.report.PeerRefused = map[string]string{e.setting: err.Error()}
+			r.report.PeerRefused = map[PeerAlgorithm]string{e.setting: err.Error()}
 		default:
 			r.report.PeerRefused[e.setting] = err.Error()
 		}

@@ -15,7 +15,7 @@ import (
 )
 
 // posing returns an entrant that computes as ours does, and says that a call took micros.
-func posing(r *runner, setting string, micros func(shape) (int, error)) *entrant {
+func posing(r *runner, setting PeerAlgorithm, micros func(shape) (int, error)) *entrant {
 	return &entrant{
 		work: r.ours.work, checked: r.ours.checked, inPlace: true, setting: setting,
 		timed: func(_ context.Context, s shape, n int) (time.Duration, error) {
@@ -26,7 +26,7 @@ func posing(r *runner, setting string, micros func(shape) (int, error)) *entrant
 }
 
 func TestPeerGetsItsBestSetting(t *testing.T) {
-	o := small(reduceScatter)
+	o := small(ReduceScatter)
 	o.Types = []ibchan.DataType{ibchan.Float32, ibchan.Int8}
 	report, err := job(t, ibchan.HostMemory, o, func(r *runner) {
 		r.tamper = func(r *runner) {
@@ -48,21 +48,21 @@ func TestPeerGetsItsBestSetting(t *testing.T) {
 	require.ErrorIs(t, err, ErrWrong)
 	require.Len(t, report.Rows, 6)
 	for i, want := range []struct {
-		algo   string
+		algo   PeerAlgorithm
 		micros float64
 		wrong  int
 	}{{"ring", 96, 2}, {"pat", 200, 2}, {"pat", 200, 2}, {"ring", 96, 0}, {"default", 500, 0}, {"default", 500, 0}} {
 		row := report.Rows[i]
 		assert.Equal(t, []any{want.algo, want.micros, want.wrong}, []any{row.PeerAlgo, row.PeerMicros, *row.PeerWrong}, i)
 	}
-	assert.Equal(t, map[string]float64{"default": 500, "ring": 3072, "pat": 200}, report.Rows[1].PeerTimes)
-	assert.Equal(t, map[string]float64{"default": 500, "ring": 3072}, report.Rows[4].PeerTimes)
-	assert.Equal(t, map[string]string{"pat": "the algorithm is not available: no bytes"}, report.PeerRefused)
+	assert.Equal(t, map[PeerAlgorithm]float64{"default": 500, "ring": 3072, "pat": 200}, report.Rows[1].PeerTimes)
+	assert.Equal(t, map[PeerAlgorithm]float64{"default": 500, "ring": 3072}, report.Rows[4].PeerTimes)
+	assert.Equal(t, map[PeerAlgorithm]string{"pat": "the algorithm is not available: no bytes"}, report.PeerRefused)
 }
 
 func TestOnlyARefusalAmongSeveralSettingsIsPassedOver(t *testing.T) {
 	for others, cause := range []error{nccl.ErrRefused, errors.New("out of luck")} {
-		report, err := job(t, ibchan.HostMemory, small(allGather), func(r *runner) {
+		report, err := job(t, ibchan.HostMemory, small(AllGather), func(r *runner) {
 			r.tamper = func(r *runner) {
 				r.theirs = []*entrant{
 					posing(r, "pat", func(shape) (int, error) { return 0, cause }),
@@ -77,22 +77,25 @@ func TestOnlyARefusalAmongSeveralSettingsIsPassedOver(t *testing.T) {
 
 func TestPeerSettings(t *testing.T) {
 	for _, c := range []struct {
-		collective, peer, algorithm, variable string
-		want                                  []string
-		refusal                               string
+		collective Collective
+		peer       Peer
+		algorithm  PeerAlgorithm
+		variable   string
+		want       []PeerAlgorithm
+		refusal    string
 	}{
-		{allGather, "nccl", "", "", []string{"default", "ring", "pat"}, ""},
-		{allReduce, "nccl", "best", "", []string{"default", "ring", "pat"}, ""},
-		{allGather, "nccl", "pat", "", []string{"pat"}, ""},
-		{allGather, "nccl", "best", "NCCL_ALGO", []string{"default"}, ""},
-		{allToAll, "nccl", "", "", []string{"default"}, ""},
-		{allGather, "mpi", "", "", nil, ""},
-		{allGather, "nccl", "tree", "", nil, `unknown peer algorithm "tree"`},
-		{allGather, "mpi", "best", "", nil, "only the peer nccl"},
-		{allToAll, "nccl", "ring", "", nil, "has no ring algorithm"},
-		{allGather, "nccl", "ring", "NCCL_PROTO", nil, "NCCL_PROTO would override"},
+		{AllGather, "nccl", "", "", []PeerAlgorithm{"default", "ring", "pat"}, ""},
+		{AllReduce, "nccl", "best", "", []PeerAlgorithm{"default", "ring", "pat"}, ""},
+		{AllGather, "nccl", "pat", "", []PeerAlgorithm{"pat"}, ""},
+		{AllGather, "nccl", "best", "NCCL_ALGO", []PeerAlgorithm{"default"}, ""},
+		{AllToAll, "nccl", "", "", []PeerAlgorithm{"default"}, ""},
+		{AllGather, "mpi", "", "", nil, ""},
+		{AllGather, "nccl", "tree", "", nil, `unknown peer algorithm "tree"`},
+		{AllGather, "mpi", "best", "", nil, "only the peer nccl"},
+		{AllToAll, "nccl", "ring", "", nil, "has no ring algorithm"},
+		{AllGather, "nccl", "ring", "NCCL_PROTO", nil, "NCCL_PROTO would override"},
 	} {
-		t.Run(fmt.Sprint(c.collective, "/", c.peer, "/", c.algorithm, "/", c.variable), func(t *testing.T) {
+		t.Run(fmt.Sprintf("%s/%s/%s/%s", c.collective, c.peer, c.algorithm, c.variable), func(t *testing.T) {
 			t.Setenv("NCCL_ALGO", "")
 			t.Setenv("NCCL_PROTO", "")
 			if c.variable != "" {
@@ -116,8 +119,8 @@ func TestRanksCompareTheSettingsThatAVariableLeaves(t *testing.T) {
 	comms, err := ibchan.Local(t.Context(), 1, ibchan.Config{})
 	require.NoError(t, err)
 	defer func() { require.NoError(t, comms[0].Close()) }()
-	r := &runner{Options: small(allGather), comm: comms[0]}
-	r.Peer = peerNCCL
+	r := &runner{Options: small(AllGather), comm: comms[0]}
+	r.Peer = NCCL
 	t.Setenv("NCCL_PROTO", "")
 	for value, want := range map[string]string{"": "peer nccl [default ring pat]", "Ring": "peer nccl [default]"} {
 		t.Setenv("NCCL_ALGO", value)

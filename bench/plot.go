@@ -17,7 +17,9 @@ import (
 	"gonum.org/v1/plot/vg/vgimg"
 	"gonum.org/v1/plot/vg/vgsvg"
 
+	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/internal/bytesize"
+	"github.com/ibchan/ibchan/internal/fault"
 )
 
 // A curve is one library's rows for a type and an operator.
@@ -41,11 +43,11 @@ func (r *Report) Plot(w io.Writer, format string) error {
 	case "svg":
 		canvas = vgsvg.New(width, height)
 	default:
-		return fmt.Errorf("unknown plot format %q: use png or svg", format)
+		return fault.New(ibchan.ErrInvalid, "unknown plot format %q: use png or svg", format)
 	}
 	curves := r.curves()
 	if len(curves) == 0 {
-		return errors.New("there is nothing to plot: no row has any bytes")
+		return fault.New(ibchan.ErrInvalid, "there is nothing to plot: no row has any bytes")
 	}
 	times, rates := newPanel("time of a call (µs)"), newPanel("bus bandwidth (GB/s)")
 	if r.Ranks == 1 {
@@ -104,7 +106,7 @@ func (r *Report) curves() []*curve {
 		c.bandwidth = append(c.bandwidth, plotter.XY{X: float64(row.Bytes), Y: rate * row.Micros / micros})
 	}
 	ours := "ibchan"
-	if r.Peer == peerIBRC {
+	if r.Peer == string(IBRC) {
 		ours = r.transport()
 	}
 	for _, row := range r.Rows {

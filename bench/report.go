@@ -1,19 +1,26 @@
 package bench
 
 import (
+	"encoding/json"
 	"fmt"
 	"math"
 	"strings"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/internal/fault"
 )
 
-// A Report says what really ran and what was measured. It is meant for
-// encoding/json.
+// Version is that of a [Report]'s JSON. Later releases may add fields to it, but one that
+// drops a field or changes its meaning takes the next version, and still reads this one.
+const Version = 1
+
+// A Report says what really ran and what was measured. It is meant for encoding/json.
+// It is the caller's own, and may be read and plotted concurrently.
 type Report struct {
-	Collective string `json:"collective"`
-	Ranks      int    `json:"ranks"`
-	Processes  int    `json:"processes"`
+	Version    int        `json:"version"`
+	Collective Collective `json:"collective"`
+	Ranks      int        `json:"ranks"`
+	Processes  int        `json:"processes"`
 	// Hosts counts those that the ranks see. It is above Machines if some are posed.
 	Hosts      int           `json:"hosts"`
 	Machines   int           `json:"machines"`
@@ -29,22 +36,44 @@ type Report struct {
 	Rings     string `json:"rings"`
 	Doorbell  string `json:"doorbell"`
 	// Modelled says that software played the mlx5 NIC of IBGDA.
-	Modelled bool            `json:"modelled"`
-	Geometry ibchan.Geometry `json:"geometry"`
-	Iters    int             `json:"iters"`
-	Replays  int             `json:"graph_replays"` // of a round's calls; 0 without graphs
-	Rounds   int             `json:"rounds"`
-	Peer     string          `json:"peer,omitempty"`     // "ibrc", or a library's name and version
-	PeerEnv  []string        `json:"peer_env,omitempty"` // that library's variables on this rank
+	Modelled bool     `json:"modelled"`
+	Geometry Geometry `json:"geometry"`
+	Iters    int      `json:"iters"`
+	Replays  int      `json:"graph_replays"` // of a round's calls; 0 without graphs
+	Rounds   int      `json:"rounds"`
+	Peer     string   `json:"peer,omitempty"`     // "ibrc", or a library's name and version
+	PeerEnv  []string `json:"peer_env,omitempty"` // that library's variables on this rank
 	// PeerRegistered says that the peer's buffers are in windows on this rank.
 	PeerRegistered bool `json:"peer_registered,omitempty"`
 	// PeerRefused says why NCCL would not run in a setting, for some type or operator.
-	PeerRefused map[string]string `json:"peer_refused,omitempty"`
+	PeerRefused map[PeerAlgorithm]string `json:"peer_refused,omitempty"`
 	// Counters is nil if the sweep ended early. PeerCounters is for the peer "ibrc".
 	Counters     *Counters `json:"counters,omitempty"`
 	PeerCounters *Counters `json:"peer_counters,omitempty"`
 	Rows         []Row     `json:"rows"`
 	Error        string    `json:"error,omitempty"` // why rows are missing
+}
+
+// UnmarshalJSON refuses a report of a later version, whose fields may mean something else.
+func (r *Report) UnmarshalJSON(text []byte) error {
+	var header struct{ Version int }
+	if err := json.Unmarshal(text, &header); err != nil {
+		return err
+	}
+	if header.Version > Version {
+		return fault.New(ibchan.ErrInvalid, "the report has version %d, and this ibchan reads up to version %d: use a newer one", header.Version, Version)
+	}
+	type fields Report // without this method
+	return json.Unmarshal(text, (*fields)(r))
+}
+
+// Geometry is the [ibchan.Geometry] that a sweep ran with.
+type Geometry struct {
+	Channels         int `json:"channels"`
+	ChannelBytes     int `json:"channel_bytes"`
+	Depth            int `json:"depth"`
+	QPsPerConnection int `json:"qps_per_connection"` //nolint:revive // QPs is a plural, not queries per second.
+	QueueDepth       int `json:"queue_depth"`
 }
 
 // A Row is one size, type and operator.
@@ -62,11 +91,11 @@ type Row struct {
 	PeerMicros float64 `json:"peer_time_us,omitempty"` // out of place
 	PeerWrong  *int    `json:"peer_wrong,omitempty"`   // out of place and, if it can run so, in place
 	// PeerTimes has NCCL's time in each setting that ran, and PeerAlgo names the fastest.
-	PeerTimes map[string]float64 `json:"peer_times_us,omitempty"`
-	PeerAlgo  string             `json:"peer_algo,omitempty"`
+	PeerTimes map[PeerAlgorithm]float64 `json:"peer_times_us,omitempty"`
+	PeerAlgo  PeerAlgorithm             `json:"peer_algo,omitempty"`
 }
 
-func (r *Row) addPeer(setting string, micros float64) {
+func (r *Row) addPeer(setting PeerAlgorithm, micros float64) {
 	if r.PeerMicros == 0 || micros < r.PeerMicros {
 		r.PeerMicros, r.PeerAlgo = micros, setting
 	}
@@ -74,7 +103,7 @@ func (r *Row) addPeer(setting string, micros float64) {
 		return
 	}
 	if r.PeerTimes == nil {
-		r.PeerTimes = make(map[string]float64)
+		r.PeerTimes = make(map[PeerAlgorithm]float64)
 	}
 	r.PeerTimes[setting] = micros
 }
@@ -116,7 +145,7 @@ func (r *Report) meanBusBW() float64 {
 }
 
 // MeanRatio returns the geometric mean of the peer's time over ours, and the
-// rows in it. Empty calls are left out.
+// rows in it. Empty calls are left out. Without such rows the mean is NaN.
 func (r *Report) MeanRatio() (mean float64, rows int) {
 	for _, row := range r.Rows {
 		if row.Bytes > 0 && row.PeerMicros > 0 {

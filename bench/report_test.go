@@ -15,9 +15,9 @@ import (
 
 func sampleReport() *Report {
 	r := &Report{
-		Collective: allGather, Ranks: 8, Processes: 8, Root: -1, Memory: ibchan.GPUMemory, Hardware: "Some GPU", Sharing: 8,
+		Collective: AllGather, Ranks: 8, Processes: 8, Root: -1, Memory: ibchan.GPUMemory, Hardware: "Some GPU", Sharing: 8,
 		Transport: "ibrc", NIC: "tcp", Rings: "host", Doorbell: "none", Peer: "NCCL 2.32.3", PeerEnv: []string{"NCCL_A=\x1b1"},
-		Geometry: ibchan.Geometry{Channels: 8, ChannelBytes: 512 << 10, Depth: 4, QPsPerConnection: 1, QueueDepth: 64},
+		Geometry: Geometry{Channels: 8, ChannelBytes: 512 << 10, Depth: 4, QPsPerConnection: 1, QueueDepth: 64},
 		Counters: &Counters{Descriptors: 7},
 	}
 	for _, c := range []struct{ bytes, micros, algbw, busbw, peer float64 }{
@@ -34,7 +34,7 @@ func sampleReport() *Report {
 
 func TestTable(t *testing.T) {
 	var table strings.Builder
-	r := runner{Options: Defaults(allGather), report: sampleReport(), algorithms: "direct"}
+	r := runner{Options: Defaults(AllGather), report: sampleReport(), algorithms: "direct"}
 	r.Table = &table
 	r.printHeader()
 	for _, row := range r.report.Rows {

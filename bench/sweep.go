@@ -164,7 +164,7 @@ func (r *runner) measure(ctx context.Context, s shape, timed, checked []*entrant
 // ranks, and an entrant as the median of its rounds.
 func (r *runner) time(ctx context.Context, s shape, entrants []*entrant) ([]float64, error) {
 	ranks := r.comm.Size()
-	if r.Collective == signal {
+	if r.Collective == Signal {
 		ranks &^= 1
 	}
 	calls := float64(r.iters(s.bytes)) * float64(max(r.Replays, 1))

@@ -46,7 +46,7 @@ func (r *runner) printHeader() {
 	}
 	line("geometry", "%s of %s, depth %d, %s a connection, queue depth %d",
 		counted(g.Channels, "channel", "s"), bytesize.Format(g.ChannelBytes), g.Depth, counted(g.QPsPerConnection, "QP", "s"), g.QueueDepth)
-	if r.Collective == signal {
+	if r.Collective == Signal {
 		line("time", "one round trip")
 	} else {
 		line("sizes", "%s to %s, %s", bytesize.Format(r.MinBytes), bytesize.Format(r.MaxBytes), step)
@@ -64,7 +64,7 @@ func (r *runner) printHeader() {
 	units := fmt.Sprintf(caseColumns, "(B)", "(elements)", "", "", "") +
 		strings.Repeat(fmt.Sprintf(resultColumns, "(us)", "(GB/s)", "(GB/s)", ""), 2)
 	const ratio = "ratio is its time over ours, out of place"
-	if rep.Peer == peerIBRC {
+	if rep.Peer == string(IBRC) {
 		line("peer", "%s on NIC %s, with the same settings; %s", rep.Peer, rep.NIC, ratio)
 	} else if rep.Peer != "" {
 		name := rep.Peer
@@ -74,7 +74,7 @@ func (r *runner) printHeader() {
 		if names := r.peerSettings(); len(names) > 1 {
 			name += ", the fastest of its settings at each size"
 		} else if names != nil {
-			name += ", set to " + names[0]
+			name += ", set to " + string(names[0])
 		}
 		line("peer", "%s; %s", name, ratio)
 		line("variables", "%s", cmp.Or(strings.Join(rep.PeerEnv, " "), "none"))
@@ -84,13 +84,13 @@ func (r *runner) printHeader() {
 		names += fmt.Sprintf(peerColumns, "time", "#wrong", "ratio")
 		units += fmt.Sprintf(peerColumns, "(us)", "", "")
 	}
-	names += r.settingCells(func(setting string) string { return setting })
-	units += r.settingCells(func(string) string { return "(us)" })
+	names += r.settingCells(func(setting PeerAlgorithm) string { return string(setting) })
+	units += r.settingCells(func(PeerAlgorithm) string { return "(us)" })
 	fmt.Fprintf(r.Table, "#\n%s\n#%s\n#%s\n", groups, names[1:], strings.TrimRight(units[1:], " "))
 }
 
 // settingCells shows the peer's settings side by side, if it has several.
-func (r *runner) settingCells(cell func(setting string) string) string {
+func (r *runner) settingCells(cell func(setting PeerAlgorithm) string) string {
 	var cells strings.Builder
 	if names := r.peerSettings(); len(names) > 1 {
 		for _, setting := range names {
@@ -112,7 +112,7 @@ func (r *runner) printRow(row Row) error {
 	if row.PeerMicros > 0 {
 		line += fmt.Sprintf(peerColumns, fit(row.PeerMicros, 7), wrongCell(row.PeerWrong), fit(row.PeerMicros/row.Micros, 6))
 	}
-	line += r.settingCells(func(setting string) string {
+	line += r.settingCells(func(setting PeerAlgorithm) string {
 		if micros, ran := row.PeerTimes[setting]; ran {
 			return fit(micros, 7)
 		}

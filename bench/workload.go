@@ -28,7 +28,7 @@ type entrant struct {
 	// algorithm names what runs for a shape. It is nil for another library.
 	algorithm func(shape) (string, error)
 	// setting is one of NCCL's, or empty.
-	setting string
+	setting PeerAlgorithm
 }
 
 // A workload is what is measured, with its buffers.

@@ -11,6 +11,14 @@ import (
 	"github.com/ibchan/ibchan/collectives/plan"
 )
 
+func collectiveNames() string {
+	var names []string
+	for _, c := range bench.Collectives() {
+		names = append(names, string(c))
+	}
+	return strings.Join(names, ", ")
+}
+
 // algorithmNames lists those that any collective has.
 func algorithmNames() string {
 	var names []string

@@ -30,7 +30,7 @@ const (
 func isChild() bool { return os.Getenv(childVariable) != "" }
 
 func (b *benchmark) run(ctx context.Context) error {
-	if isChild() && b.options.Peer == "mpi" {
+	if isChild() && b.options.Peer == bench.MPI {
 		if err := takeMPIRank(); err != nil {
 			return &exitError{statusFailed, err}
 		}
@@ -76,7 +76,7 @@ func (b *benchmark) spawn(ctx context.Context) error {
 		Ranks: b.ranks, Path: self, Args: os.Args[1:], Stdout: os.Stdout, Stderr: os.Stderr,
 		Env: func(int) []string { return []string{childVariable + "=1"} },
 	}
-	if err == nil && b.options.Peer == "mpi" {
+	if err == nil && b.options.Peer == bench.MPI {
 		job, err = b.underMPIRun(job)
 	}
 	if err == nil {
@@ -109,7 +109,7 @@ func (b *benchmark) measure(ctx context.Context) (*bench.Report, error) {
 	// No kernel waits until all of these are connected and loaded, and none is
 	// closed until every rank is done.
 	var peers []*ibchan.Comm
-	if b.options.Peer == "ibrc" {
+	if b.options.Peer == bench.IBRC {
 		if peers, err = b.connect(ctx, b.peerConfig()); err != nil {
 			return nil, closeAll(comms, fmt.Errorf("--vs ibrc: %w", err))
 		}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -15,6 +16,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/bench"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/internal/bytesize"
 	"github.com/ibchan/ibchan/trace"
 )
 
@@ -43,16 +45,16 @@ func benchCommand() *cobra.Command {
 		Use:   "bench COLLECTIVE",
 		Short: "Measure and check a collective over a sweep of sizes",
 		Long: "Measure and check a collective over a sweep of sizes, as nccl-tests does.\n\nCOLLECTIVE is one of " +
-			strings.Join(bench.Collectives(), ", ") + ".",
+			collectiveNames() + ".",
 		Example: `  ibchan bench reduce_scatter --ranks 4 -b 1K -e 64M -f 2
   ibchan bench all_gather --ranks 8 --memory gpu -b 1K -e 2G -f 2 --vs nccl --plot sweep.png
   ibchan bench all_reduce --ranks 4 --hosts 2 --algo hierarchical -b 1K -e 64M -f 4
   ibchan bench put --ranks 2 --transport ibgda --nic sim -b 8 -e 1M -f 8 --vs ibrc`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) != 1 {
-				return fmt.Errorf("name one collective: %s", strings.Join(bench.Collectives(), ", "))
+				return fmt.Errorf("name one collective: %s", collectiveNames())
 			}
-			b.options.Collective = args[0]
+			b.options.Collective = bench.Collective(args[0])
 			if err := b.resolve(cmd.Flags().Changed); err != nil {
 				return err
 			}
@@ -98,8 +100,8 @@ func benchCommand() *cobra.Command {
 	f.IntVar(&c.Geometry.QueueDepth, "queue-depth", 0, "operations that a sender may have outstanding on a NIC (default: the library's)")
 	f.IntVar(&c.Proxies, "proxies", 0, "proxy goroutines a rank (default: the library's)")
 
-	f.StringVar(&o.Peer, "vs", "", "run a `peer` in turns: nccl, mpi, or ibrc beside --transport ibgda")
-	f.StringVar(&o.PeerAlgorithm, "peer-algo", "", "NCCL's `setting`: default, ring, pat, or the best of them at each size (default best)")
+	f.StringVar((*string)(&o.Peer), "vs", "", "run a `peer` in turns: nccl, mpi, or ibrc beside --transport ibgda")
+	f.StringVar((*string)(&o.PeerAlgorithm), "peer-algo", "", "NCCL's `setting`: default, ring, pat, or the best of them at each size (default best)")
 	f.StringVarP(&b.json, "output_file", "J", "", "write the report to `FILE.json`")
 	f.StringVar(&b.plot, "plot", "", "draw the sweep in `FILE`.png or FILE.svg")
 	f.StringVar(&b.trace, "trace", "", "write all ranks' timeline for Perfetto to `FILE.json`, and name the slowest rank")
@@ -134,7 +136,7 @@ func (b *benchmark) resolve(given func(flag string) bool) (err error) {
 	if err := b.resolvePath(); err != nil {
 		return err
 	}
-	needsGPU := o.Peer == "nccl" || c.GPU != "" || c.Rings == ibchan.GPUMemory
+	needsGPU := o.Peer == bench.NCCL || c.GPU != "" || c.Rings == ibchan.GPUMemory
 	if needsGPU && c.Memory == "" {
 		c.Memory = ibchan.GPUMemory
 	}
@@ -144,6 +146,10 @@ func (b *benchmark) resolve(given func(flag string) bool) (err error) {
 	o.Registered = b.register != 0
 	if err := b.resolveAlgorithm(given("root")); err != nil {
 		return err
+	}
+	// The flags have their defaults already, so a zero was asked for.
+	for _, n := range []*int{&o.MaxBytes, &o.StepBytes, &o.StepFactor, &o.Warmup, &o.Iters, &o.Rounds, &o.Checks} {
+		*n = cmp.Or(*n, bench.None)
 	}
 	if err := o.Validate(b.size()); err != nil {
 		return err
@@ -201,7 +207,7 @@ func (s *size) String() string {
 }
 
 func (s *size) Set(text string) error {
-	n, err := bench.ParseSize(text)
+	n, err := bytesize.Parse(text)
 	*s = size(n)
 	return err
 }

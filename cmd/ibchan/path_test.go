@@ -26,8 +26,10 @@ type counters struct {
 // An account is what a report says of how requests reached the NICs.
 type account struct {
 	taken
-	Peer         string
-	Geometry     struct{ QueueDepth int }
+	Peer     string
+	Geometry struct {
+		QueueDepth int `json:"queue_depth"`
+	}
 	Counters     counters
 	PeerCounters counters `json:"peer_counters"`
 }

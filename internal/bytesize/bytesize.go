@@ -1,4 +1,4 @@
-// Package bytesize writes sizes for people to read.
+// Package bytesize reads and writes sizes as people spell them.
 package bytesize
 
 import (

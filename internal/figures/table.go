@@ -100,7 +100,7 @@ func (p path) lines(b block) (lines [][]string) {
 		})
 		if times := first.Rows[i].PeerTimes; times != nil {
 			last := &lines[len(lines)-1]
-			*last = append(*last, setting(times, "ring")+" / "+setting(times, "pat"))
+			*last = append(*last, setting(times, bench.PeerRing)+" / "+setting(times, bench.PeerPAT))
 		}
 	}
 	line("**peer / ibchan, geometric mean**", byType("**%.2f**", meanRatio))
@@ -113,7 +113,7 @@ func (p path) lines(b block) (lines [][]string) {
 	return lines
 }
 
-func setting(times map[string]float64, name string) string {
+func setting(times map[bench.PeerAlgorithm]float64, name bench.PeerAlgorithm) string {
 	if t, ok := times[name]; ok {
 		return micros(t)
 	}
