@@ -41,7 +41,7 @@ func allocatedBy(f func()) uint64 {
 	return after.TotalAlloc - before.TotalAlloc
 }
 
-// The figures are those of docs/limits.md.
+// The figures are those of docs/configuration.md.
 func TestLimitsOfACommunicator(t *testing.T) {
 	geometry := func(g ibchan.Geometry) error { return offer(t, ibchan.Config{Geometry: g}) }
 	alone, message := mustConnect(t, []ibchan.Config{{Size: 1}})[0], make([]byte, 8<<20+1)

@@ -90,6 +90,6 @@ func TestBlocks(t *testing.T) {
 		fenced("golang", "comm.Open()"):                     "nothing checks",
 		"```go\ncheck(comm.Close())":                        "never ends",
 		fenced("json", header+`"rank": []}`):                `"rank"`,
-		fenced("json", header+`"ranks": [{"groups": []}]}`): "out[0]",
+		fenced("json", header+`"ranks": [{"groups": []}]}`): "never written",
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/internal/ranktest"
 	"github.com/ibchan/ibchan/trace"
 )
@@ -171,5 +172,36 @@ func TestShift(t *testing.T) {
 		got := make([]byte, 3000)
 		require.NoError(t, shift(t.Context(), comm, got, of(comm.Rank())))
 		require.Equal(t, of((comm.Rank()+size-1)%size), got)
+	})
+}
+
+func ring(n int) (*plan.Plan, error) {
+	b := plan.NewBuilder(plan.Plan{Name: "my ring", Collective: plan.AllGather, InPlace: true}, n)
+	for rank := range n {
+		g, next, previous := b.Group(rank), (rank+1)%n, (rank+n-1)%n
+		g.Step().Send(next, plan.In(0)).Also(plan.Out(rank))
+		for hop := 1; hop < n-1; hop++ {
+			g.Step().Forward(next, previous).Also(plan.Out((rank + n - hop) % n))
+		}
+		g.Step().Recv(plan.Out(next), previous)
+	}
+	return b.Build()
+}
+
+func runPlan(ctx context.Context, group *collectives.Group, p *plan.Plan, dst, src ibchan.Buffer) error {
+	program, err := group.Load(ctx, p) // on every rank; it proves p, and links its peers
+	if err != nil {
+		return err
+	}
+	return group.Run(ctx, program, dst, src, collectives.Sum)
+}
+
+func TestRingPlan(t *testing.T) {
+	p, err := ring(size)
+	require.NoError(t, err)
+	run(t, ibchan.Config{}, func(t *testing.T, comm *ibchan.Comm, group *collectives.Group) {
+		all := make([]int32, size)
+		require.NoError(t, runPlan(t.Context(), group, p, ibchan.Host(all), ibchan.Host([]int32{int32(10 + comm.Rank())})))
+		require.Equal(t, []int32{10, 11, 12, 13}, all)
 	})
 }

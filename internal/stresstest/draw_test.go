@@ -245,7 +245,7 @@ func (m method) registered() bool {
 	return m.algorithm == collectives.ZeroCopy || m.algorithm == collectives.NVLS
 }
 
-// allows applies the limits in docs/collectives.md.
+// allows applies the limits in docs/algorithms.md.
 func (j *job) allows(m method) bool {
 	switch m.algorithm {
 	case collectives.PAT:
