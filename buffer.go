@@ -10,7 +10,9 @@ import (
 )
 
 // A Buffer is a typed view of the caller's memory, on the host or a GPU. It owns
-// nothing, and the call that it is given to checks it. The zero value is empty.
+// nothing, and the call that it is given to checks it. That call has the memory until it
+// returns or, on a GPU, until its kernel has ended. A Buffer never changes, so goroutines
+// may share it. The zero value is empty.
 type Buffer struct {
 	// The compiler keeps up to four words in registers. With more, a small call
 	// spends a third of its time copying buffers.

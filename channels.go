@@ -19,7 +19,7 @@ type (
 		wiring.Set
 		Sender(peer, channel int) (*channel.Sender, error)
 		Receiver(peer, channel int) (*channel.Receiver, error)
-		Begin(ctx context.Context, call channel.Call, peers []int) (*channel.Agreement, error)
+		Agree(ctx context.Context, call channel.Call, peers []int) (*channel.Agreement, error)
 	}
 )
 
@@ -49,18 +49,20 @@ func (c *Comm) Receiver(peer, channel int) (*channel.Receiver, error) {
 	return c.channels.Receiver(peer, channel)
 }
 
-// Begin opens a collective call on host memory: it starts the check that ranks are
-// making the same call. It is for authors of collectives, who must end the agreement
-// before they return. peers lists, in rising order, the ranks that the call exchanges
+// Agree opens a collective call on host memory, as ibchan::agree does in a kernel: it
+// starts the check that ranks are making the same call. It is for authors of collectives,
+// who must end the agreement before they return.
+//
+// peers lists, in rising order, the ranks that the call exchanges
 // anything with, each of which must list this one. Up to 32 ranks need no list.
-func (c *Comm) Begin(ctx context.Context, call *channel.Call, peers ...int) (*channel.Agreement, error) {
+func (c *Comm) Agree(ctx context.Context, call *channel.Call, peers ...int) (*channel.Agreement, error) {
 	if c.channels == nil {
 		return nil, c.errKernelsOnly("collective")
 	}
 	if call == nil {
 		return nil, c.invalid("collective", "there is no call")
 	}
-	return c.channels.Begin(ctx, *call, peers)
+	return c.channels.Agree(ctx, *call, peers)
 }
 
 func (c *Comm) errKernelsOnly(op string) error {

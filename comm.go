@@ -1,8 +1,6 @@
 package ibchan
 
 import (
-	"cmp"
-	"context"
 	"log/slog"
 	"sync"
 	"sync/atomic"
@@ -106,52 +104,4 @@ func (c *Comm) Abort(cause error) {
 		err = fault.New(ErrAborted, "%w", cause)
 	}
 	_ = c.word.Fail(fault.At(opAbort, c.Rank(), err))
-}
-
-// Exchange returns every rank's bytes, up to 8 MiB each, in rank order. It is a
-// collective call, and a barrier. It goes by the control links, not the channels,
-// and is meant for set-up rather than data.
-func (c *Comm) Exchange(ctx context.Context, mine []byte) ([][]byte, error) {
-	const op = "exchange"
-	if len(mine) > bootstrap.MaxMessage {
-		return nil, c.invalid(op, "%d bytes are more than the limit of %d", len(mine), bootstrap.MaxMessage)
-	}
-	var all [][]byte
-	err := c.withControl(ctx, op, func(ctx context.Context) (err error) {
-		all, err = c.mesh.Exchange(ctx, mine)
-		return err
-	})
-	return all, err
-}
-
-// withControl runs a collective step on the control links, within the timeout.
-// Its failure is the communicator's.
-func (c *Comm) withControl(ctx context.Context, op string, step func(context.Context) error) error {
-	if ctx == nil {
-		return fault.NilContext(op, c.Rank())
-	}
-	// Queueing would leave the order of the two calls to chance on each rank.
-	if !c.control.TryLock() {
-		return cmp.Or(c.Err(), c.invalid(op, "another Exchange, NewWindow, Register or Split is running on this communicator"))
-	}
-	defer c.control.Unlock()
-	if err := c.Err(); err != nil {
-		return err
-	}
-	ctx, release := c.working.bound(ctx)
-	defer release()
-	bounded, cancel := context.WithTimeout(ctx, c.cfg.Timeout)
-	defer cancel()
-	if err := step(bounded); err != nil {
-		return c.fail(op, c.explainTimeout(ctx, bounded, err))
-	}
-	return nil
-}
-
-// explainTimeout tells the communicator's own deadline from the caller's.
-func (c *Comm) explainTimeout(caller, bounded context.Context, err error) error {
-	if bounded.Err() != nil && caller.Err() == nil {
-		return fault.New(ErrTimeout, "not done in %v: %w", c.cfg.Timeout, err)
-	}
-	return err
 }

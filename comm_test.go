@@ -69,7 +69,7 @@ func TestEachKindOfMemoryRefusesTheOthersCalls(t *testing.T) {
 	ranks := mustConnect(t, byExchange(t, 2, ranktest.GPUNVL.Config(small)))
 	r := ranks[0]
 	require.NotZero(t, r.Handle())
-	for _, err := range []error{errOf(r.Sender(1, 0)), errOf(r.Receiver(1, 0)), errOf(r.Begin(t.Context(), &channel.Call{}))} {
+	for _, err := range []error{errOf(r.Sender(1, 0)), errOf(r.Receiver(1, 0)), errOf(r.Agree(t.Context(), &channel.Call{}))} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "only kernels can drive")
 	}
 
@@ -110,7 +110,7 @@ func TestZeroCommRefusesEveryCall(t *testing.T) {
 	require.ErrorIs(t, errOf(c.Alloc(1)), ibchan.ErrInvalid)
 	ctx := t.Context()
 	for _, err := range []error{
-		c.Err(), c.Wait(ctx), errOf(c.Sender(0, 0)), errOf(c.Receiver(0, 0)), errOf(c.Begin(ctx, &channel.Call{})),
+		c.Err(), c.Wait(ctx), errOf(c.Sender(0, 0)), errOf(c.Receiver(0, 0)), errOf(c.Agree(ctx, &channel.Call{})),
 		errOf(c.Exchange(ctx, nil)), errOf(c.NewWindow(ctx, 1)), errOf(c.Counters()), errOf(c.Split(ctx, 0, 0)),
 	} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "did not come from Connect or Local")
@@ -125,7 +125,7 @@ func TestNilContextIsRefused(t *testing.T) {
 	var ctx context.Context
 	for _, err := range []error{
 		errOf(ibchan.Connect(ctx, ibchan.Config{Size: 1})), errOf(ibchan.Local(ctx, 1, small)), r.Wait(ctx),
-		errOf(r.Exchange(ctx, nil)), errOf(r.NewWindow(ctx, 1)), errOf(r.Begin(ctx, &channel.Call{})), errOf(r.Split(ctx, 0, 0)),
+		errOf(r.Exchange(ctx, nil)), errOf(r.NewWindow(ctx, 1)), errOf(r.Agree(ctx, &channel.Call{})), errOf(r.Split(ctx, 0, 0)),
 	} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "the context is nil")
 	}

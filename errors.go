@@ -2,8 +2,17 @@ package ibchan
 
 import "github.com/ibchan/ibchan/internal/fault"
 
-// An Error says what failed, on which rank, with which peer and channel, and
-// why. Test its kind with [errors.Is].
+// An Error says what failed, where and why. Communicators, channels and collectives
+// return a *Error: find it with [errors.As], and test its kind with [errors.Is]. It may be
+// shared between goroutines, and must not be changed. Its fields are
+//
+//	Op      string // such as "connect" or "recv"; empty if the error is another rank's
+//	Rank    int    // where it arose
+//	Peer    int    // Rank, Peer and Channel are -1 if unknown or of no concern
+//	Channel int
+//	Err     error  // the cause, which Unwrap returns
+//
+// and its method Detail returns the message without the library's name and the rank.
 type Error = fault.Error
 
 var (

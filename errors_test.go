@@ -32,7 +32,7 @@ func waits(ctx context.Context, t *testing.T, r ranktest.Rank, peer int) []func(
 		func() error { return to.Send(ctx, make([]byte, 5*slotBytes)) },
 		func() error { return signals.Wait(ctx, 1) },
 		func() error {
-			agreement, err := r.Begin(ctx, &channel.Call{})
+			agreement, err := r.Agree(ctx, &channel.Call{})
 			if err != nil {
 				return err
 			}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
 	"github.com/ibchan/ibchan/nvl"
 )
@@ -132,4 +133,26 @@ func (cs *closers) Close() error {
 	}
 	cs.list = nil
 	return errors.Join(errs...)
+}
+
+// Alloc returns n zeroed bytes of the rank's GPU for a collective's own tables.
+// They are freed with the communicator, at a moment when no kernel is held up by it.
+func (c *Comm) Alloc(n int) (gpu.Span, error) {
+	const op = "alloc"
+	if c.device == nil || n < 1 {
+		return gpu.Span{}, c.invalid(op, "it takes a communicator on GPU memory and a positive size, not %d", n)
+	}
+	c.alive.RLock()
+	defer c.alive.RUnlock()
+	if c.freed {
+		return gpu.Span{}, c.Err()
+	}
+	b, err := c.allocPrivate(&c.memory, n)
+	if err == nil {
+		err = b.write(0, make([]byte, n)) // A fill would wait for a free multiprocessor.
+	}
+	if err != nil {
+		return gpu.Span{}, fault.At(op, c.Rank(), err)
+	}
+	return b.span, nil
 }

@@ -8,7 +8,6 @@ import (
 	"math/bits"
 	"time"
 
-	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/internal/events"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/proxy"
@@ -57,19 +56,6 @@ func (k *kernels) newRing(slots int) (*events.Ring, error) {
 
 func (n *network) onDone(d proxy.Done) {
 	n.c.events.Post(trace.Post{Peer: d.Peer, Channel: n.publicChannel(d.Channel), Bytes: int(d.Bytes), Start: d.Taken, Stop: time.Now()})
-}
-
-// A Meter times a call on host memory for the profiler: see [Comm.Meter].
-type Meter = events.Meter
-
-// Meter is for authors of collectives on host memory, as ibchan::Meter is for those of
-// kernels. It starts to time a call that uses the first so many channels, and the caller
-// must End it. Without a profiler it returns nil, which is a Meter that does nothing.
-func (c *Comm) Meter(call *channel.Call, channels int) *Meter {
-	if c.events == nil || c.device != nil || call == nil || channels < 1 || channels > c.cfg.Geometry.Channels {
-		return nil
-	}
-	return c.events.Meter(call, channels)
 }
 
 // FlushEvents waits until the profiler has had the events of all work that has ended, or

@@ -153,9 +153,9 @@ func TestEventsRefuseBadInput(t *testing.T) {
 	r, call := j.ranks[0], &channel.Call{Collective: "mine"}
 	var none context.Context
 	ranktest.RequireError(t, r.FlushEvents(none), ibchan.ErrInvalid, "context")
-	require.Nil(t, r.Meter(nil, 1))
-	require.Nil(t, r.Meter(call, 0))
-	require.Nil(t, r.Meter(call, eventChannels+1))
+	require.Zero(t, r.Meter(nil, 1))
+	require.Zero(t, r.Meter(call, 0))
+	require.Zero(t, r.Meter(call, eventChannels+1))
 
 	before, m := time.Now(), r.Meter(call, 2)
 	m.Copied(-1, m.Now())
@@ -173,7 +173,7 @@ func TestEventsRefuseBadInput(t *testing.T) {
 func TestEventsCostNoAllocationWithoutAProfiler(t *testing.T) {
 	const runs = 100
 	ranks := start(t, ranktest.HostNVL, 2)
-	require.Nil(t, ranks[0].Meter(&channel.Call{}, 1))
+	require.Zero(t, ranks[0].Meter(&channel.Call{}, 1))
 	require.NoError(t, ranks[0].FlushEvents(t.Context()))
 	callsOf := func(r ranktest.Rank) func() error {
 		group, err := collectives.New(r.Comm)

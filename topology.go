@@ -3,10 +3,6 @@ package ibchan
 import (
 	"context"
 	"slices"
-
-	"github.com/ibchan/ibchan/channel"
-	"github.com/ibchan/ibchan/gpu"
-	"github.com/ibchan/ibchan/internal/fault"
 )
 
 // Topology is what all ranks know of where they run. It is the same on each, and
@@ -24,7 +20,7 @@ type Topology struct {
 	NoMulticast string
 }
 
-// Topology returns the communicator's.
+// Topology returns a copy of the communicator's.
 func (c *Comm) Topology() Topology {
 	t := c.topology
 	t.Hosts = slices.Clone(t.Hosts)
@@ -55,29 +51,4 @@ func (c *Comm) survey(ctx context.Context) error {
 	}
 	c.topology.Multicast = err == nil
 	return err
-}
-
-// Owns reports whether w is an open window of this communicator.
-func (c *Comm) Owns(w *channel.Window) bool { return bridge.OwnerOf(w) == &c.wiring }
-
-// Alloc returns n zeroed bytes of the rank's GPU for a collective's own tables.
-// They are freed with the communicator, at a moment when no kernel is held up by it.
-func (c *Comm) Alloc(n int) (gpu.Span, error) {
-	const op = "alloc"
-	if c.device == nil || n < 1 {
-		return gpu.Span{}, c.invalid(op, "it takes a communicator on GPU memory and a positive size, not %d", n)
-	}
-	c.alive.RLock()
-	defer c.alive.RUnlock()
-	if c.freed {
-		return gpu.Span{}, c.Err()
-	}
-	b, err := c.allocPrivate(&c.memory, n)
-	if err == nil {
-		err = b.write(0, make([]byte, n)) // A fill would wait for a free multiprocessor.
-	}
-	if err != nil {
-		return gpu.Span{}, fault.At(op, c.Rank(), err)
-	}
-	return b.span, nil
 }

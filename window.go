@@ -17,7 +17,7 @@ import (
 	"github.com/ibchan/ibchan/nvl"
 )
 
-// NewWindow allocates n bytes of the communicator's kind of memory on every rank,
+// NewWindow allocates n zeroed bytes of the communicator's kind of memory on every rank,
 // and registers them for puts. It is a collective call, with the same n on all.
 // If [Topology] has Multicast, so has the window, unless the driver refuses it one.
 func (c *Comm) NewWindow(ctx context.Context, n int) (*channel.Window, error) {
@@ -55,6 +55,9 @@ func (c *Comm) openWindow(ctx context.Context, op string, n int, lent *nvl.Segme
 	}
 	return bridge.NewWindow(&w.Window), nil
 }
+
+// Owns reports whether w is an open window of this communicator.
+func (c *Comm) Owns(w *channel.Window) bool { return bridge.OwnerOf(w) == &c.wiring }
 
 type window struct {
 	wiring.Window

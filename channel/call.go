@@ -2,25 +2,22 @@ package channel
 
 import (
 	"context"
-	"errors"
 	"slices"
-	"sync/atomic"
 
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
 	"github.com/ibchan/ibchan/internal/wiring"
-	"github.com/ibchan/ibchan/proxy"
 )
 
 // A Call describes a collective call by all that ranks must agree on. Fields
 // that mean nothing to a collective stay zero.
 type Call struct {
-	// Only the first 14 bytes of Collective are compared, 8 of Plan and of Type,
+	// Only the first 14 bytes of Collective are compared, 8 of Algorithm and of Type,
 	// and 4 of Op.
-	Collective, Plan, Type, Op string
-	Count, Root, Channels      int
-	// Layout is a digest of anything else, such as uneven counts.
-	Layout uint32
+	Collective, Algorithm, Type, Op string
+	Count, Root, Channels           int
+	// Digest stands for anything else, such as uneven counts.
+	Digest uint32
 }
 
 // A Fingerprint is a [Call] with the layout of ibchan::Fingerprint.
@@ -28,16 +25,17 @@ type Fingerprint struct{ f layout.Fingerprint }
 
 // Fingerprint returns the call as a kernel's argument, for ibchan::agree.
 func (c *Call) Fingerprint() Fingerprint {
-	f := layout.Fingerprint{Count: uint64(c.Count) % (1 << layout.CountBits), Root: int32(c.Root), Channels: uint16(c.Channels), Layout: c.Layout}
+	f := layout.Fingerprint{Count: uint64(c.Count) % (1 << layout.CountBits), Root: int32(c.Root), Channels: uint16(c.Channels), Layout: c.Digest}
 	copy(f.Collective[:], c.Collective)
-	copy(f.Plan[:], c.Plan)
+	copy(f.Plan[:], c.Algorithm)
 	copy(f.Type[:], c.Type)
 	copy(f.Op[:], c.Op)
 	return Fingerprint{f}
 }
 
 // An Agreement is the check, for one collective call, that peers are making the
-// same call. Its messages travel beside the call's first data.
+// same call. Its messages travel beside the call's first data. It is for one
+// goroutine, and is the communicator's again after End.
 type Agreement struct {
 	set   *set
 	owner owner
@@ -91,9 +89,9 @@ func (a *Agreement) add(peer int) error {
 	return err
 }
 
-// Begin numbers a collective call and tells other ranks of it. Unless it fails,
-// the caller must call End; until then, other calls of Begin are refused.
-func (s *set) Begin(ctx context.Context, call Call, peers []int) (*Agreement, error) {
+// Agree numbers a collective call and tells other ranks of it. Unless it fails,
+// the caller must call End; until then, other calls of Agree are refused.
+func (s *set) Agree(ctx context.Context, call Call, peers []int) (*Agreement, error) {
 	a, w := &s.agreement, s.wiring
 	switch {
 	case ctx == nil:
@@ -154,55 +152,3 @@ func (a *Agreement) End(ctx context.Context) error {
 }
 
 const opCall = "collective"
-
-// mail carries fingerprints to and from one peer. Its two boxes need no credits:
-// a rank refills one only after the peer's next fingerprint, which the peer sends
-// only after reading that box.
-type mail struct {
-	endpoint
-	// These count the labels on channel 0, and expected is received as the call began.
-	sent, received atomic.Uint64
-	expected       uint64
-}
-
-func (m *mail) boxOffset() uint64 { return m.state.Slot % layout.Mailboxes * layout.MailboxBytes }
-
-func (m *mail) announce(ctx context.Context, mine *layout.Fingerprint) error {
-	if err := m.awaitQueue(ctx, opCall, layout.Mailboxes); err != nil {
-		return err
-	}
-	m.expected = m.received.Load()
-	box, remote := m.state.Ring+m.boxOffset(), m.state.PeerRing+m.boxOffset()
-	posted := &layout.At[layout.Mailbox](box).Fingerprint
-	*posted = *mine
-	posted.Count = mine.Count | m.sent.Load()<<layout.CountBits
-	if m.mapped() {
-		layout.Counter(box + layout.FingerprintBytes).Store(m.state.Slot + layout.Mailboxes) // The fingerprint before its stamp.
-		return nil
-	}
-	keys := &m.keys[0]
-	m.post(&proxy.Descriptor{
-		Local: box, LocalKey: keys.LocalControl,
-		Remote: remote, RemoteKey: keys.RemoteControl, Bytes: layout.FingerprintBytes,
-		Signal: remote + layout.FingerprintBytes, SignalKey: keys.RemoteControl, Add: layout.Mailboxes,
-	})
-	return nil
-}
-
-func (m *mail) verify(ctx context.Context, mine *layout.Fingerprint) error {
-	if ctx == nil {
-		// Not a mere refusal: the peer has been told of the call.
-		return m.fail(opCall, errors.New("the context is nil"))
-	}
-	box := m.state.Counter + m.boxOffset()
-	if err := m.await(ctx, opCall, box+layout.FingerprintBytes, m.state.Slot+1, layout.AwaitedCall); err != nil {
-		return err
-	}
-	m.state.Slot++
-	want := *mine
-	want.Count |= m.expected << layout.CountBits
-	if theirs := &layout.At[layout.Mailbox](box).Fingerprint; *theirs != want {
-		return m.fail(opCall, fault.Mismatch(m.set.wiring.Rank, m.peer, new(want), theirs))
-	}
-	return nil
-}

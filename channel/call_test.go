@@ -15,7 +15,7 @@ import (
 )
 
 func makeCall(ctx context.Context, r ranktest.Rank, call channel.Call, peers ...int) error {
-	agreement, err := r.Begin(ctx, &call, peers...)
+	agreement, err := r.Agree(ctx, &call, peers...)
 	if err != nil {
 		return err
 	}
@@ -25,7 +25,7 @@ func makeCall(ctx context.Context, r ranktest.Rank, call channel.Call, peers ...
 // agree makes one call on all ranks, which change, if set, alters on rank 1.
 func agree(ctx context.Context, ranks []ranktest.Rank, change func(*channel.Call)) []error {
 	return ranktest.All(ranks, func(r ranktest.Rank) error {
-		call := channel.Call{Collective: "fourteen bytes", Plan: "tree", Type: "int8", Op: "sum", Count: 5, Channels: 2}
+		call := channel.Call{Collective: "fourteen bytes", Algorithm: "tree", Type: "int8", Op: "sum", Count: 5, Channels: 2}
 		if r.Rank() == 1 && change != nil {
 			change(&call)
 		}
@@ -40,13 +40,13 @@ func TestEveryFieldOfACallIsCompared(t *testing.T) {
 			change     func(*channel.Call)
 		}{
 			{"collective", `"fourteen byteZ"`, func(c *channel.Call) { c.Collective = "fourteen byteZ" }},
-			{"plan", `"treetop"`, func(c *channel.Call) { c.Plan = "treetop" }},
+			{"plan", `"treetop"`, func(c *channel.Call) { c.Algorithm = "treetop" }},
 			{"type", `"uint8"`, func(c *channel.Call) { c.Type = "uint8" }},
 			{"operator", `""`, func(c *channel.Call) { c.Op = "" }},
 			{"count", "4294967301", func(c *channel.Call) { c.Count += 1 << 32 }},
 			{"root", "-1", func(c *channel.Call) { c.Root = -1 }},
 			{"channels", "4096", func(c *channel.Call) { c.Channels = 4096 }},
-			{"the digest of the plan, windows and uneven counts", "0x80000001", func(c *channel.Call) { c.Layout = 1<<31 + 1 }},
+			{"the digest of the plan, windows and uneven counts", "0x80000001", func(c *channel.Call) { c.Digest = 1<<31 + 1 }},
 		} {
 			ranks := ranktest.Start(t, ranktest.Job{Path: path, Ranks: 4, Config: small})
 			require.NoError(t, errors.Join(agree(t.Context(), ranks, nil)...))
@@ -94,7 +94,7 @@ func TestListedPeersAreLinkedAndCompared(t *testing.T) {
 			if rank == peer {
 				list = []int{5, 20}
 			}
-			agreement, err := ranks[rank].Begin(ctx, &channel.Call{Count: peer}, list...)
+			agreement, err := ranks[rank].Agree(ctx, &channel.Call{Count: peer}, list...)
 			require.NoError(t, err)
 			agreements = append(agreements, agreement)
 		}
@@ -143,7 +143,7 @@ func TestCallsStayInStep(t *testing.T) {
 func TestSecondCallAtOnceIsRefused(t *testing.T) {
 	eachPath(t, 2, func(t *testing.T, r ranktest.Rank) {
 		ctx := t.Context()
-		agreement, err := r.Begin(ctx, &channel.Call{})
+		agreement, err := r.Agree(ctx, &channel.Call{})
 		require.NoError(t, err)
 		require.NoError(t, errors.Join(agreement.Verify(ctx), agreement.Verify(ctx)))
 		if r.Rank() == 0 {
@@ -155,7 +155,7 @@ func TestSecondCallAtOnceIsRefused(t *testing.T) {
 
 func TestCallThatCannotEndFailsEveryRank(t *testing.T) {
 	ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 2, Config: small})
-	agreement, err := ranks[0].Begin(t.Context(), &channel.Call{})
+	agreement, err := ranks[0].Agree(t.Context(), &channel.Call{})
 	require.NoError(t, err)
 	var noContext context.Context
 	require.ErrorContains(t, agreement.End(noContext), "the context is nil")

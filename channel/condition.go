@@ -9,7 +9,8 @@ import (
 )
 
 // A Condition is something that a call on one end of a channel would wait for a
-// peer to do. It lets one goroutine drive many ends, and be held up by none.
+// peer to do. It lets one goroutine drive many ends, and be held up by none. It is for
+// the goroutine that uses that end.
 type Condition struct {
 	end     *endpoint
 	awaited layout.Awaited

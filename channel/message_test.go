@@ -149,7 +149,7 @@ func TestNICWithTinyMessages(t *testing.T) {
 			ranktest.RequireBytes(t, want, window.Bytes(), "the put")
 		}
 		// A fingerprint is longer than the limit too.
-		agreement, err := r.Begin(t.Context(), &channel.Call{Collective: "a long long name", Op: "last"})
+		agreement, err := r.Agree(t.Context(), &channel.Call{Collective: "a long long name", Op: "last"})
 		require.NoError(t, err)
 		require.NoError(t, agreement.End(t.Context()))
 	})

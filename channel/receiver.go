@@ -8,7 +8,8 @@ import (
 	"github.com/ibchan/ibchan/proxy"
 )
 
-// A Receiver is the receiving end of a channel.
+// A Receiver is the receiving end of a channel. One goroutine at a time may use it, and
+// it is valid as long as its communicator. It keeps no slice that it is given.
 type Receiver struct{ endpoint }
 
 // Recv fills p with the next message, which must have p's length.

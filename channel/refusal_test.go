@@ -64,7 +64,7 @@ func TestBadArgumentsSendNothing(t *testing.T) {
 		"a channel is nil":            {step(ctx, []*channel.Sender{to, nil}, receivers, 1), step(ctx, senders, []*channel.Receiver{from, nil}, 1)},
 		"in use":                      {step(ctx, []*channel.Sender{to, to}, nil, 1)},
 
-		"there is no call": {errOf(r.Begin(ctx, nil))},
+		"there is no call": {errOf(r.Agree(ctx, nil))},
 		"the context is nil": {
 			to.Send(noContext, []byte{1}), to.Put(noContext, ten, ten), to.Signal(noContext), to.Flush(noContext), step(noContext, senders, nil, 1),
 			from.Recv(noContext, []byte{1}), from.Wait(noContext, 1), from.Forward(noContext, to, 1, nil),
@@ -122,7 +122,7 @@ func TestCallThatNeedNotWaitStillHeedsItsContext(t *testing.T) {
 		"flush":  func(_ ranktest.Rank, to *channel.Sender, _ *channel.Receiver) error { return to.Flush(ctx) },
 		"wait":   func(_ ranktest.Rank, _ *channel.Sender, from *channel.Receiver) error { return from.Wait(ctx, 0) },
 		"collective": func(r ranktest.Rank, _ *channel.Sender, _ *channel.Receiver) error {
-			return errOf(r.Begin(ctx, &channel.Call{}))
+			return errOf(r.Agree(ctx, &channel.Call{}))
 		},
 	} {
 		ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 2, Config: small})

@@ -9,7 +9,8 @@ import (
 	"github.com/ibchan/ibchan/proxy"
 )
 
-// A Sender is the sending end of a channel.
+// A Sender is the sending end of a channel. One goroutine at a time may use it, and it is
+// valid as long as its communicator. It keeps no slice that it is given.
 type Sender struct{ endpoint }
 
 // Send sends p as one message. When it returns p may be reused, though the peer

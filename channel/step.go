@@ -10,7 +10,7 @@ import (
 // what many peers sent in one pass, or send one result to many. To the other end
 // of each channel, a run is a message of one slot.
 //
-// A Step can be run many times, and allocates only the first time.
+// A Step can be run many times, by one goroutine at a time, and allocates only the first time.
 type Step struct {
 	To   []*Sender
 	From []*Receiver

@@ -8,8 +8,8 @@ import (
 )
 
 // A Window is registered memory of which every rank has a part of the same
-// size, and into which peers can put. It starts zeroed. Its methods may be
-// called concurrently.
+// size, and into which peers can put. It owns this rank's part, unless the caller
+// registered that. Its methods may be called concurrently.
 type Window struct{ w *wiring.Window }
 
 var noWindow wiring.Window
@@ -65,7 +65,7 @@ func (w *Window) Slice(offset, n int) Region {
 // Handle returns the window as a kernel's argument.
 func (w *Window) Handle() WindowHandle { return WindowHandle{w.open().View} }
 
-// Close frees this rank's part. Puts from it must have been flushed, and peers
+// Close gives up this rank's part. Puts from it must have been flushed, and peers
 // must have stopped putting into it. Close may be repeated.
 func (w *Window) Close() error {
 	if w == nil || w.w == nil {
@@ -74,10 +74,11 @@ func (w *Window) Close() error {
 	return w.w.Close()
 }
 
-// A WindowHandle has the layout of ibchan::Window.
+// A WindowHandle is a window as kernels see it, while that is open. It has the layout
+// of ibchan::Window, and goes into a kernel's argument by value.
 type WindowHandle struct{ view layout.Window }
 
-// A Region is a range of a [Window].
+// A Region is a range of a [Window]. It owns nothing.
 type Region struct {
 	window    *wiring.Window
 	offset, n int

@@ -184,11 +184,11 @@ func (c *call) tiles() int {
 // describe returns what all ranks must agree on.
 func (c *call) describe(channels int) channel.Call {
 	d := channel.Call{
-		Collective: string(c.collective), Plan: c.algorithm.String(), Type: c.typ.String(),
-		Count: quick.Div(c.shard, c.typ.Size()), Root: c.root, Channels: channels, Layout: uint32(c.digest),
+		Collective: string(c.collective), Algorithm: c.algorithm.String(), Type: c.typ.String(),
+		Count: quick.Div(c.shard, c.typ.Size()), Root: c.root, Channels: channels, Digest: uint32(c.digest),
 	}
 	if c.algorithm == Auto {
-		d.Plan = c.program.name
+		d.Algorithm = c.program.name
 	}
 	if c.reduces() {
 		d.Op = c.op.String()

@@ -19,7 +19,7 @@ type hostExecutor struct {
 	unheard *channel.Agreement
 
 	// meter is that of the call under way.
-	meter *ibchan.Meter
+	meter ibchan.Meter
 
 	// These are kept from call to call, so as to allocate nothing.
 	slots channel.Step
@@ -97,7 +97,7 @@ func (e *hostExecutor) runPlan(ctx context.Context, c *call) (err error) {
 	defer func() { e.meter.End(err) }()
 	agreement := e.unheard
 	if agreement == nil {
-		if agreement, err = e.comm.Begin(ctx, &description, p.peers...); err != nil {
+		if agreement, err = e.comm.Agree(ctx, &description, p.peers...); err != nil {
 			return err
 		}
 	}

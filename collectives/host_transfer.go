@@ -31,7 +31,7 @@ func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, agrees 
 	e.meter = e.comm.Meter(call, min(ceilDiv(longest, g.SlotBytes()), g.Channels))
 	defer func() { e.meter.End(err) }()
 	if agrees {
-		agreement, err := e.comm.Begin(ctx, call)
+		agreement, err := e.comm.Agree(ctx, call)
 		if err == nil {
 			err = agreement.End(ctx)
 		}

@@ -10,6 +10,7 @@ enum { LONG = 1 << 19, PAGE = 1024 };  // In elements.
 
 static int compares;
 static void* pinned;
+static ncclResult_t (*get_counters)(uint64_t*, uint64_t*);  // Null under NCCL.
 static struct {
   ncclComm_t comm;
   CUstream stream, other;
@@ -117,9 +118,8 @@ static void graphs(void) {
 
 // Bytes that ibchan has staged, or zero under NCCL.
 static uint64_t staged(void) {
-  ncclResult_t (*get)(uint64_t*, uint64_t*) = dlsym(RTLD_DEFAULT, "ibchanGetCounters");
   uint64_t blocks, bytes = 0;
-  if (get) OK(get(&blocks, &bytes));
+  if (get_counters) OK(get_counters(&blocks, &bytes));
   return bytes;
 }
 
@@ -145,7 +145,7 @@ static void window(int skew) {
     OK(cuStreamSynchronize(R.stream));
     for (int i = 0; compares && i < LONG; i++) EXPECT(host[i] == SUM(i));
   }
-  EXPECT(before == 0 || (staged() > before) == (skew != 0));
+  EXPECT(!compares || (staged() > before) == (skew != 0));
   for (int rank = 0; rank < RANKS; rank++)
     OK(ncclCommWindowDeregister(R.comm, windows[rank]) || ncclMemFree(memory[rank]));
 }
@@ -177,6 +177,7 @@ static void subsets(void) {
 
 int main(int argc, char** argv) {
   compares = argc == 1;
+  get_counters = dlsym(RTLD_DEFAULT, "ibchanGetCounters");
   use_device(0);
   OK(cuMemHostAlloc(&pinned, LONG * sizeof(float), 0));
   ncclUniqueId id;
@@ -197,7 +198,7 @@ int main(int argc, char** argv) {
   premultiplied();
   if (compares) graphs();
   window(0);
-  window(PAGE);
+  if (get_counters) window(PAGE);  // NCCL lets that pass, with wrong sums.
   subsets();
   for (int rank = 0; rank < RANKS; rank++) OK(ncclCommDeregister(R.comm, handles[rank]));
   EACH(ncclCommFinalize(R.comm));

@@ -1,0 +1,63 @@
+package channel
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/layout"
+	"github.com/ibchan/ibchan/proxy"
+)
+
+// mail carries fingerprints to and from one peer. Its two boxes need no credits:
+// a rank refills one only after the peer's next fingerprint, which the peer sends
+// only after reading that box.
+type mail struct {
+	endpoint
+	// These count the labels on channel 0, and expected is received as the call began.
+	sent, received atomic.Uint64
+	expected       uint64
+}
+
+func (m *mail) boxOffset() uint64 { return m.state.Slot % layout.Mailboxes * layout.MailboxBytes }
+
+func (m *mail) announce(ctx context.Context, mine *layout.Fingerprint) error {
+	if err := m.awaitQueue(ctx, opCall, layout.Mailboxes); err != nil {
+		return err
+	}
+	m.expected = m.received.Load()
+	box, remote := m.state.Ring+m.boxOffset(), m.state.PeerRing+m.boxOffset()
+	posted := &layout.At[layout.Mailbox](box).Fingerprint
+	*posted = *mine
+	posted.Count = mine.Count | m.sent.Load()<<layout.CountBits
+	if m.mapped() {
+		layout.Counter(box + layout.FingerprintBytes).Store(m.state.Slot + layout.Mailboxes) // The fingerprint before its stamp.
+		return nil
+	}
+	keys := &m.keys[0]
+	m.post(&proxy.Descriptor{
+		Local: box, LocalKey: keys.LocalControl,
+		Remote: remote, RemoteKey: keys.RemoteControl, Bytes: layout.FingerprintBytes,
+		Signal: remote + layout.FingerprintBytes, SignalKey: keys.RemoteControl, Add: layout.Mailboxes,
+	})
+	return nil
+}
+
+func (m *mail) verify(ctx context.Context, mine *layout.Fingerprint) error {
+	if ctx == nil {
+		// Not a mere refusal: the peer has been told of the call.
+		return m.fail(opCall, errors.New("the context is nil"))
+	}
+	box := m.state.Counter + m.boxOffset()
+	if err := m.await(ctx, opCall, box+layout.FingerprintBytes, m.state.Slot+1, layout.AwaitedCall); err != nil {
+		return err
+	}
+	m.state.Slot++
+	want := *mine
+	want.Count |= m.expected << layout.CountBits
+	if theirs := &layout.At[layout.Mailbox](box).Fingerprint; *theirs != want {
+		return m.fail(opCall, fault.Mismatch(m.set.wiring.Rank, m.peer, new(want), theirs))
+	}
+	return nil
+}
