@@ -5,6 +5,7 @@ import (
 
 	"github.com/ibchan/ibchan/device"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/cuda"
 )
 
 type launchShape struct {
@@ -48,11 +49,12 @@ func (k *kernels) residentBlocks(shape launchShape) (resident int, err error) {
 	if ok {
 		return resident, nil
 	}
-	if v := shape.kernel.Module().APIVersion(); v != 0 && v != device.Version {
+	kernel := (*cuda.Kernel)(shape.kernel)
+	if v := kernel.Module().APIVersion(); v != 0 && v != device.Version {
 		return 0, fmt.Errorf("kernel %q was built for version %d of the device API, and this library has version %d; "+
-			"build it again with this library's headers", shape.kernel.Name(), v, device.Version)
+			"build it again with this library's headers", kernel.Name(), v, device.Version)
 	}
-	if resident, err = shape.kernel.Resident(shape.threads, shape.sharedBytes); err == nil {
+	if resident, err = kernel.Resident(shape.threads, shape.sharedBytes); err == nil {
 		k.resident[shape] = resident
 	}
 	return resident, err

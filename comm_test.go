@@ -83,7 +83,6 @@ func TestEachKindOfMemoryRefusesTheOthersCalls(t *testing.T) {
 		launch gpu.Launch
 		text   string
 	}{
-		{gpu.Launch{Blocks: 1, Threads: 32, Stream: own, Chain: new(gpu.Event)}, "no Chain"},
 		{gpu.Launch{Blocks: 1, Threads: 32}, "not on this rank's GPU"},
 		{gpu.Launch{Blocks: 1, Threads: 32, Stream: ranks[1].Device().Stream(0)}, "not on this rank's GPU"},
 		{gpu.Launch{Threads: 32, Stream: own}, "0 blocks"},

@@ -10,6 +10,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/ibgda"
 	"github.com/ibchan/ibchan/internal/layout"
@@ -31,7 +32,7 @@ type kernels struct {
 	table block
 	// stream is that of the last launch, and done follows that launch.
 	stream atomic.Pointer[gpu.StreamHandle]
-	done   *gpu.Event
+	done   *cuda.Event
 
 	// open is held for reading while status or done is used outside a launch.
 	open   sync.RWMutex
@@ -47,7 +48,7 @@ func newKernels(c *Comm, share sharing) (*kernels, error) {
 	if err != nil {
 		return nil, err
 	}
-	done, err := c.device.NewEvent()
+	done, err := (*cuda.Device)(c.device).NewEvent()
 	if err != nil {
 		return nil, err
 	}

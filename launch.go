@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
 	"github.com/ibchan/ibchan/internal/wait"
@@ -31,7 +32,6 @@ const opLaunch = "launch"
 // at once; [Comm.Wait] and [Comm.Err] report what happens later. The kernel runs
 // behind all that Launch enqueued before, on any stream, so a channel never has
 // two owners. If the stream is capturing a graph, all that holds for each replay.
-// l.Chain must be nil.
 //
 // Blocks that wait for each other must all be running. So they start together, and a
 // launch is refused unless the GPU can hold its blocks for all ranks that share it,
@@ -44,8 +44,8 @@ func (c *Comm) Launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 	switch {
 	case k == nil:
 		return c.invalid(opLaunch, "the communicator uses host memory; connect with Memory set to %q", GPUMemory)
-	case kernel == nil || l.Chain != nil:
-		return c.invalid(opLaunch, "there must be a kernel, and no Chain")
+	case kernel == nil:
+		return c.invalid(opLaunch, "there must be a kernel")
 	case l.Stream.Device() != c.device:
 		return c.invalid(opLaunch, "the stream is not on this rank's GPU, %v", c.device)
 	}
@@ -112,10 +112,13 @@ func (k *kernels) launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 		}
 		k.stream.Store(new(l.Stream.Handle())) // before the launch: see runsIn
 	}
-	l.Chain, l.Cohort = k.done, true
-	if err := kernel.Launch(l, arg); err != nil {
+	chained := cuda.Launch{
+		Blocks: l.Blocks, Threads: l.Threads, SharedBytes: l.SharedBytes,
+		Stream: cuda.Stream(l.Stream), Early: l.Early, Prompt: l.Prompt, Chain: k.done, Cohort: true,
+	}
+	if err := (*cuda.Kernel)(kernel).Launch(chained, arg); err != nil {
 		k.stream.Store(last)
-		if _, driver := errors.AsType[*gpu.Error](err); !driver {
+		if _, driver := errors.AsType[gpu.Error](err); !driver {
 			return k.c.invalid(opLaunch, "%w", err)
 		}
 		return k.c.fail(opLaunch, err)

@@ -41,7 +41,7 @@ func (a *ibrcQueues) bind(column int, e *layout.Endpoint) {
 func (a *ibrcQueues) prove(ctx context.Context) error {
 	for column, q := range a.queues {
 		for _, d := range a.probes(column) {
-			if err := a.until(ctx, q, func() bool { return q.TryPost(&d) }); err != nil {
+			if err := a.until(ctx, q, func() bool { return q.TryPost((*proxy.Descriptor)(&d)) }); err != nil {
 				return err
 			}
 		}

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
 	"github.com/ibchan/ibchan/internal/wait"
@@ -94,7 +95,7 @@ func (a *nicAttempt) worker(column int) int { return layout.ChannelOf(column) % 
 // flushed first.
 func (a *nicAttempt) flush(column int) func() error {
 	if a.n.flush && (direction(column) == ib.Recv || a.n.isMail(column)) {
-		return a.c.device.FlushRDMAWrites
+		return (*cuda.Device)(a.c.device).FlushRDMAWrites
 	}
 	return nil
 }

@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/cuda"
+	"github.com/ibchan/ibchan/internal/handoff"
 	"github.com/ibchan/ibchan/internal/nvls"
 	"github.com/ibchan/ibchan/nvl"
 )
@@ -56,7 +58,7 @@ func (c *Comm) probeMulticast() (granule int, err error) {
 	if err := nvls.Check(c.device); err != nil {
 		return 0, err
 	}
-	return c.device.MulticastGranularity(gpu.Team{Devices: c.Size(), Bytes: nvls.Bytes(c.Size())})
+	return (*cuda.Device)(c.device).MulticastGranularity(cuda.Team{Devices: c.Size(), Bytes: nvls.Bytes(c.Size())})
 }
 
 // multicastBytes rounds n up to what can be bound. A size that overflows is left
@@ -96,30 +98,31 @@ func (c *Comm) tryMulticast(ctx context.Context, memory *closers) error {
 // The driver would wait for ever for a device that failed to join. So no rank takes
 // a step before it knows that all have taken the last.
 func (c *Comm) bindMulticast(ctx context.Context, owner *closers, segment *nvl.Segment) (address gpu.Ptr, err error) {
-	team := gpu.Team{Devices: c.Size(), Bytes: segment.Len()}
-	var object *gpu.Multicast
+	device, team := (*cuda.Device)(c.device), cuda.Team{Devices: c.Size(), Bytes: segment.Len()}
+	var object *cuda.Multicast
 	create := func() (err error) {
 		if c.Rank() != 0 {
 			return nil
 		}
-		if object, err = c.device.NewMulticast(team); err != nil {
+		if object, err = device.NewMulticast(team); err != nil {
 			return err
 		}
 		owner.add(object)
-		return c.server.OfferMulticast(multicastKey, object)
+		return (*handoff.Server)(c.server).OfferMulticast(multicastKey, object)
 	}
 	join := func() (err error) {
 		if c.Rank() != 0 {
-			if object, err = nvl.OpenMulticast(ctx, c.addresses[0], c.mesh.Secret(), multicastKey, c.device, team); err != nil {
+			if object, err = handoff.OpenMulticast(ctx, c.addresses[0], c.mesh.Secret(), multicastKey, device, team); err != nil {
 				return err
 			}
 			owner.add(object)
 		}
 		return object.Join()
 	}
-	bind := func() error { return segment.Bind(object) }
-	mapHere := func() (err error) {
-		address, err = object.Map()
+	bind := func() error { return object.Bind(cuda.Held(segment)) }
+	mapHere := func() error {
+		p, err := object.Map()
+		address = gpu.Ptr(p)
 		return err
 	}
 	defer c.server.Withdraw(multicastKey)

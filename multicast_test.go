@@ -13,6 +13,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/gputest"
 	"github.com/ibchan/ibchan/internal/nvls"
 	"github.com/ibchan/ibchan/internal/ranktest"
@@ -204,9 +205,9 @@ func TestMulticastOnGPUs(t *testing.T) {
 	shared := onGPUs
 	shared.GPU = first.UUID().String()
 	requireWindows(t, requireMulticast(t, shared, 2, "ranks 0 and 1 share a GPU"), 100, false)
-	if !first.HasMulticast() {
+	if !(*cuda.Device)(first).Properties().Multicast {
 		require.ErrorContains(t, nvls.Check(first), "multicast")
-		require.ErrorIs(t, errOf(first.NewMulticast(gpu.Team{Devices: 2, Bytes: 2 << 20})), errors.ErrUnsupported)
+		require.ErrorIs(t, errOf((*cuda.Device)(first).NewMulticast(cuda.Team{Devices: 2, Bytes: 2 << 20})), errors.ErrUnsupported)
 	}
 
 	t.Run("two GPUs", func(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/ib/mlx5"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/ibgda"
 	"github.com/ibchan/ibchan/internal/layout"
 	"github.com/ibchan/ibchan/internal/wait"
@@ -61,7 +62,7 @@ func (n *network) startDirect() (err error) {
 
 // reach returns the address at which the owners of channels see a NIC's memory.
 func (n *network) reach(memory []byte, register bool) (uint64, error) {
-	device := n.c.device
+	device := (*cuda.Device)(n.c.device)
 	if device == nil {
 		return layout.Addr(memory), nil
 	}

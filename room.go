@@ -3,8 +3,8 @@ package ibchan
 import (
 	"fmt"
 
+	"github.com/ibchan/ibchan/internal/room"
 	"github.com/ibchan/ibchan/internal/wiring"
-	"github.com/ibchan/ibchan/nvl"
 )
 
 // checkRoom refuses host rings that cannot all be had, before any are made. It
@@ -20,7 +20,7 @@ func (c *Comm) checkRoom() error {
 		}
 	}
 	need := links * g.Channels * g.ChannelBytes
-	if err := nvl.CheckRoom(need); err != nil {
+	if err := room.Check(need); err != nil {
 		return fmt.Errorf("the rings of this process take at least %d bytes: %w; use fewer Channels or ChannelBytes", need, err)
 	}
 	return nil

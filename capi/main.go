@@ -31,7 +31,7 @@ func badArgument(format string, args ...any) error {
 
 func resultOf(err error) C.ibchan_result {
 	_, usage := errors.AsType[usageError](err)
-	_, cuda := errors.AsType[*gpu.Error](err)
+	_, cuda := errors.AsType[gpu.Error](err)
 	switch {
 	case err == nil:
 		return C.RESULT_SUCCESS

@@ -122,7 +122,7 @@ func (e *endpoint) post(d *proxy.Descriptor) {
 		if d.Bytes >= batchBytes || e.set.agreement.owner.state.Load() != taken {
 			e.set.wiring.Pool.Hurry()
 		}
-	} else if e.direct.Post(d, e.state.Posted); e.assisted {
+	} else if e.direct.Post((*layout.Descriptor)(d), e.state.Posted); e.assisted {
 		e.set.wiring.Pool.Wake()
 	}
 	e.state.Posted++

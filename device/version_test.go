@@ -16,6 +16,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/device"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/gputest"
 	"github.com/ibchan/ibchan/internal/ranktest"
 )
@@ -82,7 +83,7 @@ func TestVersionSurvivesNVCC(t *testing.T) {
 func TestShippedImageCarriesTheVersion(t *testing.T) {
 	module, err := gputest.Require(t).Load(image)
 	require.NoError(t, err)
-	require.Equal(t, device.Version, module.APIVersion())
+	require.Equal(t, device.Version, (*cuda.Module)(module).APIVersion())
 }
 
 func TestLaunchChecksTheVersion(t *testing.T) {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/ibchan/ibchan/device"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/gputest"
 )
 
@@ -72,7 +73,7 @@ func TestCompiledKernelRuns(t *testing.T) {
 extern "C" __global__ void squares(unsigned* out) { out[threadIdx.x] = ibchan::lane_id() * ibchan::lane_id(); }`
 	module := must(d.Load(must(gpu.Compile(source, opts))(t).Image))(t)
 	assert.Same(t, module, must(d.Load(must(gpu.Compile(source, opts))(t).Image))(t))
-	assert.Equal(t, device.Version, module.APIVersion())
+	assert.Equal(t, device.Version, (*cuda.Module)(module).APIVersion())
 
 	var want []byte
 	for i := range uint32(32) {
@@ -87,9 +88,9 @@ extern "C" __global__ void squares(unsigned* out) { out[threadIdx.x] = ibchan::l
 
 func TestModuleKnowsItsAPIVersion(t *testing.T) {
 	onBoth(t, func(t *testing.T, d *gpu.Device) {
-		assert.Zero(t, must(d.Load(ptx))(t).APIVersion())
+		assert.Zero(t, must(inner(d).Load(ptx))(t).APIVersion())
 		marked := append(bytes.Clone(ptx), ".global .align 1 .b8 ibchan_device_version[37];\n"...)
-		assert.Equal(t, 37, must(d.Load(marked))(t).APIVersion())
+		assert.Equal(t, 37, must(inner(d).Load(marked))(t).APIVersion())
 	})
 }
 

@@ -53,7 +53,8 @@ func (u *unit) addFlags(opts CompileOptions) error {
 	case arch == "" && opts.Device == nil:
 		return errors.New("set Device or Arch")
 	case arch == "":
-		arch = fmt.Sprintf("sm_%d%d", opts.Device.props.major, opts.Device.props.minor)
+		major, minor := opts.Device.Capability()
+		arch = fmt.Sprintf("sm_%d%d", major, minor)
 	case !archName.MatchString(arch):
 		return fmt.Errorf("the architecture is %q; it must be a real one, such as sm_90", arch)
 	}

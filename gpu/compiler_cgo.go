@@ -2,6 +2,8 @@
 
 package gpu
 
+// #cgo CFLAGS: -Wall
+// #cgo LDFLAGS: -ldl
 // #include <stdlib.h>
 // #include "compiler.h"
 import "C"

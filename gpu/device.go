@@ -1,47 +1,27 @@
 package gpu
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
-	"os"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
-	"sync/atomic"
+
+	"github.com/ibchan/ibchan/internal/cuda"
 )
 
-const libraryVariable = "IBCHAN_LIBCUDA"
-
 // A Device is one GPU. A process has one Device for each, so pointers to them can be compared.
-type Device struct {
-	ordinal int
-	props   properties
+type Device cuda.Device
 
-	opening sync.Mutex
-	opened  atomic.Pointer[primary]
+func (d *Device) driver() *cuda.Device { return (*cuda.Device)(d) }
 
-	loading sync.Mutex
-	modules map[imageID]*Module
-}
-
-var devices = sync.OnceValues(func() ([]*Device, error) {
-	n, err := openDriver(cmp.Or(os.Getenv(libraryVariable), "libcuda.so.1"))
+var devices = sync.OnceValues(func() (all []*Device, _ error) {
+	found, err := cuda.Open()
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
 	}
-	if n == 0 {
-		return nil, fmt.Errorf("%w: the driver has no device", ErrUnavailable)
-	}
-	all := make([]*Device, n)
-	for i := range all {
-		props, err := describe(i)
-		if err != nil {
-			return nil, fmt.Errorf("%w: GPU %d: %w", ErrUnavailable, i, err)
-		}
-		all[i] = &Device{ordinal: i, props: props, modules: map[imageID]*Module{}}
+	for _, d := range found {
+		all = append(all, (*Device)(d))
 	}
 	return all, nil
 })
@@ -69,7 +49,7 @@ func Select(name string, localRank int) (*Device, error) {
 	var known []string
 	for _, d := range all {
 		uuid := d.UUID().String()
-		if name == strconv.Itoa(d.ordinal) || strings.EqualFold(name, uuid) || strings.EqualFold("GPU-"+name, uuid) {
+		if name == strconv.Itoa(d.Ordinal()) || strings.EqualFold(name, uuid) || strings.EqualFold("GPU-"+name, uuid) {
 			return d, nil
 		}
 		known = append(known, d.String())
@@ -78,95 +58,44 @@ func Select(name string, localRank int) (*Device, error) {
 }
 
 // Ordinal returns the device's number in this process, which depends on CUDA_VISIBLE_DEVICES.
-func (d *Device) Ordinal() int { return d.ordinal }
+func (d *Device) Ordinal() int { return d.driver().Ordinal() }
 
 // UUID returns the device's identity.
-func (d *Device) UUID() UUID { return d.props.uuid }
+func (d *Device) UUID() UUID { return d.driver().Properties().UUID }
 
 // PCIAddress returns the device's place on the bus as sysfs writes it, such as "0000:3b:00.0".
-func (d *Device) PCIAddress() string { return d.props.pciAddress }
+func (d *Device) PCIAddress() string { return d.driver().Properties().PCIAddress }
 
 // Name returns the product name.
-func (d *Device) Name() string { return d.props.name }
+func (d *Device) Name() string { return d.driver().Properties().Name }
 
 // String returns the ordinal, name and UUID.
 func (d *Device) String() string {
-	return fmt.Sprintf("GPU %d (%s, %s)", d.ordinal, d.Name(), d.UUID())
+	return fmt.Sprintf("GPU %d (%s, %s)", d.Ordinal(), d.Name(), d.UUID())
 }
 
 // Capability returns the compute capability.
-func (d *Device) Capability() (major, minor int) { return d.props.major, d.props.minor }
+func (d *Device) Capability() (major, minor int) {
+	p := d.driver().Properties()
+	return p.Major, p.Minor
+}
 
 // Multiprocessors returns the number of streaming multiprocessors.
-func (d *Device) Multiprocessors() int { return d.props.multiprocessors }
+func (d *Device) Multiprocessors() int { return d.driver().Properties().Multiprocessors }
 
 // SharedBytes returns the most shared memory that a block can have.
-func (d *Device) SharedBytes() int { return d.props.sharedBytes }
-
-// L2Bytes returns the size of the L2 cache.
-func (d *Device) L2Bytes() int { return d.props.l2Bytes }
+func (d *Device) SharedBytes() int { return d.driver().Properties().SharedBytes }
 
 // FreeBytes returns how much of the device's memory is not allocated, by this process or another.
-func (d *Device) FreeBytes() (int, error) {
-	c, err := d.open()
-	if err != nil {
-		return 0, err
-	}
-	return c.freeBytes()
-}
+func (d *Device) FreeBytes() (int, error) { return d.driver().FreeBytes() }
 
-// CanAccess reports whether d can map peer's memory with [Device.Import]. A device can access itself.
-func (d *Device) CanAccess(peer *Device) (bool, error) {
-	if d == nil || peer == nil {
-		return false, errNoDevice
-	}
-	if d == peer {
-		return true, nil
-	}
-	return d.props.handle.canAccess(peer.props.handle)
-}
+// CanAccess reports whether d can map peer's memory, over NVLink or PCIe. A device can access itself.
+func (d *Device) CanAccess(peer *Device) (bool, error) { return d.driver().CanAccess(peer.driver()) }
 
 // Do runs f on a locked thread whose current context is the device's, for libraries that expect one.
-func (d *Device) Do(f func() error) (err error) {
-	c, err := d.open()
-	if err != nil {
-		return err
-	}
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	if err := c.push(); err != nil {
-		return err
-	}
-	defer func() { err = cmp.Or(err, c.pop()) }()
-	return f()
-}
+func (d *Device) Do(f func() error) error { return d.driver().Do(f) }
 
 // Check returns nil if the n bytes at p are device or managed memory of d, and otherwise says what they are.
 // They must lie in one allocation, or in adjacent mappings of one reserved address range. The driver does not
 // know how a caching allocator has divided an allocation, so neither does Check. No bytes are always fine.
-func (d *Device) Check(p Ptr, n int) error {
-	if n == 0 {
-		return nil
-	}
-	if err := (Span{d, p, n}).holds(n); err != nil {
-		return err
-	}
-	c, err := d.open()
-	if err != nil {
-		return err
-	}
-	good, owner, err := c.measure(d.ordinal, p, n)
-	switch {
-	case err != nil:
-		return fmt.Errorf("gpu: checking %#x: %w", p, err)
-	case good >= n:
-		return nil
-	case owner >= 0 && owner != d.ordinal:
-		return fmt.Errorf("gpu: %#x is memory of GPU %d, not %d", p+Ptr(good), owner, d.ordinal)
-	case good == 0:
-		return fmt.Errorf("gpu: %#x is a host pointer or freed memory, not memory of GPU %d", p, d.ordinal)
-	}
-	return fmt.Errorf("gpu: the buffer of %d bytes at %#x runs %d bytes past its allocation", n, p, n-good)
-}
-
-var errNoDevice = errors.New("gpu: no device given")
+func (d *Device) Check(p Ptr, n int) error { return d.driver().Check(cuda.Ptr(p), n) }

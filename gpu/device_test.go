@@ -19,6 +19,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/gpu/internal/foreign"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/gputest"
 )
 
@@ -74,8 +75,7 @@ func TestProperties(t *testing.T) {
 		major, _ := d.Capability()
 		assert.GreaterOrEqual(t, major, 7)
 		assert.InDelta(t, 256, d.Multiprocessors(), 255)
-		assert.GreaterOrEqual(t, d.L2Bytes(), 1<<20)
-		assert.Greater(t, must(d.FreeBytes())(t), d.L2Bytes())
+		assert.Greater(t, must(d.FreeBytes())(t), 1<<20)
 		assert.Same(t, d, must(gpu.Select(d.UUID().String(), 0))(t))
 	})
 }
@@ -91,7 +91,7 @@ func TestPeerAccessAndLazyContexts(t *testing.T) {
 		}
 	}
 	own(all[2].Alloc(1))(t)
-	own(all[2].NewEvent())(t)
+	own(inner(all[2]).NewEvent())(t)
 	for i, want := range []int{0, 0, 1, 0} {
 		assert.Equal(t, want, foreign.Retained(all[i]), "device %d", i)
 	}
@@ -119,23 +119,21 @@ func exercise(d *gpu.Device, seed byte) (err error) {
 	}
 	m, err1 := d.Alloc(8192)
 	s, err2 := d.NewStream()
-	e, err3 := d.NewEvent()
-	if step(errors.Join(err1, err2, err3)); err != nil {
+	if step(errors.Join(err1, err2)); err != nil {
 		return err
 	}
 	want, got := noise(seed, 4096), make([]byte, 4096)
 	step(m.Write(want))
 	step(d.Check(m.Ptr, m.Len))
 	step(s.CopyAsync(m.Slice(4096, 4096), m.Slice(0, 4096)))
-	step(e.Record(s))
 	step(s.Sync())
-	done, doneErr := e.Done()
+	done, doneErr := s.Done()
 	step(doneErr)
 	step(m.Slice(4096, 4096).Read(got))
 	if !done || !bytes.Equal(want, got) {
 		step(errors.New("the copy did not arrive"))
 	}
-	step(errors.Join(e.Close(), s.Close(), m.Close()))
+	step(errors.Join(s.Close(), m.Close()))
 	return err
 }
 
@@ -176,14 +174,14 @@ func TestNoLeaks(t *testing.T) {
 
 	d := all[0]
 	shared := must(d.AllocShared(100))(t)
-	f := must(shared.Export())(t)
+	f := must(cuda.Held(shared).Export())(t)
 	things := []io.Closer{
-		shared, must(all[1].Import(f, 100))(t),
-		must(d.Alloc(100))(t), must(d.AllocPinned(100))(t), must(d.NewStream())(t), must(d.NewEvent())(t),
+		shared, must(inner(all[1]).Import(f, 100))(t),
+		must(d.Alloc(100))(t), must(d.AllocPinned(100))(t), must(d.NewStream())(t), must(inner(d).NewEvent())(t),
 	}
-	_, err := all[2].Import(f, 100)
+	_, err := inner(all[2]).Import(f, 100)
 	require.ErrorContains(t, err, "cuMemSetAccess")
-	_, err = d.Import(f, 5<<20)
+	_, err = inner(d).Import(f, 5<<20)
 	require.ErrorContains(t, err, "cuMemMap")
 	require.NoError(t, f.Close())
 	for i, n := range census() {

@@ -1,6 +1,5 @@
-// Package gpu is the part of the CUDA driver API that ibchan needs: devices, memory, streams, events, kernels
-// and graphs.
-// [Compile] makes kernels from source, with NVRTC.
+// Package gpu is the part of the CUDA driver API that ibchan's users need: devices, memory, streams, kernels
+// and graphs. [Compile] makes kernels from source, with NVRTC.
 //
 // The driver is opened at run time, as libcuda.so.1 or the path in $IBCHAN_LIBCUDA, and must support CUDA 13.0
 // or later. Building needs no CUDA headers. Without cgo the API is the same and [Devices] returns [ErrUnavailable].
@@ -21,19 +20,14 @@ import (
 // ErrUnavailable reports that the process has no GPU to use. It comes wrapped with the reason.
 var ErrUnavailable = errors.New("gpu: CUDA is unavailable")
 
-// An Error is a failure that the driver reported.
-type Error struct {
-	Call string // the driver function, such as "cuMemAlloc"
-	Code int    // its CUresult
-	Name string // the driver's name for Code, such as "CUDA_ERROR_OUT_OF_MEMORY"
-	Text string // the driver's description of Code
-}
-
-func (e *Error) Error() string {
-	if e.Name == "" {
-		return fmt.Sprintf("%s: CUDA error %d", e.Call, e.Code)
-	}
-	return fmt.Sprintf("%s: %s (%s, %d)", e.Call, e.Text, e.Name, e.Code)
+// An Error is a failure that the driver reported. [errors.As] finds it in the errors of this package and of those above.
+type Error interface {
+	error
+	// Call is the driver's function, such as "cuMemAlloc".
+	Call() string
+	// Code is its CUresult, and Name the driver's name for that, such as "CUDA_ERROR_OUT_OF_MEMORY".
+	Code() int
+	Name() string
 }
 
 // A Ptr is a device address.

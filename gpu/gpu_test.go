@@ -1,6 +1,7 @@
 package gpu_test
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -30,7 +31,15 @@ func TestZeroValues(t *testing.T) {
 	require.NoError(t, s.Close())
 	require.NoError(t, gpu.Span{}.Write(nil))
 	require.ErrorContains(t, s.Sync(), "no stream")
-	assert.ErrorContains(t, gpu.Span{Len: 1}.Fill(0), "no device")
+	require.ErrorContains(t, gpu.Span{Len: 1}.Fill(0), "no device")
+	_, err := new(gpu.Device).Alloc(1)
+	require.ErrorContains(t, err, "no device")
+	_, err = new(gpu.Module).Kernel("k")
+	require.ErrorContains(t, err, "no module")
+	_, err = new(gpu.Kernel).Resident(1, 0)
+	require.ErrorContains(t, err, "no kernel")
+	require.ErrorContains(t, new(gpu.Kernel).Launch(gpu.Launch{}, nil), "no kernel")
+	require.NoError(t, errors.Join(new(gpu.Memory).Close(), new(gpu.Pinned).Close(), new(gpu.Graph).Close()))
 }
 
 func TestArg(t *testing.T) {

@@ -1,64 +1,21 @@
 package gpu
 
-import (
-	"errors"
-	"fmt"
-	"os"
-	"sync/atomic"
-)
+import "github.com/ibchan/ibchan/internal/cuda"
 
 // A Graph is captured work, ready to be replayed.
-type Graph struct {
-	device *Device
-	handle atomic.Uint64 // a cuGraph; zero once closed
-}
+type Graph cuda.Graph
 
 // Capture returns as a graph, and does not run, all that enqueue puts in the stream, which must not be the default
 // one. enqueue must not wait for the stream.
 //
 // Making a graph can wait for running kernels. Call Capture before launching any that waits for this process.
 func (s Stream) Capture(enqueue func() error) (*Graph, error) {
-	c, err := s.open(s.device)
-	if err != nil {
-		return nil, err
-	}
-	if enqueue == nil {
-		return nil, errors.New("gpu: there is nothing to capture")
-	}
-	if err := c.beginCapture(s.handle); err != nil {
-		return nil, fmt.Errorf("gpu: beginning a capture: %w", err)
-	}
-	if err := enqueue(); err != nil {
-		_, _ = c.endCapture(s.handle, false) // Its error would only follow from this one.
-		return nil, err
-	}
-	h, err := c.endCapture(s.handle, true)
-	if err != nil {
-		return nil, fmt.Errorf("gpu: ending a capture: %w", err)
-	}
-	g := &Graph{device: s.device}
-	g.handle.Store(uint64(h))
-	return g, nil
+	g, err := cuda.Stream(s).Capture(enqueue)
+	return (*Graph)(g), err
 }
 
 // Launch enqueues a replay on any stream of the graph's device. It runs behind the graph's earlier replays.
-func (g *Graph) Launch(s Stream) error {
-	h := cuGraph(g.handle.Load())
-	if h == 0 {
-		return fmt.Errorf("gpu: graph: %w", os.ErrClosed)
-	}
-	c, err := s.open(g.device)
-	if err != nil {
-		return err
-	}
-	return c.launchGraph(h, s.handle)
-}
+func (g *Graph) Launch(s Stream) error { return (*cuda.Graph)(g).Launch(cuda.Stream(s)) }
 
 // Close destroys the graph. Replays that have been launched still run.
-func (g *Graph) Close() error {
-	h := cuGraph(g.handle.Swap(0))
-	if h == 0 {
-		return nil
-	}
-	return g.device.opened.Load().destroyGraph(h)
-}
+func (g *Graph) Close() error { return (*cuda.Graph)(g).Close() }

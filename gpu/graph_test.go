@@ -13,6 +13,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/gpu/internal/foreign"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/gputest"
 	"github.com/ibchan/ibchan/internal/layout"
 )
@@ -23,7 +24,7 @@ func TestChainOrdersAGraphsBranchesAndItsReplays(t *testing.T) {
 	stamp, spinKernel := kernel(t, d, "stamp"), kernel(t, d, "spin")
 	main, branch, other := own(d.NewStream())(t), own(d.NewStream())(t), own(d.NewStream())(t)
 	// All is in host memory, since a copy may share a hardware queue with the replay that waits for it.
-	chain, out := own(d.NewEvent())(t), own(d.AllocPinned(8))(t)
+	chain, out := own(inner(d).NewEvent())(t), own(d.AllocPinned(8))(t)
 	flag, report := own(d.AllocPinned(16))(t), own(d.AllocPinned(16))(t)
 	hold := func(i gpu.Ptr) []byte {
 		return gpu.Arg(&spinArg{flag.Ptr() + 8*i, report.Ptr() + 8*i, 10 * time.Second})
@@ -35,24 +36,24 @@ func TestChainOrdersAGraphsBranchesAndItsReplays(t *testing.T) {
 	release := func(i int) {
 		layout.Counter(layout.Addr(flag.Bytes()[8*i:])).Store(binary.NativeEndian.Uint64(released))
 	}
-	on := func(s gpu.Stream) gpu.Launch { return gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Chain: chain} }
+	chained := cuda.Launch{Blocks: 1, Threads: 1, Chain: chain}
 	before := append(stamped(1, 1), stamped(1, 1)...)
 	copy(out.Bytes(), before)
 
 	graph := own(main.Capture(func() error {
 		return errors.Join(
 			foreign.Follow(branch, main),
-			spinKernel.Launch(on(main), hold(1)),
-			stamp.Launch(on(branch), gpu.Arg(&stampArg{out.Ptr(), 7})),
+			launch(spinKernel, main, chained, hold(1)),
+			launch(stamp, branch, chained, gpu.Arg(&stampArg{out.Ptr(), 7})),
 			foreign.Follow(main, branch))
 	}))(t)
 	require.Equal(t, 1, chain.Graphs())
 	require.True(t, must(chain.Done())(t), "a capture runs nothing")
 
-	require.NoError(t, spinKernel.Launch(on(other), hold(0)))
+	require.NoError(t, launch(spinKernel, other, chained, hold(0)))
 	starts(earlier)
 	require.NoError(t, graph.Launch(main))
-	require.NoError(t, stamp.Launch(on(other), gpu.Arg(&stampArg{out.Ptr() + 4, 8})))
+	require.NoError(t, launch(stamp, other, chained, gpu.Arg(&stampArg{out.Ptr() + 4, 8})))
 	time.Sleep(30 * time.Millisecond) // room for a kernel that does not wait to show itself
 	require.True(t, inGraph.reports(make([]byte, 8)), "the replay began before the launch ahead of it ended")
 
@@ -74,31 +75,31 @@ func TestChainOrdersAGraphsBranchesAndItsReplays(t *testing.T) {
 
 func TestFailedCaptureLeavesTheStreamUsable(t *testing.T) {
 	d := gputest.Require(t)
-	s, chain, k, cause := own(d.NewStream())(t), own(d.NewEvent())(t), kernel(t, d, "empty"), errors.New("no more")
-	launch := func() error {
-		return k.Launch(gpu.Launch{Blocks: 2, Threads: 1, Stream: s, Chain: chain, Cohort: true}, nil)
+	s, chain, k, cause := own(d.NewStream())(t), own(inner(d).NewEvent())(t), kernel(t, d, "empty"), errors.New("no more")
+	enqueue := func() error {
+		return launch(k, s, cuda.Launch{Blocks: 2, Threads: 1, Chain: chain, Cohort: true}, nil)
 	}
-	_, err := s.Capture(func() error { return errors.Join(launch(), cause) })
+	_, err := s.Capture(func() error { return errors.Join(enqueue(), cause) })
 	require.ErrorIs(t, err, cause)
 	_, err = s.Capture(nil)
 	require.ErrorContains(t, err, "nothing to capture")
-	_, err = d.Stream(0).Capture(launch)
+	_, err = d.Stream(0).Capture(enqueue)
 	require.ErrorContains(t, err, "beginning a capture")
 
-	require.NoError(t, errors.Join(launch(), own(s.Capture(launch))(t).Launch(s), s.Sync()))
+	require.NoError(t, errors.Join(enqueue(), own(s.Capture(enqueue))(t).Launch(s), s.Sync()))
 }
 
 func TestCapturedCohortKeepsItsParameter(t *testing.T) {
 	d := gputest.Require(t)
 	s, out := own(d.NewStream())(t), own(d.Alloc(8))(t)
 	stamp, pair := kernel(t, d, "stamp"), kernel(t, d, "pair")
-	cohort, arg := gpu.Launch{Blocks: 2, Threads: 1, Stream: s, Cohort: true}, stampArg{out.Ptr, 7}
+	cohort, arg := cuda.Launch{Blocks: 2, Threads: 1, Cohort: true}, stampArg{out.Ptr, 7}
 	require.NoError(t, out.Write(stamped(1, 2)))
-	graph := own(s.Capture(func() error { return stamp.Launch(cohort, gpu.Arg(&arg)) }))(t)
+	graph := own(s.Capture(func() error { return launch(stamp, s, cohort, gpu.Arg(&arg)) }))(t)
 	arg = stampArg{out.Ptr, 9}
 	require.NoError(t, errors.Join(graph.Launch(s), s.Sync()))
 	requireHolds(t, stamped(7, 2), out.Span)
 
-	_, err := s.Capture(func() error { return pair.Launch(cohort, make([]byte, 4)) })
+	_, err := s.Capture(func() error { return launch(pair, s, cohort, make([]byte, 4)) })
 	require.ErrorContains(t, err, "CUDA_ERROR_INVALID_VALUE", "a second parameter")
 }

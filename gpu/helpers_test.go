@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/gputest"
 )
 
@@ -58,6 +59,19 @@ func own[T io.Closer](v T, err error) func(testing.TB) T {
 
 func kernel(tb testing.TB, d *gpu.Device, name string) *gpu.Kernel {
 	return must(must(d.Load(ptx))(tb).Kernel(name))(tb)
+}
+
+// inner returns a device with the methods that are not public.
+func inner(d *gpu.Device) *cuda.Device { return (*cuda.Device)(d) }
+
+// launch is Kernel.Launch as a communicator has it.
+func launch(k *gpu.Kernel, s gpu.Stream, l cuda.Launch, arg []byte) error {
+	l.Stream = cuda.Stream(s)
+	return (*cuda.Kernel)(k).Launch(l, arg)
+}
+
+func spanOf(m *cuda.Memory) gpu.Span {
+	return gpu.Span{Device: (*gpu.Device)(m.Device), Ptr: gpu.Ptr(m.Ptr), Len: m.Len}
 }
 
 func noise(seed byte, n int) []byte {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/gpu/internal/foreign"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/gputest"
 )
 
@@ -44,13 +45,13 @@ type spinner struct {
 }
 
 // spin launches a spinner and returns once all its blocks are running.
-func spin(t *testing.T, l gpu.Launch) spinner {
-	d := l.Stream.Device()
+func spin(t *testing.T, stream gpu.Stream, l cuda.Launch) spinner {
+	d := stream.Device()
 	flag, report := own(d.AllocShared(8))(t), own(d.AllocPinned(8*l.Blocks))(t)
 	arg := spinArg{flag.Ptr, report.Ptr(), 10 * time.Second}
-	require.NoError(t, kernel(t, d, "spin").Launch(l, gpu.Arg(&arg)))
-	t.Cleanup(func() { assert.NoError(t, l.Stream.Sync()) }) // before its memory goes
-	s := spinner{flag.Span, report.Bytes(), l.Stream}
+	require.NoError(t, launch(kernel(t, d, "spin"), stream, l, gpu.Arg(&arg)))
+	t.Cleanup(func() { assert.NoError(t, stream.Sync()) }) // before its memory goes
+	s := spinner{flag.Span, report.Bytes(), stream}
 	require.Eventually(t, func() bool { return s.reports([]byte{1, 7: 0}) }, 5*time.Second, time.Millisecond)
 	return s
 }
@@ -96,7 +97,7 @@ func TestLaunchRefuses(t *testing.T) {
 		return
 	}
 	d, other := all[1], all[0]
-	s, closed, gone := own(d.NewStream())(t), own(d.NewStream())(t), own(d.NewEvent())(t)
+	s, closed, gone := own(d.NewStream())(t), own(d.NewStream())(t), own(inner(d).NewEvent())(t)
 	require.NoError(t, errors.Join(closed.Close(), gone.Close()))
 	for _, c := range []struct {
 		launch gpu.Launch
@@ -106,13 +107,14 @@ func TestLaunchRefuses(t *testing.T) {
 		{gpu.Launch{Blocks: 1, Threads: 1}, "no stream"},
 		{gpu.Launch{Blocks: 1, Threads: 1, Stream: other.Stream(0)}, "stream is on GPU 0, not 1"},
 		{gpu.Launch{Blocks: 1, Threads: 1, Stream: closed}, os.ErrClosed.Error()},
-		{gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Chain: gone}, os.ErrClosed.Error()},
-		{gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Chain: own(other.NewEvent())(t)}, "event is on GPU 0, not 1"},
 		{gpu.Launch{Blocks: 0, Threads: 1, Stream: s}, "out of range"},
 		{gpu.Launch{Blocks: 1<<32 + 1, Threads: 1, Stream: s}, "out of range"},
 		{gpu.Launch{Blocks: 1, Threads: 1, SharedBytes: -1, Stream: s}, "out of range"},
 	} {
 		require.ErrorContains(t, kernel(t, d, "empty").Launch(c.launch, nil), c.want)
+	}
+	for want, chain := range map[string]*cuda.Event{os.ErrClosed.Error(): gone, "event is on GPU 0, not 1": own(inner(other).NewEvent())(t)} {
+		require.ErrorContains(t, launch(kernel(t, d, "empty"), s, cuda.Launch{Blocks: 1, Threads: 1, Chain: chain}, nil), want)
 	}
 
 	require.NoError(t, d.Stream(s.Handle()).Close())
@@ -146,15 +148,14 @@ func TestEventsOrderStreams(t *testing.T) {
 	d := gputest.Require(t)
 	k, out := kernel(t, d, "stamp"), own(d.Alloc(4))(t)
 	first, second := own(d.NewStream())(t), own(d.NewStream())(t)
-	e, last := own(d.NewEvent())(t), own(d.NewEvent())(t)
+	e := own(inner(d).NewEvent())(t)
 	require.True(t, must(e.Done())(t), "never recorded")
 	require.NoError(t, out.Write(stamped(1, 1)))
 
-	s := spin(t, gpu.Launch{Blocks: 1, Threads: 32, Stream: first, Chain: e})
-	require.NoError(t, k.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: second, Chain: e}, gpu.Arg(&stampArg{out.Ptr, 7})))
-	require.NoError(t, last.Record(second))
+	s := spin(t, first, cuda.Launch{Blocks: 1, Threads: 32, Chain: e})
+	require.NoError(t, launch(k, second, cuda.Launch{Blocks: 1, Threads: 1, Chain: e}, gpu.Arg(&stampArg{out.Ptr, 7})))
 	time.Sleep(50 * time.Millisecond) // room for a kernel that does not wait to show itself
-	for _, done := range []func() (bool, error){e.Done, last.Done, first.Done, second.Done} {
+	for _, done := range []func() (bool, error){e.Done, first.Done, second.Done} {
 		assert.False(t, must(done())(t))
 	}
 	requireHolds(t, stamped(1, 1), out.Span)
@@ -162,7 +163,7 @@ func TestEventsOrderStreams(t *testing.T) {
 	require.NoError(t, s.flag.Write(released))
 	s.requireReleased(t)
 	require.NoError(t, second.Sync())
-	for _, done := range []func() (bool, error){e.Done, last.Done, first.Done, second.Done} {
+	for _, done := range []func() (bool, error){e.Done, first.Done, second.Done} {
 		assert.True(t, must(done())(t))
 	}
 	requireHolds(t, stamped(7, 1), out.Span)
@@ -186,7 +187,7 @@ func TestCopiesReleaseASpinningKernel(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			empty := kernel(t, d, "empty")
-			s := spin(t, gpu.Launch{Blocks: c.blocks, Threads: 256, Stream: c.stream, Chain: own(d.NewEvent())(t)})
+			s := spin(t, c.stream, cuda.Launch{Blocks: c.blocks, Threads: 256, Chain: own(inner(d).NewEvent())(t)})
 			// Work queued behind the spinner is what blocks a hardware queue.
 			require.NoError(t, empty.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: c.stream}, nil))
 			for n := 1; n <= len(data); n *= 8 { // the driver copies each size in its own way
@@ -202,8 +203,8 @@ func TestCopiesReleaseASpinningKernel(t *testing.T) {
 
 func TestCallsDuringAnotherThreadsCapture(t *testing.T) {
 	d := gputest.Require(t)
-	m, e, s, got := own(d.Alloc(8))(t), own(d.NewEvent())(t), own(d.NewStream())(t), make([]byte, 8)
-	require.NoError(t, e.Record(s))
+	m, e, s, got := own(d.Alloc(8))(t), own(inner(d).NewEvent())(t), own(d.NewStream())(t), make([]byte, 8)
+	require.NoError(t, launch(kernel(t, d, "empty"), s, cuda.Launch{Blocks: 1, Threads: 1, Chain: e}, nil))
 	require.NoError(t, foreign.Capture(own(d.NewStream())(t), func() {
 		var other sync.WaitGroup
 		other.Go(func() {
@@ -217,7 +218,7 @@ func TestCallsDuringAnotherThreadsCapture(t *testing.T) {
 
 func TestHotCallsAllocateNothing(t *testing.T) {
 	onBoth(t, func(t *testing.T, d *gpu.Device) {
-		m, e := own(d.Alloc(8))(t), own(d.NewEvent())(t)
+		m, e := own(d.Alloc(8))(t), own(inner(d).NewEvent())(t)
 		var err error
 		assert.Zero(t, testing.AllocsPerRun(100, func() {
 			var word [8]byte
@@ -229,11 +230,11 @@ func TestHotCallsAllocateNothing(t *testing.T) {
 	})
 	t.Run("launch", func(t *testing.T) {
 		d := gputest.Require(t)
-		k, m, e, s := kernel(t, d, "stamp"), own(d.Alloc(4))(t), own(d.NewEvent())(t), own(d.NewStream())(t)
+		k, m, e, s := kernel(t, d, "stamp"), own(d.Alloc(4))(t), own(inner(d).NewEvent())(t), own(d.NewStream())(t)
 		var err error
 		assert.Zero(t, testing.AllocsPerRun(100, func() {
 			arg := stampArg{m.Ptr, 1}
-			err = errors.Join(err, k.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Chain: e}, gpu.Arg(&arg)))
+			err = errors.Join(err, launch(k, s, cuda.Launch{Blocks: 1, Threads: 1, Chain: e}, gpu.Arg(&arg)))
 		}))
 		require.NoError(t, errors.Join(err, s.Sync()))
 	})
@@ -241,7 +242,7 @@ func TestHotCallsAllocateNothing(t *testing.T) {
 
 func BenchmarkCalls(b *testing.B) {
 	d := gputest.Require(b)
-	k, m, e, s := kernel(b, d, "empty"), own(d.Alloc(2<<20))(b), own(d.NewEvent())(b), own(d.NewStream())(b)
+	k, m, e, s := kernel(b, d, "empty"), own(d.Alloc(2<<20))(b), own(inner(d).NewEvent())(b), own(d.NewStream())(b)
 	data := noise(0, 1<<20)
 	for _, c := range []struct {
 		name string
@@ -253,7 +254,7 @@ func BenchmarkCalls(b *testing.B) {
 		{"Write1MiB", func() error { return m.Write(data) }},
 		{"CopyFrom1MiB", func() error { return m.CopyFrom(m.Slice(1<<20, 1<<20)) }},
 		{"Launch", func() error { return k.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: s}, nil) }},
-		{"LaunchWithEvents", func() error { return k.Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: s, Chain: e}, nil) }},
+		{"LaunchWithEvents", func() error { return launch(k, s, cuda.Launch{Blocks: 1, Threads: 1, Chain: e}, nil) }},
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			b.ReportAllocs()

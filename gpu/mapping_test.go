@@ -17,6 +17,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/gpu/internal/foreign"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/gputest"
 )
 
@@ -47,10 +48,10 @@ func TestKernelUsesMappedMemory(t *testing.T) {
 	// The second round finds the pages unregistered.
 	for range 2 {
 		clear(report)
-		whole := own(d.MapHost(b[5:]))(t)
-		from, to := own(d.MapHost(flag))(t), own(d.MapHost(report))(t)
+		whole := own(inner(d).MapHost(b[5:]))(t)
+		from, to := own(inner(d).MapHost(flag))(t), own(inner(d).MapHost(report))(t)
 		require.NoError(t, whole.Close())
-		arg := spinArg{from.Ptr(), to.Ptr(), 10 * time.Second}
+		arg := spinArg{gpu.Ptr(from.Ptr()), gpu.Ptr(to.Ptr()), 10 * time.Second}
 		stream := own(d.NewStream())(t)
 		require.NoError(t, kernel(t, d, "spin").Launch(gpu.Launch{Stream: stream, Blocks: 1, Threads: 32}, gpu.Arg(&arg)))
 		require.NoError(t, stream.Sync())
@@ -68,17 +69,17 @@ func TestMappingsSharePages(t *testing.T) {
 	}
 	b := pages(t, 4)
 	parts := [][]byte{b[7 : 2*pageBytes+1], b[:1], b[pageBytes-4:][:8], b[3*pageBytes-8:][:8]}
-	var mappings []*gpu.Mapping
+	var mappings []*cuda.Mapping
 	for i, part := range parts {
-		mappings = append(mappings, must(all[i].MapHost(part))(t))
+		mappings = append(mappings, must(inner(all[i]).MapHost(part))(t))
 	}
 	requireRegistered(t, 1, 0)
-	own(all[0].MapIO(b[3*pageBytes:][:8]))(t)
-	own(all[1].MapIO(b[3*pageBytes+2048:][:8]))(t)
+	own(inner(all[0]).MapIO(b[3*pageBytes:][:8]))(t)
+	own(inner(all[1]).MapIO(b[3*pageBytes+2048:][:8]))(t)
 
 	for i, m := range mappings {
 		requireRegistered(t, 1, 1)
-		requireHolds(t, parts[i], gpu.Span{Device: all[i], Ptr: m.Ptr(), Len: len(parts[i])})
+		requireHolds(t, parts[i], gpu.Span{Device: all[i], Ptr: gpu.Ptr(m.Ptr()), Len: len(parts[i])})
 		require.NoError(t, m.Close())
 		require.NoError(t, m.Close())
 	}
@@ -90,21 +91,21 @@ func TestMappingRefuses(t *testing.T) {
 		return
 	}
 	all, b := must(gpu.Devices())(t), pages(t, 3)
-	middle := must(all[0].MapHost(b[pageBytes:][:1]))(t)
+	middle := must(inner(all[0]).MapHost(b[pageBytes:][:1]))(t)
 	for _, c := range []struct {
-		call func([]byte) (*gpu.Mapping, error)
+		call func([]byte) (*cuda.Mapping, error)
 		b    []byte
 		why  string
 	}{
-		{all[0].MapHost, b[:0], "empty"},
-		{(*gpu.Device)(nil).MapHost, b, "no device"},
-		{all[0].MapHost, b, "only part"},
-		{all[0].MapHost, b[pageBytes-1:][:2], "only part"},
-		{all[0].MapHost, b[2*pageBytes-1:][:2], "only part"},
-		{all[0].MapIO, b[pageBytes:][:8], "already, as host memory"},
-		{all[0].MapHost, own(all[0].AllocPinned(8))(t).Bytes(), "cuMemHostRegister"},
-		{all[1].MapIO, b[:8], "CUDA_ERROR_NOT_PERMITTED"},
-		{all[1].MapIO, b[:8], `NVreg_RegistryDwords="PeerMappingOverride=1;"`},
+		{inner(all[0]).MapHost, b[:0], "empty"},
+		{inner(nil).MapHost, b, "no device"},
+		{inner(all[0]).MapHost, b, "only part"},
+		{inner(all[0]).MapHost, b[pageBytes-1:][:2], "only part"},
+		{inner(all[0]).MapHost, b[2*pageBytes-1:][:2], "only part"},
+		{inner(all[0]).MapIO, b[pageBytes:][:8], "already, as host memory"},
+		{inner(all[0]).MapHost, own(all[0].AllocPinned(8))(t).Bytes(), "cuMemHostRegister"},
+		{inner(all[1]).MapIO, b[:8], "CUDA_ERROR_NOT_PERMITTED"},
+		{inner(all[1]).MapIO, b[:8], `NVreg_RegistryDwords="PeerMappingOverride=1;"`},
 	} {
 		m, err := c.call(c.b)
 		require.ErrorContains(t, err, c.why)
@@ -113,7 +114,7 @@ func TestMappingRefuses(t *testing.T) {
 	// No refusal kept a count or a place in the table.
 	require.NoError(t, middle.Close())
 	requireRegistered(t, 0, 0)
-	own(all[0].MapIO(b))(t)
+	own(inner(all[0]).MapIO(b))(t)
 	requireRegistered(t, 0, 1)
 }
 
@@ -128,12 +129,12 @@ func TestMappingConcurrently(t *testing.T) {
 		group.Go(func() error {
 			d, want, got := all[i%len(all)], b[i*pageBytes/8:][:8], make([]byte, 8)
 			for range 200 {
-				m, err := d.MapHost(want)
+				m, err := inner(d).MapHost(want)
 				if err != nil {
 					return err
 				}
 				clear(got)
-				if err := errors.Join(gpu.Span{Device: d, Ptr: m.Ptr(), Len: 8}.Read(got), m.Close()); err != nil {
+				if err := errors.Join(gpu.Span{Device: d, Ptr: gpu.Ptr(m.Ptr()), Len: 8}.Read(got), m.Close()); err != nil {
 					return err
 				}
 				assert.Equal(t, want, got)
@@ -151,22 +152,22 @@ func TestStalledUnmapHoldsUpOnlyItsPages(t *testing.T) {
 		return
 	}
 	d, b := all[0], pages(t, 2)
-	m := must(d.MapHost(b[:8]))(t)
+	m := must(inner(d).MapHost(b[:8]))(t)
 	foreign.Stall()
 	defer foreign.Resume()
 	var wg sync.WaitGroup
 	wg.Go(func() { assert.NoError(t, m.Close()) })
 	require.Eventually(t, func() bool { return foreign.Stall() == 1 }, 10*time.Second, time.Millisecond)
 
-	var again *gpu.Mapping
+	var again *cuda.Mapping
 	var err error
-	wg.Go(func() { again, err = d.MapHost(b[:8]) })
-	own(d.MapHost(b[pageBytes:]))(t)
-	require.NoError(t, must(d.MapHost(b[pageBytes:]))(t).Close())
+	wg.Go(func() { again, err = inner(d).MapHost(b[:8]) })
+	own(inner(d).MapHost(b[pageBytes:]))(t)
+	require.NoError(t, must(inner(d).MapHost(b[pageBytes:]))(t).Close())
 	requireRegistered(t, 2, 0)
 
 	foreign.Resume()
 	wg.Wait()
-	requireHolds(t, b[:8], gpu.Span{Device: d, Ptr: own(again, err)(t).Ptr(), Len: 8})
+	requireHolds(t, b[:8], gpu.Span{Device: d, Ptr: gpu.Ptr(own(again, err)(t).Ptr()), Len: 8})
 	requireRegistered(t, 2, 0)
 }

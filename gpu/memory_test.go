@@ -16,6 +16,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/gpu/internal/foreign"
+	"github.com/ibchan/ibchan/internal/cuda"
 )
 
 func address(b []byte) gpu.Ptr { return gpu.Ptr(reflect.ValueOf(b).Pointer()) }
@@ -58,10 +59,11 @@ func TestSpanRefuses(t *testing.T) {
 func TestAllocRefuses(t *testing.T) {
 	onBoth(t, func(t *testing.T, d *gpu.Device) {
 		_, err := d.Alloc(1 << 42)
-		var driver *gpu.Error
+		var driver gpu.Error
 		require.ErrorAs(t, err, &driver)
-		assert.Equal(t, gpu.Error{Call: "cuMemAlloc", Code: 2, Name: "CUDA_ERROR_OUT_OF_MEMORY", Text: driver.Text}, *driver)
-		assert.NotEmpty(t, driver.Text)
+		assert.Equal(t, []string{"cuMemAlloc", "CUDA_ERROR_OUT_OF_MEMORY"}, []string{driver.Call(), driver.Name()})
+		assert.Equal(t, 2, driver.Code())
+		assert.Regexp(t, `^cuMemAlloc: \w.* \(CUDA_ERROR_OUT_OF_MEMORY, 2\)$`, driver.Error())
 		_, err = d.AllocShared(-1)
 		require.ErrorContains(t, err, "out of range")
 		_, err = d.AllocPinned(1<<63 - 1)
@@ -125,12 +127,12 @@ func TestAcrossDevices(t *testing.T) {
 	m := own(all[0].AllocShared(1000))(t)
 	require.ErrorContains(t, all[1].Check(m.Ptr, 1), "memory of GPU 0, not 1")
 
-	f := own(m.Export())(t)
-	peer := own(all[1].Import(f, 1000))(t)
+	f := own(cuda.Held(m).Export())(t)
+	peer := spanOf(own(inner(all[1]).Import(f, 1000))(t))
 	assert.Same(t, all[1], peer.Device)
 	require.NoError(t, peer.Write(data))
 	requireHolds(t, data, m.Span)
-	_, err := all[2].Import(f, 1000)
+	_, err := inner(all[2]).Import(f, 1000)
 	require.ErrorContains(t, err, "mapping for GPU 2")
 
 	far := own(all[2].Alloc(1000))(t)
@@ -145,21 +147,21 @@ func TestExportImport(t *testing.T) {
 		require.Equal(t, n, m.Len)
 		requireHolds(t, make([]byte, n), m.Span)
 
-		f := must(m.Export())(t)
+		f := must(cuda.Held(m).Export())(t)
 		assert.Equal(t, unix.FD_CLOEXEC, must(unix.FcntlInt(f.Fd(), unix.F_GETFD, 0))(t))
-		twin := own(d.Import(f, n))(t)
+		twin := spanOf(own(inner(d).Import(f, n))(t))
 		assert.NotEqual(t, m.Ptr, twin.Ptr)
 		require.NoError(t, f.Close())
 		require.NoError(t, m.Write(noise(3, n)))
 		require.NoError(t, m.Close())
-		requireHolds(t, noise(3, n), twin.Span)
+		requireHolds(t, noise(3, n), twin)
 
-		_, err := m.Export()
+		_, err := cuda.Held(m).Export()
 		require.ErrorIs(t, err, os.ErrClosed)
-		_, err = own(d.Alloc(1))(t).Export()
+		_, err = cuda.Held(own(d.Alloc(1))(t)).Export()
 		require.ErrorContains(t, err, "AllocShared")
 		for _, bad := range []*os.File{nil, f, own(os.Open(os.DevNull))(t)} {
-			_, err = d.Import(bad, n)
+			_, err = inner(d).Import(bad, n)
 			require.ErrorContains(t, err, "importing")
 		}
 	})
@@ -169,8 +171,8 @@ func TestImportInAnotherProcess(t *testing.T) {
 	onBoth(t, func(t *testing.T, d *gpu.Device) {
 		const n, importer = 5000, "IBCHAN_TEST_IMPORTER"
 		if os.Getenv(importer) != "" {
-			m := own(d.Import(os.NewFile(3, "inherited"), n))(t)
-			requireHolds(t, noise(4, n), m.Span)
+			m := spanOf(own(inner(d).Import(os.NewFile(3, "inherited"), n))(t))
+			requireHolds(t, noise(4, n), m)
 			require.NoError(t, m.Write(noise(5, n)))
 			return
 		}
@@ -179,7 +181,7 @@ func TestImportInAnotherProcess(t *testing.T) {
 		pattern := "^" + strings.ReplaceAll(t.Name(), "/", "$/^") + "$"
 		child := exec.CommandContext(t.Context(), must(os.Executable())(t), "-test.run="+pattern, "-test.timeout=2m")
 		child.Env = append(os.Environ(), importer+"=1")
-		child.ExtraFiles = []*os.File{own(m.Export())(t)}
+		child.ExtraFiles = []*os.File{own(cuda.Held(m).Export())(t)}
 		output, err := child.CombinedOutput()
 		require.NoError(t, err, "%s", output)
 		requireHolds(t, noise(5, n), m.Span)

@@ -14,6 +14,4 @@ func TestUnavailableWithoutCgo(t *testing.T) {
 	_, err := gpu.Devices()
 	require.ErrorIs(t, err, gpu.ErrUnavailable)
 	require.ErrorContains(t, err, "CGO_ENABLED=1")
-	_, err = new(gpu.Device).MapHost(make([]byte, 8))
-	require.ErrorIs(t, err, gpu.ErrUnavailable)
 }

@@ -8,21 +8,23 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan/internal/gputest"
 )
 
 func TestDeclarationsMatchNVRTC(t *testing.T) {
 	required := os.Getenv("IBCHAN_TEST_REQUIRE_NVRTC") == "1"
 	t.Cleanup(func() { assert.False(t, required && t.Skipped(), "IBCHAN_TEST_REQUIRE_NVRTC is set") })
-	include := cudaInclude(t)
+	include := gputest.CUDAInclude(t)
 	if _, err := os.Stat(filepath.Join(include, "nvrtc.h")); err != nil {
 		t.Skipf("needs nvrtc.h: %v", err)
 	}
 
 	const facts = `printf("%d %d %zu %d\n", NVRTC_SUCCESS, NVRTC_ERROR_OUT_OF_MEMORY, sizeof(nvrtcResult),
 		__builtin_types_compatible_p(nvrtcProgram, struct _nvrtcProgram*));`
-	assert.Equal(t, runC(t, include, "#include <nvrtc.h>", facts), runC(t, include, `#include "nvrtc_abi.h"`, facts))
+	assert.Equal(t, gputest.RunC(t, include, "#include <nvrtc.h>", facts), gputest.RunC(t, include, `#include "nvrtc_abi.h"`, facts))
 
-	lines := runC(t, include, `
+	lines := gputest.RunC(t, include, `
 #include <nvrtc.h>
 #include "nvrtc_abi.h"
 #define TEXT(symbol) #symbol

@@ -40,7 +40,7 @@ func TestGPUDirectFollowsTheDriver(t *testing.T) {
 			checkOffer(t, d)
 			if c.want.CanFlush {
 				before := foreign.Flushes()
-				require.NoError(t, d.FlushRDMAWrites())
+				require.NoError(t, inner(d).FlushRDMAWrites())
 				assert.Equal(t, before+1, foreign.Flushes())
 			}
 		})
@@ -62,12 +62,12 @@ func TestGPUDirectOnAGPU(t *testing.T) {
 func checkOffer(t *testing.T, d *gpu.Device) {
 	if offer := d.RDMA(); offer.CanFlush || offer.Ordered {
 		assert.Zero(t, testing.AllocsPerRun(100, func() {
-			if err := d.FlushRDMAWrites(); err != nil {
+			if err := inner(d).FlushRDMAWrites(); err != nil {
 				t.Fatal(err)
 			}
 		}))
 	} else {
-		require.ErrorIs(t, d.FlushRDMAWrites(), errors.ErrUnsupported)
+		require.ErrorIs(t, inner(d).FlushRDMAWrites(), errors.ErrUnsupported)
 	}
 
 	page := os.Getpagesize()

@@ -1,7 +1,7 @@
 package nvl
 
 import (
-	"net"
+	"os"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -9,6 +9,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/gputest"
+	"github.com/ibchan/ibchan/internal/handoff"
 )
 
 // testInProcess maps memory on owner for use by user, and closes the original.
@@ -58,12 +59,20 @@ func TestSeveralGPUs(t *testing.T) {
 	require.ErrorContains(t, mapError(t, s.Address(), 1, d[1]), "GPU 1 has no peer access to GPU 3")
 
 	// An owner that this process cannot see leaves it to the import.
-	f, r, err := seg.export()
+	require.NoError(t, (*handoff.Server)(s).Offer(2, func() (*os.File, handoff.Reply, error) {
+		f, r, err := seg.export()
+		r.Owner = gpu.UUID{0xff}
+		return f, r, err
+	}))
+	mapped, err := Map(testContext(t), s.Address(), secret, 2, d[2])
 	require.NoError(t, err)
-	defer func() { _ = f.Close() }()
-	r.Owner = gpu.UUID{0xff}
-	address, stop := scripted(t, func(conn *net.UnixConn) { assert.NoError(t, r.send(conn, f)) })
-	mustMap(t, address, d[2])
-	require.ErrorContains(t, mapError(t, address, 1, d[1]), "GPU 1 cannot map the memory of GPU-ff")
-	require.NoError(t, stop())
+	require.NoError(t, mapped.Close())
+	require.ErrorContains(t, mapError(t, s.Address(), 2, d[1]), "GPU 1 cannot map the memory of GPU-ff")
+
+	// Peers would map the whole allocation, whatever its Span has been changed to.
+	memory, err := d[0].AllocShared(100)
+	require.NoError(t, err)
+	memory.Span = memory.Slice(8, 8)
+	require.ErrorContains(t, errOf(Share(memory)), "as AllocShared returned it")
+	require.NoError(t, memory.Close())
 }

@@ -3,11 +3,11 @@ package nvl
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ibchan/ibchan/internal/room"
 )
 
 const (
@@ -15,33 +15,9 @@ const (
 	memfdName = "ibchan"
 	// With its size sealed, no holder can make another's access fault.
 	sizeSeals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
-	// A signal undoes a whole fallocate, and Go's runtime sends many.
+	// A signal undoes a whole fallocate, and Go's runtime sends many. It divides room.Step.
 	reserveStep = 2 << 20
-	// Ranks that reserve at the same time each see room for themselves at first.
-	recheckStep = 16 * reserveStep
 )
-
-// CheckRoom returns an error that wraps ENOMEM if the host or a cgroup has no room
-// for n more bytes of host memory.
-func CheckRoom(n int) error { return hostRoom.check(os.DirFS("/"), int64(n)) }
-
-var hostRoom allowance
-
-// An allowance is room that the last look at [headroom] left over, up to recheckStep.
-// A look costs more than a small allocation, so those share one.
-type allowance struct{ left atomic.Int64 }
-
-func (a *allowance) check(root fs.FS, n int64) error {
-	if n <= recheckStep && a.left.Add(-n) >= 0 {
-		return nil
-	}
-	room, limit := headroom(root)
-	a.left.Store(min(room-n, recheckStep))
-	if n > room {
-		return fmt.Errorf("%w: %s has room for only %d", unix.ENOMEM, limit, room)
-	}
-	return nil
-}
 
 func allocHost(n int) (*os.File, []byte, error) {
 	fd, err := unix.MemfdCreate(memfdName, unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
@@ -50,7 +26,7 @@ func allocHost(n int) (*os.File, []byte, error) {
 	}
 	f := os.NewFile(uintptr(fd), memfdName)
 	var b []byte
-	if err = reserve(f, n, CheckRoom); err == nil {
+	if err = reserve(f, n, room.Check); err == nil {
 		b, err = mapHost(f, n)
 	}
 	if err != nil {
@@ -62,8 +38,7 @@ func allocHost(n int) (*os.File, []byte, error) {
 
 func reserve(f *os.File, n int, checkRoom func(n int) error) error {
 	for done := 0; done < n; {
-		// The kernel would sooner kill a process than fail the fallocate.
-		if done%recheckStep == 0 {
+		if done%room.Step == 0 {
 			if err := checkRoom(n - done); err != nil {
 				return err
 			}

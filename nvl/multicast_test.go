@@ -8,10 +8,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/gputest"
+	"github.com/ibchan/ibchan/internal/handoff"
 )
 
 func errOf[T any](_ T, err error) error { return err }
+
+func inner(d *gpu.Device) *cuda.Device { return (*cuda.Device)(d) }
 
 // What would block or fail in the driver is refused ahead of it.
 func TestMulticastRefusesBadInput(t *testing.T) {
@@ -20,33 +24,31 @@ func TestMulticastRefusesBadInput(t *testing.T) {
 	}
 	all, err := gpu.Devices()
 	require.NoError(t, err)
-	team := gpu.Team{Devices: 2, Bytes: 4 << 20}
+	team := cuda.Team{Devices: 2, Bytes: 4 << 20}
 	s, memory := offer(t, team.Bytes, all[0])
 	_, short := offer(t, 1, all[0])
 	_, others := offer(t, team.Bytes, all[1])
 	_, host := offer(t, team.Bytes, nil)
-	object, err := all[0].NewMulticast(team)
+	object, err := inner(all[0]).NewMulticast(team)
 	require.NoError(t, err)
-	require.NoError(t, s.OfferMulticast(2, object))
-	open := func(key uint64, team gpu.Team) (*gpu.Multicast, error) {
-		return OpenMulticast(t.Context(), s.Address(), secret, key, all[1], team)
+	require.NoError(t, (*handoff.Server)(s).OfferMulticast(2, object))
+	open := func(key uint64, team cuda.Team) (*cuda.Multicast, error) {
+		return handoff.OpenMulticast(t.Context(), s.Address(), secret, key, inner(all[1]), team)
 	}
 
-	require.ErrorIs(t, errOf(all[2].NewMulticast(team)), errors.ErrUnsupported)
+	require.ErrorIs(t, errOf(inner(all[2]).NewMulticast(team)), errors.ErrUnsupported)
 	for text, err := range map[string]error{
-		"not 1 and 4194304":          errOf(all[0].NewMulticast(gpu.Team{Devices: 1, Bytes: team.Bytes})),
-		"not 0 and 0":                errOf(all[0].NewMulticast(gpu.Team{})),
-		"not a multiple of 4194304":  errOf(all[0].NewMulticast(gpu.Team{Devices: 2, Bytes: 2 << 20})),
-		"no multicast object":        s.OfferMulticast(3, nil),
-		"key 1 is already on offer":  s.OfferMulticast(1, object),
+		"not 1 and 4194304":          errOf(inner(all[0]).NewMulticast(cuda.Team{Devices: 1, Bytes: team.Bytes})),
+		"not 0 and 0":                errOf(inner(all[0]).NewMulticast(cuda.Team{})),
+		"not a multiple of 4194304":  errOf(inner(all[0]).NewMulticast(cuda.Team{Devices: 2, Bytes: 2 << 20})),
+		"no multicast object":        (*handoff.Server)(s).OfferMulticast(3, nil),
+		"key 1 is already on offer":  (*handoff.Server)(s).OfferMulticast(1, object),
 		"unknown key 3":              errOf(open(3, team)),
 		"the peer offers memory":     errOf(open(1, team)),
-		"4194304 bytes, not 8388608": errOf(open(2, gpu.Team{Devices: 2, Bytes: 8 << 20})),
+		"4194304 bytes, not 8388608": errOf(open(2, cuda.Team{Devices: 2, Bytes: 8 << 20})),
 		"this rank asked for memory": mapError(t, s.Address(), 2, all[1]),
-		"comes once, after Join":     memory.Bind(object),
+		"comes once, after Join":     object.Bind(cuda.Held(memory)),
 		"comes after Bind":           errOf(object.Map()),
-		"open GPU memory from Alloc": host.Bind(object),
-		"takes a multicast object":   memory.Bind(nil),
 	} {
 		require.ErrorContains(t, err, text)
 	}
@@ -55,10 +57,10 @@ func TestMulticastRefusesBadInput(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, errors.Join(object.Join(), imported.Join()))
 	require.ErrorContains(t, object.Bind(nil), "no memory")
-	for _, wrong := range []*Segment{short, others} {
-		require.ErrorContains(t, wrong.Bind(object), "shareable memory of that GPU")
+	for _, wrong := range []*Segment{short, others, host} {
+		require.ErrorContains(t, object.Bind(cuda.Held(wrong)), "shareable memory of that GPU")
 	}
-	require.NoError(t, errors.Join(memory.Bind(object), others.Bind(imported), errOf(imported.Map())))
+	require.NoError(t, errors.Join(object.Bind(cuda.Held(memory)), imported.Bind(cuda.Held(others)), errOf(imported.Map())))
 	require.NoError(t, errors.Join(object.Close(), imported.Close(), object.Close()))
 	require.ErrorIs(t, object.Join(), os.ErrClosed)
 	require.ErrorContains(t, errOf(open(2, team)), "closed")
@@ -72,19 +74,19 @@ func TestStandInObjectsToAnEarlyBindOrFree(t *testing.T) {
 	}
 	all, err := gpu.Devices()
 	require.NoError(t, err)
-	team := gpu.Team{Devices: 2, Bytes: 4 << 20}
+	team := cuda.Team{Devices: 2, Bytes: 4 << 20}
 	memory, err := Alloc(team.Bytes, all[0])
 	require.NoError(t, err)
-	object, err := all[0].NewMulticast(team)
+	object, err := inner(all[0]).NewMulticast(team)
 	require.NoError(t, err)
 	require.NoError(t, object.Join())
-	require.ErrorContains(t, memory.Bind(object), "cuMulticastBindMem")
+	require.ErrorContains(t, object.Bind(cuda.Held(memory)), "cuMulticastBindMem")
 
 	f, err := object.Export()
 	require.NoError(t, err)
-	imported, err := all[1].ImportMulticast(f, team)
+	imported, err := inner(all[1]).ImportMulticast(f, team)
 	require.NoError(t, errors.Join(err, f.Close()))
-	require.NoError(t, errors.Join(imported.Join(), memory.Bind(object)))
+	require.NoError(t, errors.Join(imported.Join(), object.Bind(cuda.Held(memory))))
 	require.ErrorContains(t, errOf(object.Map()), "cuMemMap")
 	require.ErrorContains(t, memory.Close(), "cuMemRelease")
 	require.Equal(t, 3, gputest.Misuses())

@@ -18,6 +18,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/cuda"
+	"github.com/ibchan/ibchan/internal/handoff"
 )
 
 var errSegmentClosed = fmt.Errorf("the segment is closed: %w", os.ErrClosed)
@@ -25,15 +27,19 @@ var errSegmentClosed = fmt.Errorf("the segment is closed: %w", os.ErrClosed)
 // A Segment is host or GPU memory that several ranks can map. Its methods may
 // be called concurrently.
 type Segment struct {
+	holder // of GPU memory
+
 	size  int
 	owned bool // it did not come from Map
-	lent  bool // device is the caller's to close
+	lent  bool // the GPU memory is the caller's to close
 
-	mu     sync.Mutex
-	host   []byte
-	file   *os.File // behind host, if owned
-	device *gpu.Memory
+	mu    sync.Mutex
+	host  []byte
+	file  *os.File // behind host, if owned
+	onGPU bool     // and open
 }
+
+type holder = cuda.Holder
 
 // Alloc returns n zeroed, page-aligned bytes on a device, or in host memory if
 // device is nil. Host pages are reserved at once, so a lack of memory is an
@@ -47,7 +53,9 @@ func Alloc(n int, device *gpu.Device) (*Segment, error) {
 	if device == nil {
 		s.file, s.host, err = allocHost(n)
 	} else {
-		s.device, err = device.AllocShared(n)
+		var m *cuda.Memory
+		m, err = (*cuda.Device)(device).AllocShared(n)
+		s.holder, s.onGPU = cuda.Hold(m), true
 	}
 	if err != nil {
 		return nil, fmt.Errorf("nvl: allocating %d bytes of %s: %w", n, kindName(device != nil), err)
@@ -61,7 +69,10 @@ func Share(memory *gpu.Memory) (*Segment, error) {
 	if memory == nil || memory.Len <= 0 {
 		return nil, errors.New("nvl: a segment needs at least one byte")
 	}
-	s := &Segment{size: memory.Len, owned: true, lent: true, device: memory}
+	s := &Segment{holder: cuda.Hold(cuda.Held(memory)), size: memory.Len, owned: true, lent: true, onGPU: true}
+	if s.Span() != memory.Span {
+		return nil, errors.New("nvl: the memory is not as AllocShared returned it")
+	}
 	trial, _, err := s.export()
 	if err == nil {
 		err = trial.Close()
@@ -95,10 +106,11 @@ func (s *Segment) Bytes() []byte {
 func (s *Segment) Span() gpu.Span {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.device == nil {
+	if !s.onGPU {
 		return gpu.Span{}
 	}
-	return s.device.Span
+	m := cuda.Held(s)
+	return gpu.Span{Device: (*gpu.Device)(m.Device), Ptr: gpu.Ptr(m.Ptr), Len: m.Len}
 }
 
 // Close unmaps the memory, which no goroutine, kernel or NIC of this rank may
@@ -113,27 +125,30 @@ func (s *Segment) Close() error {
 	if s.file != nil {
 		err = errors.Join(err, s.file.Close())
 	}
-	if s.device != nil && !s.lent {
-		err = s.device.Close()
+	if s.onGPU && !s.lent {
+		err = cuda.Held(s).Close()
 	}
-	s.host, s.file, s.device = nil, nil, nil
+	s.host, s.file, s.onGPU = nil, nil, false
 	return err
 }
 
 // export returns a new descriptor of an owned segment, and what it stands for.
-func (s *Segment) export() (*os.File, reply, error) {
+func (s *Segment) export() (*os.File, handoff.Reply, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
-	case s.device != nil:
-		f, err := s.device.Export()
-		return f, reply{Status: statusGPU, Size: int64(s.size), Owner: s.device.Device.UUID()}, err
+	case s.onGPU:
+		f, err := cuda.Held(s).Export()
+		if err != nil {
+			return nil, handoff.Reply{}, err
+		}
+		return f, handoff.Reply{Status: handoff.GPU, Size: int64(s.size), Owner: cuda.Held(s).Device.Properties().UUID}, nil
 	case s.file != nil:
 		fd, err := unix.FcntlInt(s.file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 		if err != nil {
-			return nil, reply{}, os.NewSyscallError("dup", err)
+			return nil, handoff.Reply{}, os.NewSyscallError("dup", err)
 		}
-		return os.NewFile(uintptr(fd), memfdName), reply{Status: statusHost, Size: int64(s.size)}, nil
+		return os.NewFile(uintptr(fd), memfdName), handoff.Reply{Status: handoff.Host, Size: int64(s.size)}, nil
 	}
-	return nil, reply{}, errSegmentClosed
+	return nil, handoff.Reply{}, errSegmentClosed
 }

@@ -2,15 +2,11 @@ package nvl
 
 import (
 	"context"
-	"io"
-	"math"
-	"net"
+	"errors"
 	"os"
-	"strconv"
 	"strings"
 	"sync"
 	"testing"
-	"testing/fstest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -20,6 +16,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/auth"
+	"github.com/ibchan/ibchan/internal/handoff"
 )
 
 const patience = time.Minute
@@ -138,38 +135,6 @@ func TestAllocRefuses(t *testing.T) {
 	assert.Equal(t, before, held(t))
 }
 
-func TestHeadroom(t *testing.T) {
-	const meminfo = "MemTotal: 900 kB\nMemAvailable: 100 kB\nSwapFree: 1 kB\n"
-	for _, c := range []struct {
-		files map[string]string
-		room  int64
-		limit string
-	}{
-		{nil, math.MaxInt64, ""},
-		{map[string]string{"proc/meminfo": meminfo}, 101 * 1024, "the host"},
-		{map[string]string{
-			"proc/meminfo":                      meminfo,
-			"proc/self/cgroup":                  "0::/job/step\n",
-			"sys/fs/cgroup/job/step/memory.max": "max\n",
-			"sys/fs/cgroup/job/memory.max":      "5000\n",
-			"sys/fs/cgroup/job/memory.stat":     "anon 1000\nfile 3000\nshmem 500\n",
-		}, 3500 + 1024, "the limit in /sys/fs/cgroup/job/memory.max"},
-		{map[string]string{
-			"proc/self/cgroup":                           "5:cpu:/x\n4:memory:/docker/1\n",
-			"sys/fs/cgroup/memory/memory.limit_in_bytes": "5000\n",
-			"sys/fs/cgroup/memory/memory.stat":           "total_rss 4000\ntotal_shmem 2000\n",
-		}, 0, "the limit in /sys/fs/cgroup/memory/memory.limit_in_bytes"},
-	} {
-		root := fstest.MapFS{}
-		for name, text := range c.files {
-			root[name] = &fstest.MapFile{Data: []byte(text)}
-		}
-		room, limit := headroom(root)
-		assert.Equal(t, c.room, room)
-		assert.Equal(t, c.limit, limit)
-	}
-}
-
 func TestOfferAndMapRefuse(t *testing.T) {
 	before := held(t)
 	s, seg := offer(t, 1, nil)
@@ -200,32 +165,13 @@ func TestOfferAndMapRefuse(t *testing.T) {
 	require.ErrorContains(t, s.Offer(2, open), "the server is closed")
 }
 
-func TestOtherUser(t *testing.T) {
-	other := os.Geteuid() + 1
-	s, err := listen(secret, other)
+// answerTo returns what Map makes of a server that answers as export says.
+func answerTo(t *testing.T, export handoff.Exporter) error {
+	s, err := handoff.Listen(secret)
 	require.NoError(t, err)
 	defer func() { assert.NoError(t, s.Close()) }()
-	require.ErrorContains(t, mapError(t, s.Address(), 1, nil), "handshake")
-
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: s.Address()})
-	require.NoError(t, err)
-	defer func() { _ = conn.Close() }()
-	require.ErrorContains(t, checkUser(conn, other), "the peer runs as user "+strconv.Itoa(os.Geteuid()))
-}
-
-// scripted serves one way of answering, and returns its address.
-func scripted(t *testing.T, answer func(*net.UnixConn)) (address string, stop func() error) {
-	named, err := Listen(secret) // for a fresh name
-	require.NoError(t, err)
-	require.NoError(t, named.Close())
-	l, err := net.Listen("unix", named.Address())
-	require.NoError(t, err)
-	s := auth.Serve(l, secret, purpose, func(conn net.Conn) {
-		answer(conn.(*net.UnixConn))
-		_, _ = io.Copy(io.Discard, conn)
-		_ = conn.Close()
-	})
-	return named.Address(), s.Close
+	require.NoError(t, s.Offer(1, export))
+	return mapError(t, s.Address(), 1, nil)
 }
 
 func TestMapChecksTheReply(t *testing.T) {
@@ -238,48 +184,24 @@ func TestMapChecksTheReply(t *testing.T) {
 
 	before := held(t)
 	for _, c := range []struct {
-		reply reply
+		reply handoff.Reply
 		file  *os.File
 		want  string
 	}{
-		{reply{Status: statusHost, Size: 100}, loose, "not sealed"},
-		{reply{Status: statusHost, Size: 8192}, seg.file, "holds 100 bytes, not the 8192"},
-		{reply{Status: statusHost, Size: -1}, seg.file, "malformed"},
-		{reply{Status: statusHost, Size: 100}, nil, "malformed"},
-		{reply{Status: 99, Size: 100}, seg.file, "malformed"},
-		{reply{Status: statusFailed, Reason: [256]byte{'\n'}}, nil, `"\n"`},
+		{handoff.Reply{Status: handoff.Host, Size: 100}, loose, "not sealed"},
+		{handoff.Reply{Status: handoff.Host, Size: 8192}, seg.file, "holds 100 bytes, not the 8192"},
+		{handoff.Reply{Status: handoff.Host, Size: -1}, seg.file, "malformed"},
+		{handoff.Reply{Status: handoff.Host, Size: 100}, nil, "malformed"},
+		{handoff.Reply{Status: 99, Size: 100}, seg.file, "malformed"},
 	} {
-		address, stop := scripted(t, func(conn *net.UnixConn) { assert.NoError(t, c.reply.send(conn, c.file)) })
-		require.ErrorContains(t, mapError(t, address, 1, nil), c.want)
-		require.NoError(t, stop())
+		require.ErrorContains(t, answerTo(t, func() (*os.File, handoff.Reply, error) {
+			if c.file == nil {
+				return nil, c.reply, nil
+			}
+			fd, err := unix.Dup(int(c.file.Fd()))
+			return os.NewFile(uintptr(fd), "copy"), c.reply, err
+		}), c.want)
 	}
+	require.ErrorContains(t, answerTo(t, func() (*os.File, handoff.Reply, error) { return nil, handoff.Reply{}, errors.New("\n") }), `"\n"`)
 	assert.Equal(t, before, held(t))
-}
-
-func TestSilenceHoldsNobody(t *testing.T) {
-	ctx, cancel := context.WithCancel(t.Context())
-	address, stop := scripted(t, func(conn *net.UnixConn) {
-		_, _ = io.ReadFull(conn, make([]byte, 8))
-		cancel()
-	})
-	_, err := Map(ctx, address, secret, 1, nil)
-	require.ErrorIs(t, err, context.Canceled)
-	require.NoError(t, stop())
-
-	s, _ := offer(t, 1, nil)
-	conn, err := net.Dial("unix", s.Address())
-	require.NoError(t, err)
-	defer func() { _ = conn.Close() }()
-	require.NoError(t, auth.Client(testContext(t), conn, secret, purpose))
-	for _, says := range []string{"", "GET / HTTP/1.1\r\n\r\n"} {
-		stranger, err := net.Dial("unix", s.Address())
-		require.NoError(t, err)
-		t.Cleanup(func() { _ = stranger.Close() })
-		_, err = io.WriteString(stranger, says)
-		require.NoError(t, err)
-	}
-	start := time.Now()
-	mustMap(t, s.Address(), nil)
-	require.NoError(t, s.Close())
-	assert.Less(t, time.Since(start), 5*time.Second)
 }

@@ -1,60 +1,26 @@
 package nvl
 
 import (
-	"context"
-	"crypto/rand"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"net"
-	"os"
-	"sync"
-	"time"
 
-	"github.com/ibchan/ibchan/internal/auth"
+	"github.com/ibchan/ibchan/internal/handoff"
 )
-
-const requestTimeout = 30 * time.Second
 
 // A Server hands segments to processes of the same user that know its secret.
 // Its methods may be called concurrently.
-type Server struct {
-	address string
-	door    *auth.Server
-	cancel  context.CancelFunc
-
-	mu     sync.Mutex
-	offers map[uint64]exporter // nil once closed
-}
-
-// An exporter returns a new descriptor of what is on offer, and what it stands for.
-type exporter func() (*os.File, reply, error)
+type Server handoff.Server
 
 // Listen starts a server on an abstract Unix socket with a random name.
-func Listen(secret []byte) (*Server, error) { return listen(secret, os.Geteuid()) }
-
-func listen(secret []byte, uid int) (*Server, error) {
-	if len(secret) == 0 {
-		return nil, errors.New("nvl: a server needs a secret")
-	}
-	s := &Server{address: addressPrefix + rand.Text(), offers: map[uint64]exporter{}}
-	l, err := net.ListenUnix("unix", &net.UnixAddr{Name: s.address})
-	if err != nil {
-		return nil, fmt.Errorf("nvl: %w", err)
-	}
-	ctx, cancel := context.WithCancel(context.Background())
-	s.cancel = cancel
-	s.door = auth.Serve(userListener{l, uid}, secret, purpose, func(conn net.Conn) {
-		_ = s.answer(ctx, conn.(*net.UnixConn)) // the peer's Map reports it
-		_ = conn.Close()
-	})
-	return s, nil
+func Listen(secret []byte) (*Server, error) {
+	s, err := handoff.Listen(secret)
+	return (*Server)(s), err
 }
 
 // Address returns the address to give to [Map].
-func (s *Server) Address() string { return s.address }
+func (s *Server) Address() string { return (*handoff.Server)(s).Address() }
 
-// Offer lets peers map a segment from [Alloc] under a key that is not in use,
+// Offer lets peers map a segment from [Alloc] or [Share] under a key that is not in use,
 // until the key is withdrawn or the segment closed. The segment stays the
 // caller's to close.
 func (s *Server) Offer(key uint64, seg *Segment) error {
@@ -64,59 +30,11 @@ func (s *Server) Offer(key uint64, seg *Segment) error {
 	case seg.Bytes() == nil && seg.Span().Device == nil:
 		return fmt.Errorf("nvl: %w", errSegmentClosed)
 	}
-	return s.offer(key, seg.export)
-}
-
-func (s *Server) offer(key uint64, export exporter) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	switch {
-	case s.offers == nil:
-		return fmt.Errorf("nvl: the server is closed: %w", os.ErrClosed)
-	case s.offers[key] != nil:
-		return fmt.Errorf("nvl: key %d is already on offer", key)
-	}
-	s.offers[key] = export
-	return nil
+	return (*handoff.Server)(s).Offer(key, seg.export)
 }
 
 // Withdraw ends the offer under key, if there is one. Mappings stay valid.
-func (s *Server) Withdraw(key uint64) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.offers, key)
-}
+func (s *Server) Withdraw(key uint64) { (*handoff.Server)(s).Withdraw(key) }
 
 // Close withdraws every offer and stops listening. It may be repeated.
-func (s *Server) Close() error {
-	s.cancel()
-	err := s.door.Close()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.offers = nil
-	return err
-}
-
-func (s *Server) answer(ctx context.Context, conn *net.UnixConn) error {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	defer interrupt(ctx, conn)()
-
-	var key uint64
-	if err := binary.Read(conn, wire, &key); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	export := s.offers[key]
-	s.mu.Unlock()
-	if export == nil {
-		return reply{Status: statusUnknownKey}.send(conn, nil)
-	}
-	f, r, err := export()
-	if err != nil {
-		r = reply{Status: statusFailed}
-		copy(r.Reason[:], err.Error())
-		return r.send(conn, nil)
-	}
-	return errors.Join(r.send(conn, f), f.Close())
-}
+func (s *Server) Close() error { return (*handoff.Server)(s).Close() }

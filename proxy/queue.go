@@ -17,7 +17,22 @@ import (
 // largest message, and then, unless Signal is zero, for Add to be added to the
 // word at Signal. Descriptors of one Lane take effect in order; those of
 // different lanes in any order.
-type Descriptor = layout.Descriptor
+type Descriptor struct {
+	// Local and Remote are the addresses of the write, in an [ib.Region] of either end.
+	Local, Remote uint64
+	Bytes         uint64
+	// Signal is the remote address of an aligned 64-bit word.
+	Signal, Add uint64
+	// These are the [ib.Key] of each address, on the lane's NIC.
+	LocalKey, RemoteKey, SignalKey uint32
+	// Lane is a position in [QueueConfig.Routes].
+	Lane uint32
+	// Stamp is the queue's own: see [QueueConfig.Origin].
+	Stamp uint64
+}
+
+// Kernels write the same layout.
+var _ = layout.Descriptor(Descriptor{})
 
 // QueueConfig configures a [Queue].
 type QueueConfig struct {

@@ -46,8 +46,8 @@ import (
 	"github.com/ibchan/ibchan/ib"
 )
 
-// A Model is a fabric whose NICs are each an [ib.DirectNIC]. It is made by
-// [NewModel]. Its methods may be called concurrently, and ranks may share it.
+// A Model is a fabric whose NICs are each an [ib.DirectNIC]. It is made by [NewModel]:
+// Open refuses the zero value. Its methods may be called concurrently, and ranks may share it.
 type Model struct {
 	inner ib.Fabric
 	made  atomic.Uint64 // queue pairs so far

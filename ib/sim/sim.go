@@ -57,8 +57,8 @@ type Stats struct {
 	QPs int //nolint:revive // Queue pairs, not queries a second.
 }
 
-// A Fabric is a simulated network, made by [New]. Its methods may be called
-// concurrently.
+// A Fabric is a simulated network. It is made by [New]: Open refuses the zero value.
+// Its methods may be called concurrently.
 type Fabric struct {
 	config Config
 	id     uint64 // tells its addresses from those of other fabrics

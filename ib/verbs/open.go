@@ -40,7 +40,7 @@ func usableLibrary() (library, error) {
 }
 
 func open(settings Settings, member ib.Member) ([]ib.NIC, error) {
-	resolved, err := settings.Resolve()
+	resolved, err := fabric.Settings(settings).Resolve()
 	if err != nil {
 		return nil, err
 	}

@@ -16,16 +16,11 @@ import (
 	"errors"
 
 	"github.com/ibchan/ibchan/ib"
-	"github.com/ibchan/ibchan/internal/fabric"
 )
 
 // ErrUnavailable reports that this process cannot use RDMA. The error that
 // wraps it gives the reason and the remedy.
 var ErrUnavailable = errors.New("verbs is unavailable")
-
-// Settings choose the ports and tune the queue pairs. A field left unset comes
-// from its IBCHAN_IB_ variable, or else from its NCCL_IB_ variable.
-type Settings = fabric.Settings
 
 // A Fabric is the host's RDMA devices. The zero value is ready to use.
 type Fabric struct{ Settings }

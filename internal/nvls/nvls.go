@@ -11,6 +11,7 @@ import (
 	"os"
 
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/layout"
 	"github.com/ibchan/ibchan/internal/wait"
 )
@@ -34,7 +35,7 @@ func Check(d *gpu.Device) error {
 	if major, minor := d.Capability(); major < 9 {
 		return fmt.Errorf("GPU %d has compute capability %d.%d, and multicast needs 9.0", d.Ordinal(), major, minor)
 	}
-	if !d.HasMulticast() {
+	if !(*cuda.Device)(d).Properties().Multicast {
 		return fmt.Errorf("the driver offers no multicast on GPU %d, which needs an NVSwitch", d.Ordinal())
 	}
 	return nil

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#include "../../cuda_types.h"
+#include "../../../internal/cuda/cuda_types.h"
 
 enum { SEGMENT_BYTES = 2 << 20 };
 

@@ -75,7 +75,6 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
       {16, 132},                                 // multiprocessors
       {33, 0x3b + device},                       // PCI bus
       {34, 0},                                   // PCI device
-      {38, 50 << 20},                            // L2 bytes
       {50, 0},                                   // PCI domain
       {75, standin_offers("sm_90") ? 9 : 8},     // capability, major
       {76, 0},                                   // and minor

@@ -1,20 +1,20 @@
-package gpu_test
+package cuda_test
 
 import (
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan/internal/gputest"
 )
 
 func TestTypesMatchCUDA(t *testing.T) {
-	include := cudaInclude(t)
+	include := gputest.CUDAInclude(t)
 	facts := declaredFacts(t)
 	// One from each kind of declaration, lest the parser go blind.
 	require.Subset(t, facts, []string{
@@ -26,14 +26,14 @@ func TestTypesMatchCUDA(t *testing.T) {
 	for _, fact := range facts {
 		fmt.Fprintf(&body, "printf(\"%[1]s = %%lld\\n\", (long long)%[1]s);\n", fact)
 	}
-	want := runC(t, include, "#include <cuda.h>", body.String())
+	want := gputest.RunC(t, include, "#include <cuda.h>", body.String())
 	require.Len(t, want, len(facts))
-	assert.Equal(t, want, runC(t, include, `#include "cuda_types.h"`, body.String()))
+	assert.Equal(t, want, gputest.RunC(t, include, `#include "cuda_types.h"`, body.String()))
 }
 
 func TestCallsMatchCUDA(t *testing.T) {
 	// cuda.h turns a name into its versioned symbol with a macro, which expands on the way to TEXT.
-	lines := runC(t, cudaInclude(t), `
+	lines := gputest.RunC(t, gputest.CUDAInclude(t), `
 #include <cuda.h>
 #include "cuda_calls.h"
 #define TEXT(symbol) #symbol
@@ -78,32 +78,4 @@ func declaredFacts(t *testing.T) (facts []string) {
 		}
 	}
 	return facts
-}
-
-// cudaInclude returns the folder of cuda.h.
-func cudaInclude(t *testing.T) string {
-	if _, err := exec.LookPath("cc"); err != nil {
-		t.Skipf("needs a C compiler: %v", err)
-	}
-	if home := os.Getenv("CUDA_HOME"); home != "" {
-		for _, dir := range []string{"include", "targets/*/include"} {
-			if found, _ := filepath.Glob(filepath.Join(home, dir, "cuda.h")); len(found) > 0 {
-				return filepath.Dir(found[0])
-			}
-		}
-	}
-	t.Skip("needs cuda.h, in $CUDA_HOME/include or $CUDA_HOME/targets/*/include")
-	return ""
-}
-
-// runC returns the lines that a C program prints.
-func runC(t *testing.T, include, prelude, body string) []string {
-	program := filepath.Join(t.TempDir(), "abi")
-	cc := exec.Command("cc", "-I.", "-I"+include, "-o", program, "-xc", "-")
-	cc.Stdin = strings.NewReader("#include <stddef.h>\n#include <stdio.h>\n" + prelude + "\nint main(void) {\n" + body + "}\n")
-	output, err := cc.CombinedOutput()
-	require.NoError(t, err, "%s", output)
-	output, err = exec.Command(program).Output()
-	require.NoError(t, err)
-	return strings.Split(strings.TrimSpace(string(output)), "\n")
 }

@@ -1,6 +1,6 @@
 //go:build cgo
 
-package gpu
+package cuda
 
 /*
 #cgo CFLAGS: -Wall
@@ -29,11 +29,11 @@ func status(r C.ibgpu_result) error {
 	if r.code == C.CUDA_SUCCESS {
 		return nil
 	}
-	return &Error{
-		Call: C.GoString(C.ibgpu_call_name(r.call)),
-		Code: int(r.code),
-		Name: C.GoString(C.ibgpu_error_name(r.code)),
-		Text: C.GoString(C.ibgpu_error_text(r.code)),
+	return &driverError{
+		call: C.GoString(C.ibgpu_call_name(r.call)),
+		code: int(r.code),
+		name: C.GoString(C.ibgpu_error_name(r.code)),
+		text: C.GoString(C.ibgpu_error_text(r.code)),
 	}
 }
 
@@ -66,22 +66,21 @@ func openDriver(path string) (int, error) {
 	return value[int](C.ibgpu_init())
 }
 
-func describe(ordinal int) (properties, error) {
+func describe(ordinal int) (Properties, error) {
 	var p C.ibgpu_properties
 	r := C.ibgpu_describe(C.int(ordinal), &p)
-	return properties{
+	return Properties{
 		handle:          cuDevice(r.value),
-		name:            C.GoString(&p.name[0]),
-		uuid:            UUID(Arg(&p.uuid)),
-		major:           int(p.major),
-		minor:           int(p.minor),
-		multiprocessors: int(p.multiprocessors),
-		l2Bytes:         int(p.l2_bytes),
-		sharedBytes:     int(p.shared_bytes),
+		Name:            C.GoString(&p.name[0]),
+		UUID:            *(*[16]byte)(unsafe.Pointer(&p.uuid)),
+		Major:           int(p.major),
+		Minor:           int(p.minor),
+		Multiprocessors: int(p.multiprocessors),
+		SharedBytes:     int(p.shared_bytes),
 		rdma:            p.rdma != 0,
-		multicast:       bool(p.multicast),
-		pciAddress:      fmt.Sprintf("%04x:%02x:%02x.0", uint32(p.pci_domain), p.pci_bus, p.pci_device),
-		nic:             RDMA{GPUDirect: bool(p.gpu_direct), DMABuf: bool(p.dma_buf), Ordered: bool(p.ordered), CanFlush: bool(p.can_flush)},
+		Multicast:       bool(p.multicast),
+		PCIAddress:      fmt.Sprintf("%04x:%02x:%02x.0", uint32(p.pci_domain), p.pci_bus, p.pci_device),
+		RDMA:            RDMA{GPUDirect: bool(p.gpu_direct), DMABuf: bool(p.dma_buf), Ordered: bool(p.ordered), CanFlush: bool(p.can_flush)},
 	}, status(r)
 }
 
@@ -159,6 +158,26 @@ func (c cuContext) mapFor(d cuDevice, m cuMemory, n, alignment int) (Ptr, error)
 
 func (c cuContext) unmap(p Ptr, n int) error { return status(C.ibgpu_unmap(c.c(), p.c(), C.size_t(n))) }
 
+func (c cuContext) multicastGranularity(t Team) (int, error) {
+	return value[int](C.ibgpu_multicast_granularity(c.c(), C.unsigned(t.Devices), C.size_t(t.Bytes)))
+}
+
+func (c cuContext) createMulticast(t Team) (cuMemory, error) {
+	return value[cuMemory](C.ibgpu_multicast_create(c.c(), C.unsigned(t.Devices), C.size_t(t.Bytes)))
+}
+
+func (c cuContext) addDevice(object cuMemory, d cuDevice) error {
+	return status(C.ibgpu_multicast_add(c.c(), object.c(), d.c()))
+}
+
+func (c cuContext) bind(object, m cuMemory, n int) error {
+	return status(C.ibgpu_multicast_bind(c.c(), object.c(), m.c(), C.size_t(n)))
+}
+
+func (c cuContext) unbind(object cuMemory, d cuDevice, n int) error {
+	return status(C.ibgpu_multicast_unbind(c.c(), object.c(), d.c(), C.size_t(n)))
+}
+
 func (c cuContext) dmaBuf(p Ptr, n int) (int, error) {
 	return value[int](C.ibgpu_dma_buf(c.c(), p.c(), C.size_t(n)))
 }
@@ -201,10 +220,6 @@ func (c cuContext) copyAsync(s StreamHandle, dst, src Ptr, n int) error {
 
 func (c cuContext) createEvent() (cuEvent, error) { return value[cuEvent](C.ibgpu_event_create(c.c())) }
 func (c cuContext) destroyEvent(e cuEvent) error  { return status(C.ibgpu_event_destroy(c.c(), e.c())) }
-
-func (c cuContext) recordEvent(e cuEvent, s StreamHandle) error {
-	return status(C.ibgpu_event_record(c.c(), e.c(), s.c()))
-}
 
 func (c cuContext) queryEvent(e cuEvent) (bool, error) {
 	return finished(C.ibgpu_event_query(c.c(), e.c()))

@@ -1,7 +1,7 @@
 // The types and constants of the CUDA driver ABI that this package uses, under the names cuda.h gives them.
 // abi_test.go reads this file and compares every declaration with that header.
-#ifndef IBCHAN_GPU_CUDA_TYPES_H_
-#define IBCHAN_GPU_CUDA_TYPES_H_
+#ifndef IBCHAN_CUDA_TYPES_H_
+#define IBCHAN_CUDA_TYPES_H_
 
 #include <stddef.h>
 #include <stdint.h>
@@ -45,7 +45,6 @@ enum {
   CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
   CU_DEVICE_ATTRIBUTE_PCI_BUS_ID = 33,
   CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID = 34,
-  CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38,
   CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID = 50,
   CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
   CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
@@ -169,4 +168,4 @@ typedef struct {
   unsigned numAttrs;
 } CUlaunchConfig;
 
-#endif  // IBCHAN_GPU_CUDA_TYPES_H_
+#endif  // IBCHAN_CUDA_TYPES_H_

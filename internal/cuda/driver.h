@@ -1,7 +1,7 @@
 // What driver_cgo.go calls. A function that takes a context makes it current, works and restores the thread
 // before it returns, so it does not matter which thread a goroutine is on.
-#ifndef IBCHAN_GPU_DRIVER_H_
-#define IBCHAN_GPU_DRIVER_H_
+#ifndef IBCHAN_CUDA_DRIVER_H_
+#define IBCHAN_CUDA_DRIVER_H_
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
   char name[256];
   CUuuid uuid;
-  int major, minor, multiprocessors, l2_bytes, shared_bytes, rdma;
+  int major, minor, multiprocessors, shared_bytes, rdma;
   int pci_domain, pci_bus, pci_device;
   bool gpu_direct, dma_buf, ordered, can_flush, multicast;
 } ibgpu_properties;
@@ -101,7 +101,6 @@ ibgpu_result ibgpu_stream_copy(ibgpu_handle context, ibgpu_handle stream, CUdevi
                                size_t n);
 ibgpu_result ibgpu_event_create(ibgpu_handle context);
 ibgpu_result ibgpu_event_destroy(ibgpu_handle context, ibgpu_handle event);
-ibgpu_result ibgpu_event_record(ibgpu_handle context, ibgpu_handle event, ibgpu_handle stream);
 ibgpu_result ibgpu_event_query(ibgpu_handle context, ibgpu_handle event);
 int ibgpu_event_graphs(ibgpu_handle event);
 
@@ -118,4 +117,4 @@ ibgpu_result ibgpu_ptx_version(ibgpu_handle context, ibgpu_handle function);
 ibgpu_result ibgpu_occupancy(ibgpu_handle context, ibgpu_handle function, int threads, size_t shared_bytes);
 ibgpu_result ibgpu_launch(ibgpu_launch_args l, uint8_t* arg, size_t n);
 
-#endif  // IBCHAN_GPU_DRIVER_H_
+#endif  // IBCHAN_CUDA_DRIVER_H_

@@ -1,4 +1,4 @@
-package nvl
+package room
 
 import (
 	"io/fs"

@@ -1,4 +1,4 @@
-package nvl
+package handoff
 
 import (
 	"context"
@@ -11,8 +11,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/ibchan/ibchan/gpu"
 )
 
 // A connection carries the handshake, a key of 8 bytes, and one reply.
@@ -24,25 +22,28 @@ const (
 
 var wire = binary.BigEndian
 
-type status uint8
+// Status says what a [Reply] stands for.
+type Status uint8
 
+// The statuses.
 const (
-	statusHost status = iota + 1 // with a descriptor
-	statusGPU                    // with a descriptor
-	statusUnknownKey
-	statusFailed
-	statusMulticast // with a descriptor
+	Host Status = iota + 1 // with a descriptor
+	GPU                    // with a descriptor
+	unknownKey
+	failed
+	multicast // with a descriptor
 )
 
-type reply struct {
-	Status status
+// A Reply answers a request for a key.
+type Reply struct {
+	Status Status
 	Size   int64
-	Owner  gpu.UUID
-	Reason [256]byte // for statusFailed, padded with zeros
+	Owner  [16]byte  // the UUID of a GPU
+	Reason [256]byte // for failed, padded with zeros
 }
 
 // send writes r, with f attached unless it is nil.
-func (r reply) send(conn *net.UnixConn, f *os.File) error {
+func (r Reply) send(conn *net.UnixConn, f *os.File) error {
 	b, err := binary.Append(nil, wire, r)
 	if err != nil {
 		return err
@@ -56,7 +57,7 @@ func (r reply) send(conn *net.UnixConn, f *os.File) error {
 }
 
 // receive reads a reply and its descriptor, if it has one.
-func receive(conn *net.UnixConn) (r reply, f *os.File, err error) {
+func receive(conn *net.UnixConn) (r Reply, f *os.File, err error) {
 	b, control := make([]byte, binary.Size(r)), make([]byte, unix.CmsgSpace(4))
 	n, controlBytes, flags, _, err := conn.ReadMsgUnix(b, control)
 	if err != nil {
@@ -67,7 +68,7 @@ func receive(conn *net.UnixConn) (r reply, f *os.File, err error) {
 		fds, _ := unix.ParseUnixRights(&m)
 		for _, fd := range fds {
 			if f == nil {
-				f = os.NewFile(uintptr(fd), memfdName)
+				f = os.NewFile(uintptr(fd), "ibchan")
 			} else {
 				_ = unix.Close(fd)
 			}

@@ -1,7 +1,7 @@
 // The entry points of the CUDA driver that this package uses, as X(name, symbol suffix, parameters).
 // Each returns a CUresult. abi_test.go compares the symbols and signatures with cuda.h.
-#ifndef IBCHAN_GPU_CUDA_CALLS_H_
-#define IBCHAN_GPU_CUDA_CALLS_H_
+#ifndef IBCHAN_CUDA_CALLS_H_
+#define IBCHAN_CUDA_CALLS_H_
 
 // clang-format off
 #define CUDA_CALLS(X) \
@@ -95,4 +95,4 @@
   X(cuMulticastUnbind, "", (CUmemGenericAllocationHandle, CUdevice, size_t, size_t))
 // clang-format on
 
-#endif  // IBCHAN_GPU_CUDA_CALLS_H_
+#endif  // IBCHAN_CUDA_CALLS_H_

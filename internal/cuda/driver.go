@@ -1,4 +1,4 @@
-package gpu
+package cuda
 
 // The driver layer is a set of functions and methods, each one call into C, that driver_cgo.go implements and
 // driver_nocgo.go refuses. It checks nothing. These are the types that it shares with the rest of the package.
@@ -13,21 +13,6 @@ type (
 	cuFunction uint64
 	hostAddr   uint64
 )
-
-// properties are the facts about a device that never change.
-type properties struct {
-	handle          cuDevice
-	name            string
-	uuid            UUID
-	major, minor    int
-	multiprocessors int
-	l2Bytes         int
-	sharedBytes     int  // the most shared memory that a block can opt in to
-	rdma            bool // whether shareable memory can be GPUDirect RDMA capable
-	multicast       bool
-	pciAddress      string
-	nic             RDMA
-}
 
 // A lane is a private stream with a pinned bounce buffer of bounceBytes. One copy uses it at a time.
 type lane struct {

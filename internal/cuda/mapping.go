@@ -1,4 +1,4 @@
-package gpu
+package cuda
 
 import (
 	"errors"
@@ -27,9 +27,6 @@ func (d *Device) MapHost(b []byte) (*Mapping, error) { return d.mapPages(b, host
 func (d *Device) MapIO(b []byte) (*Mapping, error) { return d.mapPages(b, ioMemory) }
 
 func (d *Device) mapPages(b []byte, kind pageKind) (_ *Mapping, err error) {
-	if _, err := devices(); err != nil {
-		return nil, err
-	}
 	if len(b) == 0 {
 		return nil, fmt.Errorf("gpu: no %s to map: the slice is empty", kind)
 	}

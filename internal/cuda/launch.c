@@ -15,6 +15,7 @@ typedef struct {
   CUgraphNode kernel, record;
 } chain;
 
+// The subtraction orders every holder's use of the chain before the last one frees it.
 static void let_go(void* c) {
   if (atomic_fetch_sub(&((chain*)c)->holders, 1) == 1) free(c);
 }
@@ -36,13 +37,6 @@ ibgpu_result ibgpu_event_destroy(ibgpu_handle context, ibgpu_handle event) {
   CUevent e = ((chain*)event)->event;
   let_go((chain*)event);
   RETURN_IN(context, cuEventDestroy, e);
-}
-
-ibgpu_result ibgpu_event_record(ibgpu_handle context, ibgpu_handle event, ibgpu_handle stream) {
-  chain* c = (chain*)event;
-  scope s = enter_stream(context, stream);
-  if (TRY(s, cuEventRecord, c->event, (CUstream)stream)) c->stream_id = s.stream_id;
-  return leave(&s, 0);
 }
 
 ibgpu_result ibgpu_event_query(ibgpu_handle context, ibgpu_handle event) {

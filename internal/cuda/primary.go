@@ -1,4 +1,4 @@
-package gpu
+package cuda
 
 import (
 	"fmt"
@@ -22,7 +22,7 @@ type primary struct {
 // open returns the primary context, retaining it for good on first use.
 // Failure is not remembered: a busy or full device may recover.
 func (d *Device) open() (*primary, error) {
-	if d == nil {
+	if d == nil || d.modules == nil { // not from Open
 		return nil, errNoDevice
 	}
 	if c := d.opened.Load(); c != nil {

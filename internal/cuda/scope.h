@@ -1,6 +1,6 @@
 // How the C files of this package call the driver.
-#ifndef IBCHAN_GPU_SCOPE_H_
-#define IBCHAN_GPU_SCOPE_H_
+#ifndef IBCHAN_CUDA_SCOPE_H_
+#define IBCHAN_CUDA_SCOPE_H_
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -30,6 +30,8 @@ typedef struct {
   unsigned long long stream_id;
   CUstreamCaptureMode mode;
 } scope;
+
+static inline size_t min(size_t a, size_t b) { return a < b ? a : b; }
 
 static inline bool ok(const scope* s) { return s->result.code == CUDA_SUCCESS; }
 
@@ -72,7 +74,8 @@ static inline void end_turn(scope* s) {
   s->has_turn = false;
 }
 
-// Enters a scope that enqueues work on a stream. Unlike handles, ids are never reused.
+// Enters a scope that enqueues work on a stream. Unlike handles, ids are never reused. The exchange orders
+// nothing: it only tells whether the stream is new, and a wrong yes costs a turn.
 static inline scope enter_stream(ibgpu_handle context, ibgpu_handle stream) {
   scope s = enter(context);
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -100,4 +103,4 @@ static inline ibgpu_result leave(scope* s, uint64_t value) {
   TRY(s, name, __VA_ARGS__);          \
   return leave(&s, 0)
 
-#endif  // IBCHAN_GPU_SCOPE_H_
+#endif  // IBCHAN_CUDA_SCOPE_H_

@@ -1,4 +1,4 @@
-package gpu
+package cuda
 
 import (
 	"errors"
@@ -33,16 +33,13 @@ type Team struct {
 	Bytes int
 }
 
-// HasMulticast reports whether the driver offers multicast objects on the device.
-func (d *Device) HasMulticast() bool { return d.props.multicast }
-
 // MulticastGranularity returns the unit of size for a team of about this shape.
 func (d *Device) MulticastGranularity(t Team) (int, error) {
 	c, err := d.openFor(t.Bytes)
 	switch {
 	case err != nil:
 		return 0, err
-	case !d.HasMulticast():
+	case !d.props.Multicast:
 		return 0, fmt.Errorf("gpu: GPU %d has no multicast: %w", d.ordinal, errors.ErrUnsupported)
 	case t.Devices < 2 || t.Devices > math.MaxInt32 || t.Bytes == 0:
 		return 0, fmt.Errorf("gpu: a multicast team needs two devices or more and some bytes, not %d and %d", t.Devices, t.Bytes)

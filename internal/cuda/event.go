@@ -1,4 +1,4 @@
-package gpu
+package cuda
 
 import (
 	"fmt"
@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 )
 
-// An Event marks a point in a stream. It keeps no time.
+// An Event marks the end of the last kernel that had it as its [Launch]'s Chain.
 type Event struct {
 	device *Device
 	handle atomic.Uint64 // a cuEvent; zero once closed
@@ -25,19 +25,6 @@ func (d *Device) NewEvent() (*Event, error) {
 	e := &Event{device: d}
 	e.handle.Store(uint64(h))
 	return e, nil
-}
-
-// Record moves the event to the present end of s, which must be on the event's device.
-func (e *Event) Record(s Stream) error {
-	h, err := e.live()
-	if err != nil {
-		return err
-	}
-	c, err := s.open(e.device)
-	if err != nil {
-		return err
-	}
-	return c.recordEvent(h, s.handle)
 }
 
 // Done reports whether the work ahead of the event has finished. It is true if the event was never recorded.

@@ -1,13 +1,13 @@
 //go:build !cgo
 
-package gpu
+package cuda
 
 import "errors"
 
 var errNoCgo = errors.New("this program was built without cgo (build it with CGO_ENABLED=1)")
 
 func openDriver(string) (int, error)   { return 0, errNoCgo }
-func describe(int) (properties, error) { return properties{}, errNoCgo }
+func describe(int) (Properties, error) { return Properties{}, errNoCgo }
 
 func (cuDevice) canAccess(cuDevice) (bool, error) { return false, errNoCgo }
 func (cuDevice) retain() (cuContext, error)       { return 0, errNoCgo }
@@ -50,7 +50,6 @@ func (cuContext) queryStream(StreamHandle) (bool, error)             { return fa
 func (cuContext) copyAsync(StreamHandle, Ptr, Ptr, int) error        { return errNoCgo }
 func (cuContext) createEvent() (cuEvent, error)                      { return 0, errNoCgo }
 func (cuContext) destroyEvent(cuEvent) error                         { return errNoCgo }
-func (cuContext) recordEvent(cuEvent, StreamHandle) error            { return errNoCgo }
 func (cuContext) queryEvent(cuEvent) (bool, error)                   { return false, errNoCgo }
 func (cuContext) load([]byte) (cuModule, error)                      { return 0, errNoCgo }
 func (cuContext) symbolSize(cuModule, string) (int, error)           { return 0, errNoCgo }

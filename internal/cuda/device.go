@@ -1,0 +1,128 @@
+package cuda
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"sync"
+	"sync/atomic"
+)
+
+const libraryVariable = "IBCHAN_LIBCUDA"
+
+// Device is behind gpu.Device.
+type Device struct {
+	ordinal int
+	props   Properties
+
+	opening sync.Mutex
+	opened  atomic.Pointer[primary]
+
+	loading sync.Mutex
+	modules map[imageID]*Module
+}
+
+// Properties are the facts about a device that never change.
+type Properties struct {
+	Name, PCIAddress string
+	UUID             [16]byte
+	Major, Minor     int
+	Multiprocessors  int
+	SharedBytes      int // the most shared memory that a block can opt in to
+	Multicast        bool
+	RDMA             RDMA
+
+	handle cuDevice
+	rdma   bool // whether shareable memory can be GPUDirect RDMA capable
+}
+
+// Open loads the driver and returns its devices, at least one. A process calls it once.
+func Open() ([]*Device, error) {
+	n, err := openDriver(cmp.Or(os.Getenv(libraryVariable), "libcuda.so.1"))
+	if err != nil {
+		return nil, err
+	}
+	if n == 0 {
+		return nil, errors.New("the driver has no device")
+	}
+	all := make([]*Device, n)
+	for i := range all {
+		props, err := describe(i)
+		if err != nil {
+			return nil, fmt.Errorf("GPU %d: %w", i, err)
+		}
+		all[i] = &Device{ordinal: i, props: props, modules: map[imageID]*Module{}}
+	}
+	return all, nil
+}
+
+// Ordinal is behind gpu.Device.Ordinal.
+func (d *Device) Ordinal() int { return d.ordinal }
+
+// Properties returns what must not be changed.
+func (d *Device) Properties() *Properties { return &d.props }
+
+// FreeBytes is behind gpu.Device.FreeBytes.
+func (d *Device) FreeBytes() (int, error) {
+	c, err := d.open()
+	if err != nil {
+		return 0, err
+	}
+	return c.freeBytes()
+}
+
+// CanAccess is behind gpu.Device.CanAccess.
+func (d *Device) CanAccess(peer *Device) (bool, error) {
+	if d == nil || peer == nil {
+		return false, errNoDevice
+	}
+	if d == peer {
+		return true, nil
+	}
+	return d.props.handle.canAccess(peer.props.handle)
+}
+
+// Do is behind gpu.Device.Do.
+func (d *Device) Do(f func() error) (err error) {
+	c, err := d.open()
+	if err != nil {
+		return err
+	}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := c.push(); err != nil {
+		return err
+	}
+	defer func() { err = cmp.Or(err, c.pop()) }()
+	return f()
+}
+
+// Check is behind gpu.Device.Check.
+func (d *Device) Check(p Ptr, n int) error {
+	if n == 0 {
+		return nil
+	}
+	if err := (Span{d, p, n}).holds(n); err != nil {
+		return err
+	}
+	c, err := d.open()
+	if err != nil {
+		return err
+	}
+	good, owner, err := c.measure(d.ordinal, p, n)
+	switch {
+	case err != nil:
+		return fmt.Errorf("gpu: checking %#x: %w", p, err)
+	case good >= n:
+		return nil
+	case owner >= 0 && owner != d.ordinal:
+		return fmt.Errorf("gpu: %#x is memory of GPU %d, not %d", p+Ptr(good), owner, d.ordinal)
+	case good == 0:
+		return fmt.Errorf("gpu: %#x is a host pointer or freed memory, not memory of GPU %d", p, d.ordinal)
+	}
+	return fmt.Errorf("gpu: the buffer of %d bytes at %#x runs %d bytes past its allocation", n, p, n-good)
+}
+
+var errNoDevice = errors.New("gpu: no device given")

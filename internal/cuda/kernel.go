@@ -1,0 +1,194 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"strings"
+	"sync"
+)
+
+// imageID identifies a slice. As a map key it also keeps the address from being reused.
+type imageID struct {
+	first *byte
+	len   int
+}
+
+// Module is behind gpu.Module.
+type Module struct {
+	device  *Device
+	context cuContext
+	handle  cuModule
+	version int
+
+	mu      sync.Mutex
+	kernels map[string]*Kernel
+}
+
+// Load is behind gpu.Device.Load.
+func (d *Device) Load(image []byte) (*Module, error) {
+	if len(image) == 0 {
+		return nil, errors.New("gpu: the module image is empty")
+	}
+	c, err := d.open()
+	if err != nil {
+		return nil, err
+	}
+	d.loading.Lock()
+	defer d.loading.Unlock()
+	id := imageID{&image[0], len(image)}
+	if m := d.modules[id]; m != nil {
+		return m, nil
+	}
+	m := &Module{device: d, context: c.cuContext, kernels: map[string]*Kernel{}}
+	if m.handle, err = c.load(image); err == nil {
+		m.version, err = c.symbolSize(m.handle, versionSymbol)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("gpu: loading a module on GPU %d (sm_%d%d): %w", d.ordinal, d.props.Major, d.props.Minor, err)
+	}
+	d.modules[id] = m
+	return m, nil
+}
+
+// The size of this symbol of <ibchan/version.h> is the version.
+const versionSymbol = "ibchan_device_version"
+
+// APIVersion returns the device.Version of the headers that the module was built with, or 0 if it uses
+// none of them. It does not call the driver.
+func (m *Module) APIVersion() int {
+	if m == nil {
+		return 0
+	}
+	return m.version
+}
+
+// Kernel is behind gpu.Kernel.
+type Kernel struct {
+	module   *Module
+	name     string
+	handle   cuFunction
+	argBytes int  // negative if the driver cannot say
+	canWait  bool // it was compiled for a GPU that can start kernels early
+}
+
+// Kernel is behind gpu.Module.Kernel.
+func (m *Module) Kernel(name string) (*Kernel, error) {
+	if m == nil || m.device == nil {
+		return nil, errors.New("gpu: no module given: use Device.Load")
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if k := m.kernels[name]; k != nil {
+		return k, nil
+	}
+	k := &Kernel{module: m, name: name}
+	if err := k.load(); err != nil {
+		return nil, k.failed(err)
+	}
+	m.kernels[name] = k
+	return k, nil
+}
+
+// Module returns the module that the kernel is in.
+func (k *Kernel) Module() *Module { return k.module }
+
+// Name returns the kernel's symbol name.
+func (k *Kernel) Name() string { return k.name }
+
+func (k *Kernel) load() (err error) {
+	if strings.ContainsRune(k.name, 0) {
+		return errors.New("the name holds a NUL")
+	}
+	m := k.module
+	if k.handle, err = m.context.function(m.handle, k.name, m.device.props.SharedBytes); err != nil {
+		return err
+	}
+	version, err := m.context.ptxVersion(k.handle)
+	if err != nil {
+		return err
+	}
+	k.canWait = version >= 90
+	// No second parameter is asked for: compute-sanitizer would report the refusal as an error.
+	k.argBytes = -1
+	if n, err := m.context.paramSize(k.handle); err == nil {
+		k.argBytes = n
+	}
+	return nil
+}
+
+// Resident is behind gpu.Kernel.Resident.
+func (k *Kernel) Resident(threads, sharedBytes int) (int, error) {
+	if k == nil || k.module == nil {
+		return 0, errNoKernel
+	}
+	if err := checkShape(1, threads, sharedBytes); err != nil {
+		return 0, k.failed(err)
+	}
+	n, err := k.module.context.occupancy(k.handle, threads, sharedBytes)
+	return n * k.module.device.props.Multiprocessors, k.failed(err)
+}
+
+// Launch is behind gpu.Launch.
+type Launch struct {
+	Blocks, Threads int
+	SharedBytes     int    // dynamic shared memory for each block
+	Stream          Stream // on the kernel's device
+	// Chain, if not nil, puts the kernel behind what the event marks, and has the event mark the kernel. That holds
+	// across streams, and at each replay of a graph that captures the launch. Launches that share it take turns.
+	Chain *Event
+	// Cohort has all blocks start together, once the device has room for them all.
+	Cohort bool
+	// Early and Prompt are as in gpu.Launch, where a communicator stands for a Chain and a Cohort.
+	Early, Prompt bool
+}
+
+// Launch is behind gpu.Kernel.Launch.
+func (k *Kernel) Launch(l Launch, arg []byte) error {
+	if k == nil || k.module == nil {
+		return errNoKernel
+	}
+	d := k.module.device
+	c, err := l.Stream.open(d)
+	if err != nil {
+		return err
+	}
+	if err := checkShape(l.Blocks, l.Threads, l.SharedBytes); err != nil {
+		return k.failed(err)
+	}
+	if k.argBytes >= 0 && len(arg) != k.argBytes {
+		return k.failed(fmt.Errorf("its parameter has %d bytes, not %d", k.argBytes, len(arg)))
+	}
+	args := launchArgs{
+		function: k.handle, stream: l.Stream.handle,
+		blocks: l.Blocks, threads: l.Threads, sharedBytes: l.SharedBytes,
+		cohort: l.Cohort, early: (l.Early || l.Prompt) && k.canWait, insists: l.Early,
+	}
+	if l.Chain != nil {
+		if args.chain, err = l.Chain.live(); err != nil {
+			return err
+		}
+		// The driver would find this out only after the kernel had been enqueued.
+		if l.Chain.device != d {
+			return k.failed(fmt.Errorf("the event is on GPU %d, not %d", l.Chain.device.ordinal, d.ordinal))
+		}
+	}
+	return k.failed(c.launch(args, arg))
+}
+
+var errNoKernel = errors.New("gpu: no kernel given: use Module.Kernel")
+
+func (k *Kernel) failed(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("gpu: kernel %q: %w", k.name, err)
+}
+
+// checkShape refuses what would not survive conversion to the driver's integers. The driver knows the real limits.
+func checkShape(blocks, threads, sharedBytes int) error {
+	if min(blocks, threads) < 1 || sharedBytes < 0 || max(blocks, threads, sharedBytes) > math.MaxInt32 {
+		return fmt.Errorf("%d blocks of %d threads with %d shared bytes is out of range", blocks, threads, sharedBytes)
+	}
+	return nil
+}

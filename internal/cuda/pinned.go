@@ -1,0 +1,53 @@
+package cuda
+
+import (
+	"fmt"
+	"os"
+	"sync"
+)
+
+// Pinned is behind gpu.Pinned.
+type Pinned struct {
+	ptr   Ptr
+	bytes []byte
+
+	mu      sync.Mutex
+	context cuContext // zero once closed
+	base    Ptr
+}
+
+// AllocPinned is behind gpu.Device.AllocPinned.
+func (d *Device) AllocPinned(n int) (*Pinned, error) {
+	c, err := d.openFor(n)
+	if err != nil {
+		return nil, err
+	}
+	// The driver packs small allocations together, so alignment takes a page to spare.
+	page := os.Getpagesize()
+	base, err := c.allocHost(roundUp(n, page) + page)
+	if err != nil {
+		return nil, fmt.Errorf("gpu: allocating %d bytes of pinned host memory: %w", n, err)
+	}
+	ptr := roundUp(base, Ptr(page))
+	p := &Pinned{ptr: ptr, bytes: hostBytes(ptr, n), context: c.cuContext, base: base}
+	clear(p.bytes)
+	return p, nil
+}
+
+// Bytes is behind gpu.Pinned.Bytes.
+func (p *Pinned) Bytes() []byte { return p.bytes }
+
+// Ptr is behind gpu.Pinned.Ptr.
+func (p *Pinned) Ptr() Ptr { return p.ptr }
+
+// Close is behind gpu.Pinned.Close.
+func (p *Pinned) Close() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	c := p.context
+	if c == 0 {
+		return nil
+	}
+	p.context = 0
+	return c.freeHost(p.base)
+}

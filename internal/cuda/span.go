@@ -1,0 +1,93 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Span is behind gpu.Span.
+type Span struct {
+	Device *Device
+	Ptr    Ptr
+	Len    int
+}
+
+// Read is behind gpu.Span.Read.
+func (s Span) Read(dst []byte) error {
+	return s.withLane(len(dst), func(l lane) error { return l.read(dst, s.Ptr) })
+}
+
+// Write is behind gpu.Span.Write.
+func (s Span) Write(src []byte) error {
+	return s.withLane(len(src), func(l lane) error { return l.write(s.Ptr, src) })
+}
+
+// CopyFrom is behind gpu.Span.CopyFrom.
+func (s Span) CopyFrom(src Span) error {
+	if err := s.accepts(src); err != nil {
+		return err
+	}
+	return s.withLane(src.Len, func(l lane) error { return l.copy(s.Ptr, src.Ptr, src.Len) })
+}
+
+// Fill is behind gpu.Span.Fill.
+func (s Span) Fill(b byte) error {
+	if err := s.holds(s.Len); err != nil || s.Len == 0 {
+		return err
+	}
+	c, err := s.Device.open()
+	if err != nil {
+		return err
+	}
+	return s.failed(c.fill(c.fills, s.Ptr, b, s.Len))
+}
+
+// withLane runs a copy that touches the first n bytes of s.
+func (s Span) withLane(n int, move func(lane) error) error {
+	if err := s.holds(n); err != nil || n == 0 {
+		return err
+	}
+	c, err := s.Device.open()
+	if err != nil {
+		return err
+	}
+	l := <-c.lanes
+	defer func() { c.lanes <- l }()
+	return s.failed(move(l))
+}
+
+func (s Span) failed(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("gpu: span of %d bytes at %#x on GPU %d: %w", s.Len, s.Ptr, s.Device.ordinal, err)
+}
+
+// holds returns nil if s is well formed and has at least n bytes.
+func (s Span) holds(n int) error {
+	switch {
+	case s.Len < 0:
+		return errors.New("gpu: the span has a negative length: it may have been sliced out of range")
+	case n > s.Len:
+		return fmt.Errorf("gpu: %d bytes do not fit a span of %d", n, s.Len)
+	case n > 0 && s.Device == nil:
+		return errNoDevice
+	case s.Ptr+Ptr(s.Len) < s.Ptr:
+		return fmt.Errorf("gpu: the span of %d bytes at %#x runs past the end of the address space", s.Len, s.Ptr)
+	}
+	return nil
+}
+
+// accepts returns nil if src can be copied to the start of s.
+func (s Span) accepts(src Span) error {
+	if err := src.holds(src.Len); err != nil {
+		return err
+	}
+	if err := s.holds(src.Len); err != nil {
+		return err
+	}
+	if max(s.Ptr, src.Ptr)-min(s.Ptr, src.Ptr) < Ptr(src.Len) {
+		return fmt.Errorf("gpu: the %d bytes at %#x overlap those at %#x", src.Len, src.Ptr, s.Ptr)
+	}
+	return nil
+}

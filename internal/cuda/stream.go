@@ -1,0 +1,91 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync/atomic"
+)
+
+// StreamHandle is behind gpu.StreamHandle.
+type StreamHandle uintptr
+
+// Stream is behind gpu.Stream.
+type Stream struct {
+	device *Device
+	handle StreamHandle
+	closed *atomic.Bool // nil if the stream is the caller's
+}
+
+// NewStream is behind gpu.Device.NewStream.
+func (d *Device) NewStream() (Stream, error) {
+	c, err := d.open()
+	if err != nil {
+		return Stream{}, err
+	}
+	h, err := c.createStream(false)
+	if err != nil {
+		return Stream{}, fmt.Errorf("gpu: making a stream on GPU %d: %w", d.ordinal, err)
+	}
+	return Stream{d, h, new(atomic.Bool)}, nil
+}
+
+// Stream is behind gpu.Device.Stream.
+func (d *Device) Stream(h StreamHandle) Stream { return Stream{device: d, handle: h} }
+
+// Device is behind gpu.Stream.Device.
+func (s Stream) Device() *Device { return s.device }
+
+// Handle is behind gpu.Stream.Handle.
+func (s Stream) Handle() StreamHandle { return s.handle }
+
+// Sync is behind gpu.Stream.Sync.
+func (s Stream) Sync() error {
+	c, err := s.open(s.device)
+	if err != nil {
+		return err
+	}
+	return c.syncStream(s.handle)
+}
+
+// Done is behind gpu.Stream.Done.
+func (s Stream) Done() (bool, error) {
+	c, err := s.open(s.device)
+	if err != nil {
+		return false, err
+	}
+	return c.queryStream(s.handle)
+}
+
+// CopyAsync is behind gpu.Stream.CopyAsync.
+func (s Stream) CopyAsync(dst, src Span) error {
+	c, err := s.open(s.device)
+	if err != nil {
+		return err
+	}
+	if err := dst.accepts(src); err != nil || src.Len == 0 {
+		return err
+	}
+	return dst.failed(c.copyAsync(s.handle, dst.Ptr, src.Ptr, src.Len))
+}
+
+// Close is behind gpu.Stream.Close.
+func (s Stream) Close() error {
+	if s.closed == nil || s.closed.Swap(true) {
+		return nil
+	}
+	return s.device.opened.Load().destroyStream(s.handle)
+}
+
+// open returns the context of a live stream of device d.
+func (s Stream) open(d *Device) (*primary, error) {
+	switch {
+	case s.device == nil:
+		return nil, errors.New("gpu: no stream given: use Device.NewStream, or Device.Stream(0) for the default")
+	case s.device != d:
+		return nil, fmt.Errorf("gpu: the stream is on GPU %d, not %d", s.device.ordinal, d.ordinal)
+	case s.closed != nil && s.closed.Load():
+		return nil, fmt.Errorf("gpu: stream: %w", os.ErrClosed)
+	}
+	return d.open()
+}
