@@ -152,7 +152,7 @@ func shift(ctx context.Context, comm *ibchan.Comm, dst, src []byte) error {
 	if err := errors.Join(errTo, errFrom); err != nil {
 		return err
 	}
-	agreement, err := comm.Begin(ctx, &channel.Call{Collective: "shift", Count: len(src)})
+	agreement, err := comm.Agree(ctx, &channel.Call{Collective: "shift", Count: len(src)})
 	if err != nil {
 		return err
 	}
