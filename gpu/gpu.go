@@ -20,7 +20,7 @@ import (
 // ErrUnavailable reports that the process has no GPU to use. It comes wrapped with the reason.
 var ErrUnavailable = errors.New("gpu: CUDA is unavailable")
 
-// An Error is a failure that the driver reported. [errors.As] finds it in the errors of this package and of those above.
+// An Error is a failure that the driver reported. [errors.As] finds it in the errors of any of ibchan's packages.
 type Error interface {
 	error
 	// Call is the driver's function, such as "cuMemAlloc".

@@ -19,7 +19,8 @@ import (
 	"github.com/ibchan/ibchan/gpu"
 )
 
-// A Fabric is a kind of network that ranks attach to.
+// A Fabric is a kind of network that ranks attach to. Those of one process
+// may share it, and so call its methods concurrently.
 type Fabric interface {
 	// Name is the kind, such as "tcp" or "sim".
 	Name() string
@@ -113,7 +114,8 @@ const (
 type Key uint32
 
 // A Region is registered memory. Work requests name its bytes by their virtual
-// addresses in the process that registered it.
+// addresses in the process that registered it. The memory stays the caller's.
+// Its methods may be called concurrently.
 type Region interface {
 	// Addr is the address of the first byte.
 	Addr() uint64

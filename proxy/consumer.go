@@ -207,6 +207,7 @@ func (c *consumer) retire() {
 			c.worker.pool.cfg.OnDone(c.reports[i%c.depth()])
 		}
 		c.retired = n
+		// After the last read of those slots and of their sources, which the producer may now reuse.
 		atomic.StoreUint64(&c.head.Completed, n)
 	}
 }
@@ -220,7 +221,7 @@ func (c *consumer) drop() bool {
 		c.next++
 	}
 	c.watched, c.begun, c.retired = c.slot(c.next), false, c.next
-	atomic.StoreUint64(&c.head.Completed, c.retired)
+	atomic.StoreUint64(&c.head.Completed, c.retired) // after the reads of the stamps, as in retire
 	return true
 }
 

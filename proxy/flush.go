@@ -27,7 +27,7 @@ func (c *consumer) flush() {
 	f.tried = atomic.LoadUint64(&c.head.FlushWanted)
 	c.worker.stats.Flushes++
 	if err := f.call(); err == nil {
-		atomic.StoreUint64(&c.head.Flushed, f.tried)
+		atomic.StoreUint64(&c.head.Flushed, f.tried) // after the flush, so that the reads that it lets go see the writes
 	} else if !f.failed {
 		// Even if the queue had failed: that may have been harmless, and this is not.
 		f.failed = true

@@ -9,6 +9,9 @@
 // it by posting. A kernel cannot, so whoever launches one calls [Pool.Wake];
 // without that call, its first descriptor waits for up to [WakeTime].
 //
+// A goroutine that waits for a queue can do the pool's work meanwhile, with [Pool.Help].
+// [Config.Crowded] and [Pool.Hurry] are only for hosts with fewer cores than busy goroutines.
+//
 // If the NICs are nearer to some of the process's CPUs than to others (see
 // [ib.Info.CPUs]), each goroutine has a thread of its own on those.
 package proxy
@@ -142,8 +145,9 @@ func NewPool(cfg Config) (*Pool, error) {
 }
 
 // Watch has a worker, picked as by [QueueConfig.Worker], call do whenever word has
-// changed, from zero at first, until the pool is closed. It is for other memory that kernels
-// write to ask for something. do reports whether it found work, and must not use the pool.
+// changed, from zero at first, until the pool is closed. It lets a kernel ask for what
+// no [Descriptor] can say, such as the ring of a doorbell. word must stay valid until then.
+// do reports whether it found work, and must not use the pool.
 func (p *Pool) Watch(worker int, word *atomic.Uint64, do func() bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

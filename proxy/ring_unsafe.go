@@ -48,7 +48,9 @@ func newRing(mem []byte, depth int, origin uint64) (ring, error) {
 
 func (r *ring) depth() uint64             { return uint64(len(r.slots)) }
 func (r *ring) slot(n uint64) *Descriptor { return &r.slots[n%r.depth()] }
-func (r *ring) completed() uint64         { return atomic.LoadUint64(&r.head.Completed) }
+
+// completed is read before any reuse of the slots and sources that it frees.
+func (r *ring) completed() uint64 { return atomic.LoadUint64(&r.head.Completed) }
 
 // publish makes d descriptor n. The stamp is stored last, and only atomically.
 func (r *ring) publish(n uint64, d *Descriptor) {
@@ -58,7 +60,7 @@ func (r *ring) publish(n uint64, d *Descriptor) {
 	atomic.StoreUint64(&slot.Stamp, n+1)
 }
 
-// published reports whether slot holds descriptor n or a later one.
+// published reports whether slot holds descriptor n or a later one. The stamp is read before the rest.
 func published(slot *Descriptor, n uint64) bool {
 	return layout.Reached(atomic.LoadUint64(&slot.Stamp), n+1)
 }

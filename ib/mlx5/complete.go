@@ -53,19 +53,19 @@ func (q *qp) complete(e entry) bool {
 			be.PutUint32(cqe[cqeByteCount:], 8)
 		}
 	}
-	size := uint64(len(q.rings.CQEs) / cqeSize)
+	size := uint64(len(q.queues.CQEs) / cqeSize)
 	if reason := q.checkRoom(size); reason != "" {
 		q.nic.model.violations.Add(1)
 		q.note(fmt.Sprintf("no CQE can be written for WQE %#04x: %s", uint16(q.retired), reason))
 		q.overrun = true
 		return false
 	}
-	be.PutUint32(cqe[cqeOpcodeQP:], uint32(e.opcode)<<24|q.rings.Number)
+	be.PutUint32(cqe[cqeOpcodeQP:], uint32(e.opcode)<<24|q.queues.Number)
 	be.PutUint16(cqe[cqeCounter:], uint16(q.retired))
 	cqe[cqeOpOwn] = opcode<<4 | uint8(q.cqes/size&1)
 
 	const last = cqeSize - 8
-	dst := q.rings.CQEs[q.cqes%size*cqeSize:]
+	dst := q.queues.CQEs[q.cqes%size*cqeSize:]
 	q.cqes++
 	q.freed = q.retired + 1
 	q.nic.model.cqes.Add(1)
@@ -77,7 +77,7 @@ func (q *qp) complete(e entry) bool {
 
 // checkRoom says why the CQ, of size entries, cannot take another, if it cannot.
 func (q *qp) checkRoom(size uint64) string {
-	record := load32(q.rings.CQRecord)
+	record := load32(q.queues.CQRecord)
 	switch unread := (q.cqes - uint64(record)) & cqMask; {
 	case record > cqMask:
 		return fmt.Sprintf("the CQ record is %#08x, which is in the wrong byte order or not cut to 24 bits", record)

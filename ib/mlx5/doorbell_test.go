@@ -24,7 +24,7 @@ func TestBadDoorbellOrRecord(t *testing.T) {
 	recordWith := func(spoil func(uint32) uint32) func(*owner, wqe) {
 		return func(o *owner, w wqe) {
 			o.put(w)
-			setRecord(o.rings.SendRecord, spoil(uint32(o.next)))
+			setRecord(o.queues.SendRecord, spoil(uint32(o.next)))
 			o.ring(w)
 		}
 	}
@@ -111,16 +111,16 @@ func TestBadCQRecord(t *testing.T) {
 			o.post(w)
 			require.Equal(t, w.ends(0), o.take())
 		}
-		before := slices.Clone(o.rings.CQEs)
-		setRecord(o.rings.CQRecord, record(first, o.read))
+		before := slices.Clone(o.queues.CQEs)
+		setRecord(o.queues.CQRecord, record(first, o.read))
 		o.post(o.nop().signaled())
 		r.await(reason, func() bool { return strings.Contains(o.String(), reason) })
 
 		// It is too late to make room.
-		setRecord(o.rings.CQRecord, o.read&0xffffff)
+		setRecord(o.queues.CQRecord, o.read&0xffffff)
 		o.post(o.add(1).signaled())
 		o.expectNoMore()
-		require.Equal(t, before, o.rings.CQEs)
+		require.Equal(t, before, o.queues.CQEs)
 		require.Zero(t, r.count())
 		require.EqualValues(t, 1, r.model.Stats().Violations)
 	}

@@ -84,7 +84,7 @@ func (n *nic) pass(poll bool) (worked, open bool) {
 		worked, poll = worked || count > 0, count == len(n.completions)
 	}
 	for _, q := range n.qps {
-		if q.resting && header(load64(q.rings.Doorbell)) == q.doorbell || q.overrun {
+		if q.resting && header(load64(q.queues.Doorbell)) == q.doorbell || q.overrun {
 			continue
 		}
 		before := q.started + q.retired
@@ -111,7 +111,7 @@ func (n *nic) noteBells() bool {
 		if !q.resting {
 			return false
 		}
-		n.bells = append(n.bells, bell{q.rings.Doorbell, q.doorbell})
+		n.bells = append(n.bells, bell{q.queues.Doorbell, q.doorbell})
 	}
 	return true
 }

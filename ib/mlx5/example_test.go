@@ -21,7 +21,7 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-// word views 8 bytes of the rings as the NIC accesses them: all at once.
+// word views 8 bytes of the queues as the NIC accesses them: all at once.
 func word(b []byte) *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer(&b[:8][0])) }
 
 // Post a NOP of the wrong size, as a faulty encoder might.
@@ -32,17 +32,17 @@ func Example() {
 	near, far := must(nic.NewDirectQP(4)), must(nic.NewDirectQP(4))
 	err := errors.Join(near.Connect(ctx, far.Address()), far.Connect(ctx, near.Address()))
 
-	rings, be := near.Queues(), binary.BigEndian
-	index := be.Uint32(rings.SendRecord)
-	wqe := rings.WQEs[int(index)*rings.WQEBytes%len(rings.WQEs):]
+	queues, be := near.Queues(), binary.BigEndian
+	index := be.Uint32(queues.SendRecord)
+	wqe := queues.WQEs[int(index)*queues.WQEBytes%len(queues.WQEs):]
 	clear(wqe[:16])
 	be.PutUint32(wqe, index<<8)
-	be.PutUint32(wqe[4:], rings.Number<<8|2)
+	be.PutUint32(wqe[4:], queues.Number<<8|2)
 	record := be.AppendUint32(nil, (index+1)&0xffff)
-	atomic.StoreUint32((*uint32)(unsafe.Pointer(&rings.SendRecord[0])), binary.NativeEndian.Uint32(record))
-	cqe := rings.CQEs[int(be.Uint32(rings.CQRecord))*rings.CQEBytes%len(rings.CQEs):]
+	atomic.StoreUint32((*uint32)(unsafe.Pointer(&queues.SendRecord[0])), binary.NativeEndian.Uint32(record))
+	cqe := queues.CQEs[int(be.Uint32(queues.CQRecord))*queues.CQEBytes%len(queues.CQEs):]
 	empty := word(cqe[56:]).Load()
-	word(rings.Doorbell).Store(word(wqe).Load())
+	word(queues.Doorbell).Store(word(wqe).Load())
 
 	for word(cqe[56:]).Load() == empty {
 		runtime.Gosched()

@@ -20,7 +20,7 @@ const (
 	doorbellStride   = 64
 )
 
-// The counters start just short of their wraps, at different places in their rings.
+// The counters start just short of their wraps, at different places in their queues.
 const (
 	firstWQE = sendMask - 2
 	firstCQE = cqMask - 1
@@ -97,11 +97,11 @@ func (m *memory) release() (err error) {
 	return err
 }
 
-// mapRings makes the rings of a queue pair, and its bounce buffer.
-func (q *qp) mapRings(number uint32, depth int) error {
+// mapQueues makes the queues of a queue pair, and its bounce buffer.
+func (q *qp) mapQueues(number uint32, depth int) error {
 	wqes, cqes := roundUp(depth), roundUp(depth+1)
 	m := &q.memory
-	q.rings = ib.DirectQueues{
+	q.queues = ib.DirectQueues{
 		Number: number, WQEBytes: blockSize, CQEBytes: cqeSize, Modelled: true,
 		WQEs:       m.own(receiveQueueSize, wqes*blockSize),
 		CQEs:       m.own(0, cqes*cqeSize),
@@ -114,13 +114,13 @@ func (q *qp) mapRings(number uint32, depth int) error {
 		return m.err
 	}
 	for i := range wqes {
-		poisonBlock(q.rings.WQEs[i*blockSize:])
+		poisonBlock(q.queues.WQEs[i*blockSize:])
 	}
 	for i := range cqes {
-		q.rings.CQEs[i*cqeSize+cqeOpOwn] = cqeInvalid << 4
+		q.queues.CQEs[i*cqeSize+cqeOpOwn] = cqeInvalid << 4
 	}
-	be.PutUint32(q.rings.SendRecord, firstWQE)
-	be.PutUint32(q.rings.CQRecord, firstCQE)
+	be.PutUint32(q.queues.SendRecord, firstWQE)
+	be.PutUint32(q.queues.CQRecord, firstCQE)
 	return nil
 }
 

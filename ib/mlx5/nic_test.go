@@ -136,18 +136,18 @@ func TestLayout(t *testing.T) {
 	r := newRig(t, sim.New(sim.Config{}))
 	var all []ib.DirectQueues
 	for _, c := range []struct{ depth, wqes, cqes int }{{1, 1, 2}, {3, 4, 4}, {4, 4, 8}, {5, 8, 8}, {64, 64, 128}} {
-		rings := r.unconnected(c.depth).rings
-		all = append(all, rings)
-		require.True(t, rings.Modelled)
-		require.Equal(t, []int{64, 64}, []int{rings.WQEBytes, rings.CQEBytes})
+		queues := r.unconnected(c.depth).queues
+		all = append(all, queues)
+		require.True(t, queues.Modelled)
+		require.Equal(t, []int{64, 64}, []int{queues.WQEBytes, queues.CQEBytes})
 		for i, length := range []int{64 * c.wqes, 64 * c.cqes, 4, 4, 8} {
-			require.Len(t, parts(rings)[i], length)
+			require.Len(t, parts(queues)[i], length)
 		}
-		require.Equal(t, 64, address(rings.WQEs)%os.Getpagesize())
-		require.Equal(t, 4, address(rings.SendRecord)%64)
-		require.Equal(t, slices.Repeat(append(make([]byte, 63), 0xf0), c.cqes), rings.CQEs)
-		require.InDelta(t, 1<<16-4, be.Uint32(rings.SendRecord), 3)
-		require.InDelta(t, 1<<24-4, be.Uint32(rings.CQRecord), 3)
+		require.Equal(t, 64, address(queues.WQEs)%os.Getpagesize())
+		require.Equal(t, 4, address(queues.SendRecord)%64)
+		require.Equal(t, slices.Repeat(append(make([]byte, 63), 0xf0), c.cqes), queues.CQEs)
+		require.InDelta(t, 1<<16-4, be.Uint32(queues.SendRecord), 3)
+		require.InDelta(t, 1<<24-4, be.Uint32(queues.CQRecord), 3)
 	}
 	first, second := all[0], all[1]
 	require.NotEqual(t, first.Number, second.Number)
@@ -166,7 +166,7 @@ func TestMappings(t *testing.T) {
 	goroutines := goleak.IgnoreCurrent()
 	requireMapped := func(want []bool, o *owner) {
 		var got [5]bool
-		for i, part := range parts(o.rings) {
+		for i, part := range parts(o.queues) {
 			got[i] = mapped(part)
 		}
 		require.Equal(t, want, got[:])

@@ -14,11 +14,11 @@ import (
 // An owner drives a queue pair. It states the formats for itself.
 type owner struct {
 	ib.DirectQP
-	r     *rig
-	rings ib.DirectQueues
-	far   ib.DirectQP
-	next  uint16 // the index of the next WQE
-	read  uint32 // the number of the next CQE
+	r      *rig
+	queues ib.DirectQueues
+	far    ib.DirectQP
+	next   uint16 // the index of the next WQE
+	read   uint32 // the number of the next CQE
 }
 
 func (r *rig) unconnected(depth int) *owner {
@@ -26,8 +26,8 @@ func (r *rig) unconnected(depth int) *owner {
 	require.NoError(r, err)
 	far, err := r.b.NewDirectQP(depth)
 	require.NoError(r, err)
-	rings := near.Queues()
-	return &owner{near, r, rings, far, uint16(be.Uint32(rings.SendRecord)), be.Uint32(rings.CQRecord)}
+	queues := near.Queues()
+	return &owner{near, r, queues, far, uint16(be.Uint32(queues.SendRecord)), be.Uint32(queues.CQRecord)}
 }
 
 func (r *rig) connect(depth int) *owner {
@@ -52,7 +52,7 @@ func (w wqe) signaled() wqe {
 func (o *owner) control(opcode, ds uint8) wqe {
 	w := wqe{used: 16 * int(ds), index: o.next}
 	be.PutUint32(w.bytes[0:], uint32(o.next)<<8|uint32(opcode))
-	be.PutUint32(w.bytes[4:], o.rings.Number<<8|uint32(ds))
+	be.PutUint32(w.bytes[4:], o.queues.Number<<8|uint32(ds))
 	o.next++
 	return w
 }
@@ -97,7 +97,7 @@ func (o *owner) add(delta uint64) wqe {
 }
 
 func (o *owner) block(index uint16) []byte {
-	return o.rings.WQEs[int(index)*64%len(o.rings.WQEs):][:64]
+	return o.queues.WQEs[int(index)*64%len(o.queues.WQEs):][:64]
 }
 
 func (o *owner) put(wqes ...wqe) {
@@ -112,9 +112,9 @@ func setRecord(record []byte, value uint32) {
 	atomic.StoreUint32((*uint32)(unsafe.Pointer(&record[0])), binary.NativeEndian.Uint32(raw[:]))
 }
 
-func (o *owner) record() { setRecord(o.rings.SendRecord, uint32(o.next)) }
+func (o *owner) record() { setRecord(o.queues.SendRecord, uint32(o.next)) }
 
-func (o *owner) ring(w wqe) { word(o.rings.Doorbell).Store(binary.NativeEndian.Uint64(w.bytes[:])) }
+func (o *owner) ring(w wqe) { word(o.queues.Doorbell).Store(binary.NativeEndian.Uint64(w.bytes[:])) }
 
 func (o *owner) post(wqes ...wqe) {
 	o.put(wqes...)
@@ -132,8 +132,8 @@ func (w wqe) ends(code uint8) cqe { return cqe{w.index, w.bytes[3], code} }
 
 // peek returns the next CQE, or nil if it is not there yet.
 func (o *owner) peek() []byte {
-	entries := uint32(len(o.rings.CQEs) / 64)
-	entry := o.rings.CQEs[o.read%entries*64:][:64]
+	entries := uint32(len(o.queues.CQEs) / 64)
+	entry := o.queues.CQEs[o.read%entries*64:][:64]
 	var last [8]byte
 	binary.NativeEndian.PutUint64(last[:], word(entry[56:]).Load())
 	if last[7]>>4 == 15 || uint32(last[7]&1) != o.read/entries&1 {
@@ -154,7 +154,7 @@ func (o *owner) take() cqe {
 	if c.code != 0 {
 		kind = 13
 	}
-	if entry[63]&^1 != kind<<4 || (entry[54] == 0) != (c.code == 0) || be.Uint32(entry[56:])&0xffffff != o.rings.Number ||
+	if entry[63]&^1 != kind<<4 || (entry[54] == 0) != (c.code == 0) || be.Uint32(entry[56:])&0xffffff != o.queues.Number ||
 		c.code == 0 && c.opcode == 0x12 && be.Uint32(entry[44:]) != 8 {
 		o.r.Fatalf("the CQE %x on %v is malformed", entry, o)
 	}
@@ -163,7 +163,7 @@ func (o *owner) take() cqe {
 
 func (o *owner) poll() cqe {
 	c := o.take()
-	setRecord(o.rings.CQRecord, o.read&0xffffff)
+	setRecord(o.queues.CQRecord, o.read&0xffffff)
 	return c
 }
 

@@ -29,7 +29,7 @@ type qp struct {
 	inner        ib.QP
 	bounce       []byte // the inline payload of each block
 	bounceRegion ib.Region
-	rings        ib.DirectQueues
+	queues       ib.DirectQueues
 
 	// Guarded by the NIC's lock.
 	doorbell          header // as last seen
@@ -70,10 +70,10 @@ func newQP(n *nic) *qp {
 }
 
 func (q *qp) open(depth int) error {
-	if err := q.mapRings(uint32(firstNumber+q.serial%(1<<24-firstNumber)), depth); err != nil {
+	if err := q.mapQueues(uint32(firstNumber+q.serial%(1<<24-firstNumber)), depth); err != nil {
 		return err
 	}
-	q.entries = make([]entry, len(q.rings.WQEs)/blockSize)
+	q.entries = make([]entry, len(q.queues.WQEs)/blockSize)
 	// With the inner NIC, so that no WQE can name the region.
 	region, err := q.nic.NIC.Register(ib.Buffer{Host: q.bounce}, 0)
 	if err != nil {
@@ -90,13 +90,13 @@ func (q *qp) open(depth int) error {
 
 func (q *qp) slot(wqe uint64) int { return int(wqe) & (len(q.entries) - 1) }
 
-func (q *qp) block(wqe uint64) []byte { return q.rings.WQEs[q.slot(wqe)*blockSize:][:blockSize] }
+func (q *qp) block(wqe uint64) []byte { return q.queues.WQEs[q.slot(wqe)*blockSize:][:blockSize] }
 
-func (q *qp) Queues() ib.DirectQueues { return q.rings }
+func (q *qp) Queues() ib.DirectQueues { return q.queues }
 
 func (q *qp) Address() []byte {
 	address := be.AppendUint32([]byte(addressPrefix), uint32(q.nic.rank))
-	return append(be.AppendUint32(address, q.rings.Number), q.inner.Address()...)
+	return append(be.AppendUint32(address, q.queues.Number), q.inner.Address()...)
 }
 
 func (q *qp) Connect(ctx context.Context, remote []byte) error {
@@ -133,7 +133,7 @@ func describe(rank int, number uint32) string {
 }
 
 func (q *qp) String() string {
-	text := q.nic.name + ", " + describe(q.nic.rank, q.rings.Number)
+	text := q.nic.name + ", " + describe(q.nic.rank, q.queues.Number)
 	q.textMu.Lock()
 	peer, history := q.peer, q.history
 	q.textMu.Unlock()

@@ -63,7 +63,7 @@ func (r *rig) open(rank int) ib.DirectNIC {
 	return nics[0].(ib.DirectNIC)
 }
 
-// A buffer is off the Go heap, since the race detector sees no order in the rings.
+// A buffer is off the Go heap, since the race detector sees no order in the queues.
 type buffer struct {
 	ib.Region
 	bytes []byte

@@ -9,8 +9,8 @@ import (
 // watch takes in the doorbell and the send record.
 func (q *qp) watch() {
 	// In the reverse of the owner's order, so that the record covers the doorbell.
-	doorbell := header(load64(q.rings.Doorbell))
-	v := q.readRecord(load32(q.rings.SendRecord))
+	doorbell := header(load64(q.queues.Doorbell))
+	v := q.readRecord(load32(q.queues.SendRecord))
 	if q.broken {
 		return // The record alone says what to flush.
 	}
@@ -50,7 +50,7 @@ func (q *qp) readDoorbell(doorbell header) *violation {
 	switch first := header(load64(q.block(named))); {
 	case !q.connected:
 		return malformed("the doorbell rang before Connect")
-	case doorbell.swapped(q.rings.Number):
+	case doorbell.swapped(q.queues.Number):
 		return malformed("the doorbell %#016x is in the wrong byte order", doorbell)
 	case ahead >= maxDepth:
 		return malformed("the doorbell has the index %#04x, which is behind the next WQE", doorbell.index())
@@ -72,7 +72,7 @@ func (q *qp) start() {
 		// A copy, so that what is checked is what is carried out.
 		block := [blockSize]byte(q.block(q.started))
 		var w wqe
-		v := w.decode(block[:], q.rings.Number, uint16(q.started))
+		v := w.decode(block[:], q.queues.Number, uint16(q.started))
 		if v == nil {
 			v = q.nic.checkMemory(&w)
 		}

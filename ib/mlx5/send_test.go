@@ -117,7 +117,7 @@ func TestRecordAheadOfDoorbell(t *testing.T) {
 		o.ring(second)
 		o.expect(second.ends(0))
 		require.EqualValues(r, 11, r.count())
-		require.Equal(r, second.bytes[:8], o.rings.Doorbell)
+		require.Equal(r, second.bytes[:8], o.queues.Doorbell)
 	})
 }
 

@@ -6,7 +6,7 @@ import (
 	"unsafe"
 )
 
-// load32 atomically reads the aligned big-endian word at the start of b.
+// load32 atomically reads the aligned big-endian word at the start of b, ahead of all later reads.
 func load32(b []byte) uint32 {
 	var raw [4]byte
 	binary.NativeEndian.PutUint32(raw[:], (*atomic.Uint32)(unsafe.Pointer(&b[:4][0])).Load())

@@ -22,8 +22,8 @@ var _ ib.DirectNIC = (*nic)(nil)
 // Its completion queue has the same id, so the events of both reach it.
 type directQP struct {
 	connection
-	cq    rawCQ
-	rings ib.DirectQueues
+	cq     rawCQ
+	queues ib.DirectQueues
 }
 
 // CheckDirect makes a queue pair, since only that shows the formats and the doorbell.
@@ -79,7 +79,7 @@ func (q *directQP) create(depth int) (err error) {
 	return q.start(func() error { return q.expose(depth) })
 }
 
-// expose sets q.rings, if they are such as their owner can drive.
+// expose sets q.queues, if they are such as their owner can drive.
 func (q *directQP) expose(depth int) error {
 	p := q.nic.provider
 	r, blueFlame, err := p.expose(q.raw, q.cq)
@@ -98,11 +98,11 @@ func (q *directQP) expose(depth int) error {
 		// A device without BlueFlame has no doorbell to spare, and needs none.
 		return fmt.Errorf("allocate a doorbell apart from the provider's: %w (set MLX5_SHUT_UP_BF=1 to do without)", p.shared)
 	}
-	q.rings = r
+	q.queues = r
 	return nil
 }
 
-func (q *directQP) Queues() ib.DirectQueues { return q.rings }
+func (q *directQP) Queues() ib.DirectQueues { return q.queues }
 
 // stop has the device end the outstanding requests with errors, if it still can.
 func (q *directQP) stop() { _ = q.nic.device.haltQP(q.raw) }

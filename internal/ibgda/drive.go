@@ -20,7 +20,7 @@ func (q *Queue) Poll(posted uint64) error {
 	if failure != 0 {
 		return q.Explain(failure)
 	}
-	atomic.StoreUint64(&q.head.Completed, completed)
+	atomic.StoreUint64(&q.head.Completed, completed) // after the CQEs that free those sources have been read
 	return nil
 }
 

@@ -46,7 +46,7 @@ type Config struct {
 	// Map returns the owner's address for the NIC's memory.
 	Map func(memory []byte) (uint64, error)
 	// MapDoorbell does so for a register, or returns zero to have [Queue.Tend] ring.
-	MapDoorbell func(rings ib.DirectQueues) (uint64, error)
+	MapDoorbell func(queues ib.DirectQueues) (uint64, error)
 }
 
 // HeadBytes is the size of [Config.Head]: a QueueHead, and a word for each lane's
@@ -74,8 +74,8 @@ type Queue struct {
 }
 
 type lane struct {
-	qp    ib.DirectQP
-	rings ib.DirectQueues
+	qp     ib.DirectQP
+	queues ib.DirectQueues
 	// request is zero unless Tend rings for the owner, and rung is what it last rang.
 	request, rung uint64
 	// settled is the entry of the newest completion, when the lane was last idle.
@@ -95,7 +95,7 @@ func NewQueue(cfg Config) (*Queue, error) {
 		if err != nil {
 			return nil, err
 		}
-		l := &lane{qp: qp, rings: qp.Queues()}
+		l := &lane{qp: qp, queues: qp.Queues()}
 		view, err := q.open(l, i)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", nic.Info().Name, err)
@@ -112,7 +112,7 @@ func NewQueue(cfg Config) (*Queue, error) {
 }
 
 func (q *Queue) open(l *lane, index int) (view layout.WorkQueue, err error) {
-	r, cfg := l.rings, &q.cfg
+	r, cfg := l.queues, &q.cfg
 	if err := checkRings(r, 2*cfg.Depth); err != nil {
 		return view, err
 	}

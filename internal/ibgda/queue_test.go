@@ -56,7 +56,7 @@ func (r *rig) config(depth int) ibgda.Config {
 		Lanes: []ib.DirectNIC{r.nic}, Sink: r.region.Addr() + 8, SinkKeys: []uint32{uint32(r.region.LocalKey())}, Depth: depth,
 		Head: offHeap(r.t, ibgda.HeadBytes(1)), State: layout.Addr(offHeap(r.t, ibgda.StateBytes(1, depth))),
 		Map:         func(memory []byte) (uint64, error) { return layout.Addr(memory), nil },
-		MapDoorbell: func(rings ib.DirectQueues) (uint64, error) { return layout.Addr(rings.Doorbell), nil },
+		MapDoorbell: func(queues ib.DirectQueues) (uint64, error) { return layout.Addr(queues.Doorbell), nil },
 	}
 }
 
@@ -76,7 +76,7 @@ func (r *rig) signal() *layout.Descriptor {
 
 func (r *rig) signals() uint64 { return layout.Counter(r.region.Addr()).Load() }
 
-// An oddNIC reports rings other than those that it made.
+// An oddNIC reports queues other than those that it made.
 type oddNIC struct {
 	ib.DirectNIC
 	change func(*ib.DirectQueues)
@@ -84,19 +84,19 @@ type oddNIC struct {
 
 type oddQP struct {
 	ib.DirectQP
-	rings ib.DirectQueues
+	queues ib.DirectQueues
 }
 
-func (q oddQP) Queues() ib.DirectQueues { return q.rings }
+func (q oddQP) Queues() ib.DirectQueues { return q.queues }
 
 func (n oddNIC) NewDirectQP(depth int) (ib.DirectQP, error) {
 	qp, err := n.DirectNIC.NewDirectQP(depth)
 	if err != nil {
 		return nil, err
 	}
-	rings := qp.Queues()
-	n.change(&rings)
-	return oddQP{qp, rings}, nil
+	queues := qp.Queues()
+	n.change(&queues)
+	return oddQP{qp, queues}, nil
 }
 
 func TestRingsThatCannotBeDrivenAreRefused(t *testing.T) {

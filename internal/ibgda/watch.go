@@ -34,8 +34,9 @@ func (q *Queue) Tend() (rung int, flushed bool, err error) {
 		if l.request == 0 {
 			continue
 		}
+		// The owner stored this after its WQEs, so the doorbell follows those too.
 		if value := layout.Counter(l.request).Load(); value != l.rung {
-			ring(layout.Addr(l.rings.SendRecord), layout.Addr(l.rings.Doorbell), value)
+			ring(layout.Addr(l.queues.SendRecord), layout.Addr(l.queues.Doorbell), value)
 			l.rung = value
 			rung++
 		}
@@ -52,7 +53,7 @@ func (q *Queue) Tend() (rung int, flushed bool, err error) {
 	if err := q.cfg.Flush(); err != nil {
 		return rung, true, fmt.Errorf("flush: %w", err)
 	}
-	atomic.StoreUint64(&q.head.Flushed, wanted)
+	atomic.StoreUint64(&q.head.Flushed, wanted) // after the flush, so that the reads that it lets go see the writes
 	return rung, true, nil
 }
 
@@ -82,14 +83,14 @@ func (q *Queue) Inspect() (idle bool, err error) {
 }
 
 func (l *lane) inspect(index int) (idle bool) {
-	record := layout.At[atomic.Uint32](layout.Addr(l.rings.SendRecord)).Load()
+	record := layout.At[atomic.Uint32](layout.Addr(l.queues.SendRecord)).Load()
 	if l.request != 0 {
 		if value := layout.Counter(l.request).Load(); value != 0 {
 			record = recordFor(value)
 		}
 	}
 	// An unchanged record proves nothing: it wraps at 2^16.
-	entry, failure := search(l.rings.CQEs, l.settled, record, index)
+	entry, failure := search(l.queues.CQEs, l.settled, record, index)
 	if l.failure = failure; entry >= 0 {
 		l.settled = entry
 	}

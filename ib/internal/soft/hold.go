@@ -72,7 +72,7 @@ var gpuWords [61]struct {
 // this process's software NICs, but not against a kernel's stores.
 func (h Hold) Add(delta uint64) error {
 	if host := h.Host(); host != nil {
-		word(host).Add(delta)
+		word(host).Add(delta) // after the copies of earlier writes, for whoever waits on the word
 		return nil
 	}
 	span := h.span()
