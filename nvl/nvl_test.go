@@ -202,6 +202,6 @@ func TestMapChecksTheReply(t *testing.T) {
 			return os.NewFile(uintptr(fd), "copy"), c.reply, err
 		}), c.want)
 	}
-	require.ErrorContains(t, answerTo(t, func() (*os.File, handoff.Reply, error) { return nil, handoff.Reply{}, errors.New("\n") }), `"\n"`)
+	require.ErrorContains(t, answerTo(t, func() (*os.File, handoff.Reply, error) { return nil, handoff.Reply{}, errors.New("a\nb") }), `"a\nb"`)
 	assert.Equal(t, before, held(t))
 }
