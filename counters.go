@@ -20,7 +20,7 @@ type Counters struct {
 	// IBGDA, and AssistedDoorbells those that a proxy has rung for them.
 	WQEs              uint64
 	AssistedDoorbells uint64
-	// Blocks counts those of kernels that have called ibchan::begin, as all collectives
+	// Blocks counts those of kernels that have called ibchan::enter, as all collectives
 	// do. A block that has started early is counted while it waits.
 	Blocks uint64
 	// DroppedEvents counts those that the profiler was too slow for.

@@ -1,8 +1,8 @@
 // The benchmark's own kernels: filling and checking buffers, and driving puts and signals.
 #include <ibchan/ibchan.cuh>
 
-using u32 = unsigned int;
-using u64 = unsigned long long;
+using ibchan::u32;
+using ibchan::u64;
 
 struct TileArgs {
   void* data;

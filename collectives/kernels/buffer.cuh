@@ -1,7 +1,7 @@
 // A caller's buffer, and where it lies in its window if it is registered. Mirrors gpuBuffer in Go.
 #pragma once
 
-#include <ibchan/memory.cuh>
+#include <ibchan/ibchan.cuh>
 
 namespace ibchan::kernels {
 

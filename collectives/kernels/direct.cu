@@ -2,8 +2,11 @@
 //
 // A block drives one channel. Its first warps send and the rest receive, so neither direction ever holds up
 // the other, and a message of any size gets through.
+//
+// This file and those that it includes use only the promised device API.
 #include <ibchan/ibchan.cuh>
 
+#include "kernel.cuh"
 #include "reduce.cuh"
 
 namespace ibchan::kernels {
@@ -25,7 +28,7 @@ static_assert(sizeof(Args) == 160);
 
 // Starts the first bytes of each input chunk on their way to L2, while the channels' state is being read.
 __device__ inline void prefetch(const Args& args, Tiles tiles, u32 chunks) {
-  const u64 offset = tiles.first + lane_id() * IBCHAN_LINE;
+  const u64 offset = tiles.first + lane_id() * kCacheLine;
   if (offset >= tiles.total) return;
   for (u32 chunk = threadIdx.x / kWarp; chunk < chunks; chunk += blockDim.x / kWarp) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(args.src + chunk * args.shard_bytes + offset));
@@ -41,7 +44,7 @@ __device__ inline void exchange(const Args& args, u32 input_chunks, Meter::Phase
   const int channel = blockIdx.x;
   const Tiles tiles = {u64{args.tile_bytes} * channel, u64{args.tile_bytes} * gridDim.x, args.shard_bytes,
                        args.tile_bytes};
-  begin(comm);
+  enter(comm);
   prefetch(args, tiles, input_chunks);
   meter.start(comm);
   bool ok;
@@ -55,7 +58,7 @@ __device__ inline void exchange(const Args& args, u32 input_chunks, Meter::Phase
         [&](Worker& worker, Step step) { meter.time(comm, receiving, [&] { recv(worker, step); }); },
         [&] { return channel != 0 || agree(comm, args.call); });
   }
-  meter.stop(comm, args.call, gridDim.x, blockDim.x / kWarp - 2 * Pipeline::kControlWarps, ok);
+  meter.end(comm, args.call, gridDim.x, blockDim.x / kWarp - 2 * Pipeline::kControlWarps, ok);
 }
 
 // Calls f(peer) for each peer. Each channel starts at another, so that the links are evenly loaded.
@@ -112,7 +115,7 @@ __device__ inline void reduce_scatter(const Args& args) {
       [&](Worker& worker, Step step) {
         const char* own = args.src + comm.rank * args.shard_bytes + step.offset;
         // Unaligned, it would start wherever the static variables end, and rows would straddle lines.
-        extern __shared__ __align__(IBCHAN_LINE) uint4 staging[];
+        extern __shared__ __align__(kCacheLine) uint4 staging[];
         char* out = args.dst + step.offset;
         const u32 divisor = args.op == Op::kAvg ? comm.size : 1;
         const bool aligned = (reinterpret_cast<u64>(own) | reinterpret_cast<u64>(out)) % sizeof(uint4) == 0;

@@ -1,7 +1,7 @@
 // Arithmetic on elements, to the same bits as the host's internal/reduce.
 #pragma once
 
-#include <ibchan/memory.cuh>
+#include <ibchan/ibchan.cuh>
 
 namespace ibchan::kernels {
 
@@ -185,10 +185,6 @@ template <class Element>
 constexpr bool is_bytes = false;
 template <>
 constexpr bool is_bytes<Bytes> = true;
-
-// Begins the definition of a kernel, which has its multiprocessor's registers to itself.
-#define IBCHAN_KERNEL(name, threads, Args) \
-  extern "C" __global__ __launch_bounds__(threads, 1) void name(const __grid_constant__ Args args)
 
 // Calls X(name, Element) for each type, named as in Go.
 #define IBCHAN_EACH_ELEMENT(X) \

@@ -61,7 +61,7 @@ __device__ inline void post(const Job& job, Board& board, Stages stages, u32 gro
     if (credit.kind == Duty::kPost || delivery.kind == Duty::kPost) {
       post_duties(job, first_lane, channel, offset, credit, delivery);
     }
-    __syncwarp();  // Another lane may post to the same queue next.
+    __syncwarp();  // This lane's post before another's to the same queue.
   }
 }
 
@@ -72,12 +72,13 @@ __device__ inline bool agree_on(const Job& job) {
     if (job.gates != nullptr) detail::fence();  // Earlier writes to the buffers before the fingerprint.
     if (!agree(job.comm, job.call, job.peers, job.peer_count)) return false;
     if (job.gates == nullptr) return true;
+    // The peers' writes, acquired with their fingerprints, before the other blocks' accesses.
     for (u32 block = 1 + lane_id(); block < gridDim.x; block += kWarp)
       detail::store_release_gpu(job.gates + block, 1);
     return true;
   }
   if (job.gates == nullptr) return true;
-  // Block 0 has the deadline, and knows whom to blame.
+  // Block 0 has the deadline, and knows whom to blame. The acquire pairs with its release above.
   u32* gate = job.gates + blockIdx.x;
   bool open = false;
   while (lane_id() == 0 && !(open = detail::load_acquire(gate) != 0) && !failed(job.comm)) __nanosleep(20);
@@ -94,10 +95,10 @@ __device__ __noinline__ void wait_for_any(const Job& job, Board& board, Desk& de
 
 template <class Element>
 __device__ inline void execute(const Job& job) {
-  extern __shared__ __align__(IBCHAN_LINE) uint4 shared[];
+  extern __shared__ __align__(kCacheLine) uint4 shared[];
   __shared__ Board board;
   __shared__ Meter meter;
-  begin(job.comm);
+  enter(job.comm);
   meter.start(job.comm);
   Desk* const desks = reinterpret_cast<Desk*>(shared);
   const u32 warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
@@ -117,7 +118,7 @@ __device__ inline void execute(const Job& job) {
   u32 group = 0;
 #pragma unroll
   for (u32 g = 1; g < kMaxGroups; ++g) group += g < job.groups && warp >= job.crews[g].first_warp;
-  __syncthreads();
+  __syncthreads();  // The desks, their barriers and the board before any warp uses them.
 
   const Crew& crew = job.crews[group];
   const Stages stages(desks[group].stages);
@@ -136,8 +137,8 @@ __device__ inline void execute(const Job& job) {
     post(job, board, stages, group);
   }
   // A warp that fails the block sees so itself.
-  meter.stop(job.comm, job.call, gridDim.x * job.channels, blockDim.x / kWarp - 2 * job.groups,
-             job.comm.trace == 0 || board.ok());
+  meter.end(job.comm, job.call, gridDim.x * job.channels, blockDim.x / kWarp - 2 * job.groups,
+            job.comm.trace == 0 || board.ok());
 }
 
 #define EXECUTOR(name, Element) \

@@ -5,6 +5,7 @@
 #include <ibchan/ibchan.cuh>
 
 #include "element.cuh"
+#include "kernel.cuh"
 #include "row.cuh"
 
 namespace ibchan::kernels {
@@ -158,7 +159,7 @@ __device__ inline void express(const Args& args) {
   const Comm& comm = args.comm;
   // The shuffle tells the compiler that a warp's lanes stay together.
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), workers = blockDim.x / kWarp - 1;
-  begin(comm);
+  enter(comm);
   meter.start(comm, blockDim.x - 1);
   bool ok = true;
   if (warp < workers) {
@@ -174,7 +175,7 @@ __device__ inline void express(const Args& args) {
     count(args, workers * kRowBytes, !is_bytes<Element>);
     ok = blockIdx.x != 0 || detail::agree_among_mapped(comm, args.call);
   }
-  meter.stop(comm, args.call, gridDim.x, workers, ok);
+  meter.end(comm, args.call, gridDim.x, workers, ok);
 }
 
 #define EXPRESS(name, Element) \

@@ -1,7 +1,7 @@
 // Reduction of one tile from all its sources, in order and in one pass, by one of two staging policies.
 #pragma once
 
-#include <ibchan/pipeline.cuh>
+#include <ibchan/ibchan.cuh>
 
 #include "element.cuh"
 
@@ -55,7 +55,7 @@ class Accumulator {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) F::finish(words[row], acc_[row], job.divisor);
     job.each_target([&](char* target, Cache cache) {
-      char* out = row_base(target + pos);
+      char* out = opaque(target + pos);
       each_row(pos, end, [&](int row, u32 offset) { store(out + offset, words[row], cache); });
     });
   }
@@ -81,7 +81,7 @@ struct RegisterStaged {
         for (u32 i = 0; i < kBatch; ++i) {
           if (first + i >= job.count) break;
           const Address source = job.source(first + i);
-          const char* src = row_base(source.pointer + pos);
+          const char* src = opaque(source.pointer + pos);
           Acc::each_row(pos, end, [&](int row, u32 offset) {
             words[i][row] = load<uint4>(src + offset, source.cache);
           });
@@ -118,7 +118,7 @@ struct SharedStaged {
       return f;
     };
     const auto fetch = [&](Fetch f) {
-      const char* src = row_base(f.source.pointer + f.pos);
+      const char* src = opaque(f.source.pointer + f.pos);
       Acc::each_row(f.pos, end, [&](int row, u32 offset) {
         copy_async(stages + head * kStageWords + row * kWarp, src + offset, f.source.cache.policy);
       });
@@ -143,6 +143,7 @@ struct SharedStaged {
         const Fetch now = pending;
         pending = next();
         fetch(now);
+        // The oldest copy before the reads of its stage.
         asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
         uint4 words[Acc::kRows];
 #pragma unroll
@@ -179,7 +180,7 @@ __device__ inline void reduce_elements(Worker& worker, const Reduction& job, u32
     typename F::Acc acc[kRows] = {F::kIdentity, F::kIdentity, F::kIdentity, F::kIdentity};
 #pragma unroll 1
     for (u32 r = 0; r < job.count; ++r) {
-      const char* src = row_base(job.source(r).pointer + pos);
+      const char* src = opaque(job.source(r).pointer + pos);
       Stored values[kRows] = {};
 #pragma unroll
       for (u32 i = 0; i < kRows; ++i) {
@@ -191,7 +192,7 @@ __device__ inline void reduce_elements(Worker& worker, const Reduction& job, u32
     Stored results[kRows];
     F::finish(results, acc, job.divisor);
     job.each_target([&](char* target, Cache) {
-      char* out = row_base(target + pos);
+      char* out = opaque(target + pos);
 #pragma unroll
       for (u32 i = 0; i < kRows; ++i) {
         if (pos + i * kRowBytes < end) store(out + i * kRowBytes, results[i], Cache::keep());

@@ -60,7 +60,7 @@ class Row {
   __device__ void acquire() const {
     if (is_peer(lane_id()))
       detail::load_acquire(detail::at<ibchan_row>(ours_ + offset(turn_ - 1))->displaced);
-    __syncwarp();
+    __syncwarp();  // Each lane's acquire before the others' later accesses.
   }
 
   __device__ void save() const {

@@ -1,6 +1,7 @@
 // What the warps of the executor pass each other in shared memory.
 #pragma once
 
+#include "kernel.cuh"
 #include "reduce.cuh"
 #include "resolve.cuh"
 
@@ -27,7 +28,7 @@ struct alignas(16) Heading {
   bool ok, receives, last;
 };
 
-// One instruction in one round.
+// One instruction in one round. Each barrier puts what it says before what its waiters do next.
 struct Stage {
   detail::Barrier cleared;  // The waiter has all that it needs.
   detail::Barrier worked;   // The workers are done.
@@ -43,7 +44,7 @@ struct Stage {
 constexpr u32 kStages = 4;
 
 // A group's part of shared memory. Staging follows, and is slower unless it starts on a line.
-struct alignas(IBCHAN_LINE) Desk {
+struct alignas(kCacheLine) Desk {
   Stage stages[kStages];
   // A run of the waiter's instructions, and their lanes.
   Instruction instructions[kDeskInstructions];
@@ -56,6 +57,7 @@ struct Board {
   u32 progress[kMaxGroups];  // Instructions whose work is done.
   u32 agreed, failed;
 
+  // The work or the agreement that a word reports, before what those who await it do next.
   __device__ static void set(u32& word, u32 value) {
     asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(address(word)), "r"(value) : "memory");
   }

@@ -35,13 +35,16 @@ __device__ inline bool each_tile(const Comm& comm, u64 total, Move move) {
   return true;
 }
 
+__device__ inline void release(Sender& to, u32 bytes) { to.release(bytes); }
+__device__ inline void release(Receiver& from, u32) { from.release(); }
+
 // Takes the next slot of an end, and has move(slot) fill or read it.
 template <class End, class Move>
-__device__ inline bool pass(End& end, Meter& meter, u32 bytes, Move move) {
-  char* slot = end.acquire();
+__device__ inline bool pass(const Comm& comm, End& end, Meter& meter, u32 bytes, Move move) {
+  auto* slot = end.acquire();
   if (slot == nullptr) return false;
-  meter.time(end.comm(), Meter::kCopying, [&] { move(slot); });
-  end.release(bytes);
+  meter.time(comm, Meter::kCopying, [&] { move(slot); });
+  release(end, bytes);
   return true;
 }
 
@@ -58,20 +61,23 @@ __device__ inline bool carry(const Comm& comm, Meter& meter, Group group, const 
   if (t.receives) {
     Receiver from(comm, group, t.peer, blockIdx.x);
     return (blockIdx.x != 0 || from.expect(label)) && each_tile(comm, t.bytes, [&](u64 offset, u64 bytes) {
-             return pass(from, meter, bytes, [&](char* slot) { copy(group, t.data + offset, slot, bytes); });
+             return pass(comm, from, meter, bytes,
+                         [&](const char* slot) { copy(group, t.data + offset, slot, bytes); });
            });
   }
   Sender to(comm, group, t.peer, blockIdx.x);
   return (blockIdx.x != 0 || to.announce(label)) && each_tile(comm, t.bytes, [&](u64 offset, u64 bytes) {
-           return pass(to, meter, bytes, [&](char* slot) { copy(group, slot, t.data + offset, bytes); });
+           return pass(comm, to, meter, bytes,
+                       [&](char* slot) { copy(group, slot, t.data + offset, bytes); });
          });
 }
 
 extern "C" __global__ __launch_bounds__(512) void transfer(const __grid_constant__ Args args) {
   __shared__ Meter meter;
-  begin(args.comm);
+  enter(args.comm);
   meter.start(args.comm);
   bool ok = true;
+  // The call is compared before any group of the block counts a label.
   if (args.agrees && blockIdx.x == 0)
     ok = __syncthreads_and(threadIdx.x >= kWarp || agree(args.comm, args.call));
   const u32 threads = blockDim.x / args.groups, mine = threadIdx.x / threads;
@@ -80,7 +86,7 @@ extern "C" __global__ __launch_bounds__(512) void transfer(const __grid_constant
   for (u32 i = 0; ok && i < args.count; ++i) {
     ok = args.transfers[i].group != mine || carry(args.comm, meter, group, args.transfers[i]);
   }
-  meter.stop(args.comm, args.call, gridDim.x, blockDim.x / kWarp, ok);
+  meter.end(args.comm, args.call, gridDim.x, blockDim.x / kWarp, ok);
 }
 
 }  // namespace ibchan::kernels

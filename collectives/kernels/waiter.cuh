@@ -18,7 +18,7 @@ __device__ inline void fetch(const Job& job, const Crew& crew, Desk& desk, Run r
   for (u32 n = me; n < run.lanes; n += kWarp)
     desk.lanes[n] = resolve(job, whole(job.lanes[run.first_lane + n]));
   if (me < run.instructions) desk.instructions[me] = in;
-  __syncwarp();
+  __syncwarp();  // Each lane's stores to the desk before the others' reads.
 }
 
 // The run that starts at the i'th instruction. Only long programs come here.
@@ -66,7 +66,7 @@ class Waiter {
     }
     if (!ok) Board::set(board_.failed, 1);
     Stage& stage = claim();
-    __syncwarp();  // Lane 0 may have said otherwise.
+    __syncwarp();  // Lane 0's store of the heading before this one, which overrides it.
     stage.heading.ok = false;
     stage.cleared.arrive();
   }
@@ -176,8 +176,7 @@ class Waiter {
     const bool fills = end.use == Use::kSlot || end.use == Use::kPost;
     // A mapped peer needs no flush: the poster's later releases cover the workers' stores.
     const u32 outstanding = fills ? job_.comm.depth : end.use == Use::kFlush ? 1 : job_.comm.queue_depth;
-    if (in.has(kWaits) && !((!fills || to_.wait_for_credit()) && to_.wait_for_room(outstanding)))
-      return false;
+    if (in.has(kWaits) && !((!fills || to_.wait_for_credit()) && to_.await_queue(outstanding))) return false;
     if (in.has(kPassesOn) && end.use != Use::kFlush) {
       duty.mark = fills ? to_.mark() : to_.mark_put(end.signal);
       duty.kind = to_.mapped() ? Duty::kStore : Duty::kPost;

@@ -46,6 +46,20 @@ __device__ inline u64 to_multicast(const Job& job) {
   return b.window.multicast == 0 ? 0 : b.window.multicast + b.offset - reinterpret_cast<u64>(b.data);
 }
 
+// Like warp_broadcast, for exactly kCopyBytes between addresses that are all 16-byte aligned.
+template <class Targets>
+__device__ inline void warp_broadcast_whole(const char* src, Cache cache, Targets targets) {
+  constexpr u32 kRow = kWarp * sizeof(uint4);
+  const u32 pos = lane_id() * sizeof(uint4);
+  uint4 words[detail::kCopyWords];
+#pragma unroll
+  for (int i = 0; i < detail::kCopyWords; ++i) words[i] = load<uint4>(src + pos + i * kRow, cache);
+  targets([&](char* dst, Cache dst_cache) {
+#pragma unroll
+    for (int i = 0; i < detail::kCopyWords; ++i) store(dst + pos + i * kRow, words[i], dst_cache);
+  });
+}
+
 __device__ inline void copy_piece(const Job& job, const Stage& stage, const Work& work, u32 pos) {
   u32 bytes = min(work.bytes - pos, kCopyBytes);
   if (work.move.action == Action::kMulticast && to_multicast(job) != 0) {
@@ -59,11 +73,11 @@ __device__ inline void copy_piece(const Job& job, const Stage& stage, const Work
   // In place, one of the targets is the source and is left out.
   const auto targets = [&](auto write) {
     each_target(stage, work, [&](char* target, Cache cache) {
-      if (target != work.source.pointer) write(row_base(target + pos), cache);
+      if (target != work.source.pointer) write(opaque(target + pos), cache);
     });
   };
   if (job.misalignment == 0 && bytes == kCopyBytes) {
-    warp_broadcast_whole(row_base(work.source.pointer + pos), work.source.cache, targets);
+    warp_broadcast_whole(opaque(work.source.pointer + pos), work.source.cache, targets);
   } else {
     const char* bits = reinterpret_cast<const char*>(u64{job.misalignment});
     warp_broadcast(work.source.pointer + pos, work.source.cache, bytes, bits, targets);

@@ -5,6 +5,7 @@
 #include <ibchan/ibchan.cuh>
 
 #include "buffer.cuh"
+#include "kernel.cuh"
 #include "reduce.cuh"
 #include "row.cuh"
 
@@ -114,7 +115,7 @@ __device__ inline bool guard(const Args& args, Group group, Places& places) {
 #pragma unroll 1
   for (int meeting = 0; meeting < 2; ++meeting) {
     const bool entering = meeting == 0;
-    if (!entering) group.sync();  // The workers are done.
+    if (!entering) group.sync();  // The workers' accesses before the fence.
     // Earlier writes to the buffers before the peers hear of them. Finished loads need less: see
     // store_after_loads.
     if (entering || args.gathers) {
@@ -123,6 +124,7 @@ __device__ inline bool guard(const Args& args, Group group, Places& places) {
       __threadfence();
     }
     ok = __all_sync(kAllLanes, ok) && meet(args, row);
+    // The places, and what the meeting acquired, before the workers' accesses.
     if (entering && !group.all(ok)) return false;
   }
   row.save();
@@ -132,8 +134,8 @@ __device__ inline bool guard(const Args& args, Group group, Places& places) {
 
 template <class Element>
 __device__ inline bool work(const Args& args, Group group, const Places& places, Meter& meter) {
-  extern __shared__ __align__(IBCHAN_LINE) uint4 staging[];
-  if (!group.all(true)) return false;
+  extern __shared__ __align__(kCacheLine) uint4 staging[];
+  if (!group.all(true)) return false;  // The guard's first meeting before any access to the buffers.
   const u32 size = args.comm.size, targets = args.gathers ? size : 1,
             divisor = args.op == Op::kAvg ? size : 1;
   const u32 before = blockIdx.x % args.team * kWorkers;
@@ -149,7 +151,7 @@ __device__ inline bool work(const Args& args, Group group, const Places& places,
                     {places, origin, at, cache, size, targets, bytes, divisor, args.misalignment == 0});
     }
   });
-  group.sync();
+  group.sync();  // Those accesses before its second.
   return true;
 }
 
@@ -159,12 +161,12 @@ __device__ inline void zero_copy(const Args& args) {
   __shared__ Meter meter;
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const Group group(0, (kWorkers + 1) * kWarp, 1);
-  begin(args.comm);
+  enter(args.comm);
   meter.start(args.comm, kThreads - 1);
   const bool ok = warp < kWorkers    ? work<Element>(args, group, places, meter)
                   : warp == kWorkers ? guard<!is_bytes<Element>>(args, group, places)
                                      : blockIdx.x != 0 || detail::agree_among_mapped(args.comm, args.call);
-  meter.stop(args.comm, args.call, gridDim.x, kWorkers, ok);
+  meter.end(args.comm, args.call, gridDim.x, kWorkers, ok);
 }
 
 #define ZERO_COPY(name, Element) \

@@ -25,7 +25,7 @@ extern "C" __global__ void produce(const Args args) {
     for (const auto start = nanoseconds(); args.flags[0] == 0 && nanoseconds() - start < 20'000'000'000;) {
     }
   }
-  __syncthreads();
+  __syncthreads();  // The host's word before the block's writes.
   for (unsigned i = threadIdx.x; i < args.count; i += blockDim.x) args.dst[i] = args.first + i;
 }
 

@@ -10,7 +10,7 @@ struct NoMeter {
   __device__ void time(const ibchan::Comm&, Phase, Work work) {
     work();
   }
-  __device__ void stop(const ibchan::Comm&, const ibchan::Fingerprint&, unsigned, unsigned, bool) {}
+  __device__ void end(const ibchan::Comm&, const ibchan::Fingerprint&, unsigned, unsigned, bool) {}
 };
 
 #define Meter NoMeter

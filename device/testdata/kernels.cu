@@ -118,7 +118,7 @@ KERNEL(time_posts) {
       if (!(args.bytes == 0 ? to.signal() : to.put_signal(args.window, 0, args.window, 0, args.bytes)))
         return;
     }
-    group.sync();
+    group.sync();  // The leader's last post before the clock.
     if (round != 0) posting += clock64() - start;
     if (!to.flush()) return;
   }

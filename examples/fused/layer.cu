@@ -2,8 +2,6 @@
 // straight into the channel's slots, so no buffer holds them, and one slot travels while the next is filled.
 #include <ibchan/ibchan.cuh>
 
-static_assert(IBCHAN_DEVICE_VERSION == 1, "written for version 1 of the device API");
-
 using ibchan::Group;
 using ibchan::u32;
 using ibchan::u64;

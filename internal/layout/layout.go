@@ -154,7 +154,7 @@ type Label struct {
 }
 
 // Mailbox holds a peer's fingerprint. A pair of ranks alternates between two. Kernels
-// that map each other use it otherwise: see call.cuh.
+// that map each other use it otherwise: see mail.cuh.
 type Mailbox struct {
 	Fingerprint Fingerprint
 	// Stamp numbers the next fingerprint that this box will get.

@@ -6,6 +6,7 @@
 namespace ibchan {
 
 // Whether a kernel of this communicator has met or heard of an error. The answer stays true for good.
+// Any thread may ask.
 __device__ inline bool failed(const Comm& comm) {
   return detail::load_relaxed(&detail::at<ibchan_state>(comm.state)->failed) != 0;
 }
@@ -84,6 +85,7 @@ __device__ __noinline__ inline Patience review(u64 state, u64 status, u64 timeou
   }
   const u64 now = nanoseconds();
   if (start == 0 || now < start) start = now;
+  // What the peer delivered before it left comes before the wait's last poll.
   if (load_acquire(reinterpret_cast<const u32*>(host + 1) + peer) != 0)
     return {start, IBCHAN_FAULT_PEER_LEFT};
   return {start, now - start > timeout_nanos ? u32{IBCHAN_FAULT_TIMEOUT} : 0};

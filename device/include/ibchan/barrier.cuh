@@ -1,7 +1,7 @@
 // Barriers in shared memory at which one warp arrives and another waits.
 #pragma once
 
-#include <ibchan/memory.cuh>
+#include <ibchan/types.cuh>
 
 namespace ibchan::detail {
 

@@ -1,91 +1,44 @@
 // Send, receive, forward, put, signal, wait and flush for a thread group.
 //
-// Every thread of the group makes each call with the same arguments, and gets the same result. A call is
-// ordered behind what the group's threads did before it, and ahead of what they do after it. One group at a
-// time may hold a (peer, channel, direction). Buffers are in global memory.
+// Every thread of the group has its own Sender or Receiver, makes each call with the same arguments, and gets
+// the same result. Constructors and destructors are such calls, so no thread may return ahead of its warp. A
+// call is ordered behind what the group's threads did before it, and ahead of what they do after it.
+//
+// One group at a time may hold a (peer, channel, direction). The Comm must outlive the end. A peer or a
+// channel that does not exist fails the communicator.
 #pragma once
 
 #include <ibchan/copy.cuh>
-#include <ibchan/cursor.cuh>
+#include <ibchan/held.cuh>
 
 namespace ibchan {
 
-// This rank's own memory of a window.
+// This rank's part of a window, of window.bytes. Any thread may call it.
 __device__ inline char* data(const Comm& comm, const Window& window) {
   return detail::at<char>(detail::at<u64>(window.addrs)[comm.rank]);
 }
 
-// What a sender says of its next message, so that the receiver can check. It takes a slot.
+// What a sender says of its next message, so that the receiver can check. It takes a slot. A collective
+// call fails if a label on channel 0 is still unread when it begins.
 struct Label {
   u64 count;
-  u64 type;  // The characters of a name.
+  u64 type;  // Up to 8 characters of a name, the first in the lowest byte.
 };
 
-namespace detail {
-
-// An endpoint that a group holds. All threads follow it; the leader waits and publishes.
-template <class C>
-class Held {
+// The sending end of a channel, for all threads of one group.
+class Sender : detail::Held<detail::SendCursor> {
  public:
-  __device__ Held(const Comm& comm, Group group, int peer, int channel)
-      : comm_(comm), group_(group), place_{peer, channel}, cursor_(comm) {
-    cursor_.open(peer, channel);
-  }
-  Held(const Held&) = delete;
+  __device__ Sender(const Comm& comm, Group group, int peer, int channel)
+      : Held(comm, group, peer, channel) {}
 
-  __device__ ~Held() {
-    group_.sync();  // Every thread has read the state before the leader rewrites it,
-    if (group_.leader()) cursor_.save();
-    group_.sync();  // and the leader has done so before any opens it again.
-  }
+  // Waits for the next slot, which is the group's to fill until release. It holds comm.slot_bytes, and is
+  // 16-byte aligned.
+  __device__ char* acquire() { return Held::acquire(); }
 
-  // Waits for the next slot and returns it, or null on failure. It holds comm.slot_bytes, 16-byte aligned.
-  __device__ char* acquire() {
-    return lead([&] { return cursor_.wait(); }) ? cursor_.slot() : nullptr;
-  }
+  // Sends the first bytes of the acquired slot.
+  __device__ void release(u32 bytes) { Held::release(bytes); }
 
-  // Passes the acquired slot to the peer. A sender says how many bytes it filled.
-  __device__ void release(u32 bytes = 0) {
-    group_.sync();  // The group's accesses to the slot before the leader's release.
-    if (group_.leader()) cursor_.publish(bytes);
-    cursor_.advance();
-  }
-
-  __device__ const Comm& comm() const { return comm_; }
-  __device__ Group group() const { return group_; }
-
- protected:
-  // The leader waits, and the barrier passes what it acquired on to the group.
-  template <class Wait>
-  __device__ bool lead(Wait wait) {
-    return group_.all(!group_.leader() || wait());
-  }
-
-  // Calls move(slot, offset, bytes) on each slot of a message.
-  template <class Move>
-  __device__ bool each_slot(u64 total, Move move) {
-    for (u64 offset = 0; offset < total; offset += comm_.slot_bytes) {
-      const u32 bytes = min(total - offset, u64{comm_.slot_bytes});
-      char* slot = acquire();
-      if (slot == nullptr || !move(slot, offset, bytes)) return false;
-      release(bytes);
-    }
-    return true;
-  }
-
-  const Comm& comm_;
-  const Group group_;
-  const Place place_;
-  C cursor_;
-};
-
-}  // namespace detail
-
-// The sending end of a channel.
-class Sender : public detail::Held<detail::SendCursor> {
- public:
-  using Held::Held;
-
+  // Sends a label.
   __device__ bool announce(Label label) {
     return each_slot(sizeof label, [&](char* slot, u64, u32) {
       if (group_.leader()) *reinterpret_cast<Label*>(slot) = label;
@@ -95,7 +48,7 @@ class Sender : public detail::Held<detail::SendCursor> {
   }
 
   // Sends a message, which the peer receives with the same length. It waits for the peer only when the
-  // ring is full.
+  // ring is full. When it returns, src may be reused.
   __device__ bool send(const void* src, u64 bytes) {
     return each_slot(bytes, [&](char* slot, u64 offset, u32 n) {
       copy(group_, slot, static_cast<const char*>(src) + offset, n);
@@ -146,7 +99,7 @@ class Sender : public detail::Held<detail::SendCursor> {
 
   __device__ bool transfer_piece(const Window& dst, u64 dst_offset, const Window& src, u64 src_offset,
                                  u64 bytes, bool signal) {
-    if (!lead([&] { return cursor_.wait_for_room(comm_.queue_depth); })) return false;
+    if (!lead([&] { return cursor_.await_queue(comm_.queue_depth); })) return false;
     if (bytes != 0 && detail::at<u64>(dst.addrs)[place_.peer] == 0) {
       detail::fail(comm_, IBCHAN_FAULT_UNLINKED, place_);
       return false;
@@ -161,10 +114,17 @@ class Sender : public detail::Held<detail::SendCursor> {
   }
 };
 
-// The receiving end of a channel.
-class Receiver : public detail::Held<detail::RecvCursor> {
+// The receiving end of a channel, for all threads of one group.
+class Receiver : detail::Held<detail::RecvCursor> {
  public:
-  using Held::Held;
+  __device__ Receiver(const Comm& comm, Group group, int peer, int channel)
+      : Held(comm, group, peer, channel) {}
+
+  // Waits for the next slot, which is the group's to read until release. It is 16-byte aligned.
+  __device__ const char* acquire() { return Held::acquire(); }
+
+  // Gives the acquired slot back to the peer.
+  __device__ void release() { Held::release(0); }
 
   // Receives a label, and fails the communicator if it differs.
   __device__ bool expect(Label mine) {
@@ -191,7 +151,7 @@ class Receiver : public detail::Held<detail::RecvCursor> {
   }
 
   // Receives a message and sends it on, slot by slot, through transform(out, in, offset, bytes), which all
-  // threads call. The same group must hold both ends.
+  // threads call, and which keeps neither pointer. The same group must hold both ends.
   template <class Transform>
   __device__ bool forward(Sender& to, u64 bytes, Transform transform) {
     return each_slot(bytes, [&](const char* in, u64 offset, u32 n) {

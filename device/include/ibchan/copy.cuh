@@ -1,11 +1,12 @@
-// Copies by warps and groups, at any alignment.
+// Copies by warps and groups, at any alignment. None synchronises or orders anything.
 #pragma once
 
 #include <ibchan/group.cuh>
 
 namespace ibchan {
 
-// Whether memory is worth keeping in L2. Rings are; a message, touched once, would only push them out.
+// Whether memory is worth keeping in L2. Rings are; a message, touched once, would only push them out. Any
+// thread may make one.
 struct Cache {
   u64 policy;  // The operand of an instruction with .L2::cache_hint.
 
@@ -22,7 +23,8 @@ struct Cache {
   }
 };
 
-// Loads and stores bypass L1. Only those of 16 bytes heed the hint: the narrow ones move little.
+// One thread's access to an aligned T, an integer, a float or a vector of them. It bypasses L1. Only a uint4
+// heeds the hint: the narrow ones move little.
 
 template <class T>
 __device__ inline T load(const char* p, Cache) {
@@ -50,20 +52,21 @@ __device__ inline void store(char* p, uint4 v, Cache cache) {
                : "memory");
 }
 
-// Hides how an address was computed. Otherwise the compiler gives each row of an unrolled access its own
-// loop-carried address, and spills them, where one register and constant offsets would do.
+// Returns p, and hides how it was computed. Otherwise the compiler gives each row of an unrolled access its
+// own loop-carried address, and spills them, where one register and constant offsets would do.
 template <class T>
-__device__ inline T* row_base(T* p) {
+__device__ inline T* opaque(T* p) {
   asm volatile("" : "+l"(p));
   __builtin_assume(__isGlobal(p));
   return p;
 }
 
 // What a warp copies with all its loads in flight at once.
-constexpr int kCopyWords = 8;
-constexpr u32 kCopyBytes = kCopyWords * kWarp * sizeof(uint4);
+constexpr u32 kCopyBytes = 4096;
 
 namespace detail {
+
+constexpr int kCopyWords = kCopyBytes / (kWarp * sizeof(uint4));
 
 // Copies the whole words of [begin, end), and returns where they stop.
 template <class Word, class Targets>
@@ -73,14 +76,14 @@ __device__ inline u32 copy_words(const char* src, Cache cache, u32 begin, u32 en
 #pragma unroll 1
   for (u32 pos = begin + lane_id() * sizeof(Word); pos < end; pos += kCopyWords * kRow) {
     const u32 left = end - pos;
-    const char* from = row_base(src + pos);
+    const char* from = opaque(src + pos);
     Word words[kCopyWords] = {};
 #pragma unroll
     for (int i = 0; i < kCopyWords; ++i) {
       if (i * kRow < left) words[i] = load<Word>(from + i * kRow, cache);
     }
     targets([&](char* dst, Cache dst_cache) {
-      char* to = row_base(dst + pos);
+      char* to = opaque(dst + pos);
 #pragma unroll
       for (int i = 0; i < kCopyWords; ++i) {
         if (i * kRow < left) store(to + i * kRow, words[i], dst_cache);
@@ -118,25 +121,12 @@ __device__ inline void warp_broadcast(const char* src, Cache cache, u32 bytes, c
   detail::copy_words<unsigned char>(src, cache, done, bytes, targets);
 }
 
-// Like warp_broadcast, for exactly kCopyBytes between addresses that are all 16-byte aligned.
-template <class Targets>
-__device__ inline void warp_broadcast_whole(const char* src, Cache cache, Targets targets) {
-  constexpr u32 kRow = kWarp * sizeof(uint4);
-  const u32 pos = lane_id() * sizeof(uint4);
-  uint4 words[kCopyWords];
-#pragma unroll
-  for (int i = 0; i < kCopyWords; ++i) words[i] = load<uint4>(src + pos + i * kRow, cache);
-  targets([&](char* dst, Cache dst_cache) {
-#pragma unroll
-    for (int i = 0; i < kCopyWords; ++i) store(dst + pos + i * kRow, words[i], dst_cache);
-  });
-}
-
+// The calling warp copies between ranges that do not overlap.
 __device__ inline void warp_copy(char* dst, Cache dst_cache, const char* src, Cache src_cache, u32 bytes) {
   warp_broadcast(src, src_cache, bytes, dst, detail::OneTarget{dst, dst_cache});
 }
 
-// The group copies between ranges of global memory. It does not synchronise.
+// All threads of the group copy between ranges that do not overlap.
 __device__ inline void copy(Group group, char* dst, const char* src, u64 bytes) {
   for (u64 pos = u64{kCopyBytes} * group.warp(); pos < bytes; pos += u64{kCopyBytes} * group.warps()) {
     warp_copy(dst + pos, Cache::keep(), src + pos, Cache::keep(), min(bytes - pos, u64{kCopyBytes}));

@@ -113,13 +113,15 @@ class Cursor {
     // host has flushed. The acquire above keeps the request behind the counter.
     ibchan_queue_head* head = at<ibchan_queue_head>(e_.queue);
     store_relaxed(&head->flush_wanted, ++e_.flushes);
-    // This waits for the rank's own proxy, which does not leave when the peer does.
+    // This waits for the rank's own proxy, which does not leave when the peer does. The acquire puts
+    // the host's flush before the reads of the data.
     const Place self = {static_cast<int>(comm_.rank), place_.channel};
     return ok_ = await(comm_, self, IBCHAN_AWAITED_COMPLETION,
                        [&] { return reached(load_acquire(&head->flushed), e_.flushes); });
   }
 
-  // Waits until fewer than limit descriptors are outstanding.
+  // Waits until fewer than limit descriptors are outstanding. The acquire puts the proxy's and the NIC's
+  // reads of the others, and of their payloads, before this thread reuses either.
   __device__ bool await_queue(u32 limit) {
     const u64 want = e_.posted + 1 - limit;
     if (mapped() || !ok_ || reached(e_.completed, want)) return ok_;
@@ -158,6 +160,7 @@ class Cursor {
 
 class SendCursor : public Cursor {
  public:
+  using Cursor::await_queue;
   using Cursor::Cursor;
 
   __device__ void open(int peer, int channel) { open_channel(peer, channel, 0); }
@@ -190,9 +193,6 @@ class SendCursor : public Cursor {
     const u32 key = at<u32>(src.keys)[comm_.rank * e_.nics + slot_lane() % e_.nics];
     post_slot(at<u64>(src.addrs)[comm_.rank] + offset, key, bytes, keys(slot_lane()));
   }
-
-  // Waits until fewer than limit descriptors are outstanding.
-  __device__ bool wait_for_room(u32 limit) { return await_queue(limit); }
 
   // Counts a put or a signal that another thread will make.
   __device__ Mark mark_put(bool signal) {

@@ -1,11 +1,12 @@
 // Thread groups: the owners of channels.
 #pragma once
 
-#include <ibchan/memory.cuh>
+#include <ibchan/types.cuh>
 
 namespace ibchan {
 
-// Whole, consecutive warps of a one-dimensional block, with a hardware barrier of their own.
+// Whole, consecutive warps of a one-dimensional block, with a hardware barrier of their own. Each of
+// its threads has an equal copy, and no other thread uses one.
 class Group {
  public:
   // The threads [first, first + size), both multiples of 32. Groups that run at once need different
@@ -20,6 +21,8 @@ class Group {
   __device__ int warp() const { return rank() / kWarp; }
   __device__ bool leader() const { return rank() == 0; }
 
+  // Orders what the group's threads did before it ahead of what they do after it.
+  //
   // The threads of a warp must all reach the same call. The barrier that allows otherwise has trapped on an
   // H100, in a loop where the leader polled while its warp went ahead.
   __device__ void sync() const { asm volatile("bar.sync %0, %1;" ::"r"(barrier_), "r"(size_) : "memory"); }

@@ -1,23 +1,9 @@
 // Ordered access to memory that peers, NICs and the host share.
 #pragma once
 
-#include <ibchan/layout.h>
+#include <ibchan/types.cuh>
 
-namespace ibchan {
-
-using u32 = unsigned int;
-using u64 = unsigned long long;
-
-using Comm = ibchan_comm;
-using Window = ibchan_window;
-using Fingerprint = ibchan_fingerprint;
-
-constexpr int kWarp = 32;
-constexpr u32 kAllLanes = 0xffffffff;
-
-__device__ inline int lane_id() { return threadIdx.x % kWarp; }
-
-namespace detail {
+namespace ibchan::detail {
 
 // The shared layouts hold addresses as integers. All are global, which spares the generic-address test.
 template <class T>
@@ -27,7 +13,9 @@ __device__ inline T* at(u64 address) {
   return p;
 }
 
-// All of these have system scope, since the other side may be another GPU, a NIC or the CPU.
+// These have system scope unless they say otherwise: the other side may be another GPU, a NIC or the CPU.
+
+// An acquire comes before the thread's later accesses, and those of threads that then meet it at a barrier.
 
 __device__ inline u64 load_acquire(const u64* p) {
   u64 v;
@@ -40,6 +28,8 @@ __device__ inline u32 load_acquire(const u32* p) {
   asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(v) : "l"(p) : "memory");
   return v;
 }
+
+// A relaxed access is whole, and orders nothing.
 
 __device__ inline u32 load_relaxed(const u32* p) {
   u32 v;
@@ -67,7 +57,8 @@ __device__ inline void store_relaxed(u64* p, u64 v) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(p), "l"(v) : "memory");
 }
 
-// Also orders the accesses of threads that met this one at a barrier before it.
+// A release comes after the thread's earlier accesses, and those of threads that met it at a barrier.
+
 __device__ inline void store_release(u64* p, u64 v) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(p), "l"(v) : "memory");
 }
@@ -81,7 +72,7 @@ __device__ inline void add(u64* p, u64 n) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(p), "l"(n));
 }
 
-// For other blocks of the same kernel.
+// A release that only other blocks of the same kernel acquire.
 __device__ inline void store_release_gpu(u32* p, u32 v) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
 }
@@ -92,10 +83,10 @@ __device__ inline void store_after_loads(u64* p, u64 v) {
   asm volatile("fence.acq_rel.gpu; st.relaxed.sys.global.u64 [%0], %1;" ::"l"(p), "l"(v) : "memory");
 }
 
+// Makes a release of the relaxed stores after it, and an acquire of the relaxed loads before it.
 __device__ inline void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
 // Whether a counter has got to want, also across a wrap.
 __device__ inline bool reached(u64 counter, u64 want) { return static_cast<long long>(counter - want) >= 0; }
 
-}  // namespace detail
-}  // namespace ibchan
+}  // namespace ibchan::detail

@@ -6,12 +6,13 @@
 namespace ibchan {
 
 // A Meter lives in shared memory, and times its block. A launch in which all blocks use one is a call to the
-// profiler. Block b stands for an equal share of the call's channels, from the b'th on.
+// profiler. Block b stands for an equal share of the call's channels, from the b'th on. A launch
+// that uses one has no more blocks than the communicator has channels.
 class Meter {
  public:
   enum Phase { kCopying, kReducing };
 
-  // Every thread of the block calls start, after begin. The keeper is a thread whose warp can best spare a
+  // Every thread of the block calls start, after enter. The keeper is a thread whose warp can best spare a
   // microsecond: by default, not one of the first or last, which tend to have the most to do at first.
   __device__ void start(const Comm& comm, u32 keeper = blockDim.x / 4) {
     if (comm.trace == 0) return;
@@ -21,7 +22,7 @@ class Meter {
       first_tick_ = ticks();
       spent_[kCopying] = spent_[kReducing] = 0;
     }
-    __syncthreads();
+    __syncthreads();  // The keeper's stores before any thread reads keeper_ or adds to spent_.
     if (!keeps_time()) return;
     // The sum reaches the next multiple only with the launch's last block, in whatever order they come.
     ibchan_trace_head* head = detail::at<ibchan_trace_head>(comm.trace);
@@ -39,10 +40,11 @@ class Meter {
     if (comm.trace != 0) add(phase, ticks());
   }
 
-  // Every thread of the block calls stop, last of all. workers is how many of its warps call time.
-  __device__ void stop(const Comm& comm, const Fingerprint& call, u32 channels, u32 workers, bool ok) {
+  // Every thread of the block calls end, last of all. channels is how many the call uses, workers how
+  // many of the block's warps call time, and ok whether this thread's work succeeded.
+  __device__ void end(const Comm& comm, const Fingerprint& call, u32 channels, u32 workers, bool ok) {
     if (comm.trace == 0) return;
-    ok = __syncthreads_and(ok);
+    ok = __syncthreads_and(ok);  // Every warp's additions before the keeper reads spent_.
     if (!keeps_time() || blockIdx.x >= comm.channels) return;
     const u64 slot = comm.trace + sizeof(ibchan_trace_head) +
                      u64{slot_} * (sizeof(ibchan_call_record) + comm.channels * sizeof(ibchan_block_record));

@@ -15,6 +15,7 @@ IBCHAN_INLINE void ibchan_store_wqe(ibchan_u64 address, const struct ibchan_wqe*
   for (int i = 0; i < 4; ++i, s += 4) ((uint4*)address)[i] = make_uint4(s[0], s[1], s[2], s[3]);
 }
 
+// Earlier accesses before later stores, as the NIC and the host see them.
 IBCHAN_INLINE void ibchan_fence_device(void) { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
 IBCHAN_INLINE void ibchan_store_record(ibchan_u64 address, ibchan_u32 v) {
@@ -36,6 +37,8 @@ IBCHAN_INLINE ibchan_u64 ibchan_load_completion(ibchan_u64 address) {
 
 #else
 
+// Each function orders what its twin above does.
+//
 // A CPU's ordinary fences reach only other CPUs, and not the write-combining buffers of a register.
 #if defined(__x86_64__)
 #define IBCHAN_FENCE_STORES ""

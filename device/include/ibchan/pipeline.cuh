@@ -7,7 +7,8 @@
 
 namespace ibchan {
 
-// A channel's share of a message: the tiles that start at first, first + stride, ... below total.
+// A channel's share of a message: the tiles that start at first, first + stride, ... below total. All
+// threads of the group, and all ranks, give the same.
 struct Tiles {
   u64 first;
   u64 stride;
@@ -17,14 +18,15 @@ struct Tiles {
   __device__ u32 bytes_at(u64 offset) const { return min(total - offset, u64{bytes}); }
 };
 
-// One tile, and the slot that carries it to or from each peer.
+// One tile, and the slot that carries it to or from each peer. The slots are the workers' to fill, or to
+// read but not write, until they return from the step.
 struct Step {
   char* const* slots;  // By rank; null for this rank.
   u64 offset;
   u32 bytes;
 };
 
-// A warp that does a Pipeline's work.
+// A warp that does a Pipeline's work: number index of count. All its lanes make each call.
 class Worker {
  public:
   __device__ Worker(u32 index, u32 count) : index_(index), count_(count), next_(index) {}
@@ -47,7 +49,9 @@ class Worker {
   u32 index_, count_, next_;
 };
 
-// A Pipeline lives in shared memory, and serves communicators of up to 32 ranks.
+// A Pipeline lives in shared memory, and serves communicators of up to 32 ranks. One group at a time
+// uses it, and meanwhile holds that direction of the channel to every peer. The group needs more warps than
+// kControlWarps.
 //
 // Of its group's warps, one waits for slots and one passes them on, a lane to a peer. The others only move
 // data, and never wait for each other, so neither polling nor a system fence leaves the memory pipes empty.
@@ -77,6 +81,7 @@ class Pipeline {
  private:
   static constexpr u32 kStages = 4;
 
+  // Each barrier puts what it says before what its waiters do next.
   struct Stage {
     detail::Barrier cleared;  // The waiter has the slots.
     detail::Barrier worked;   // The workers are done with them.
@@ -151,7 +156,7 @@ class Pipeline {
 
     bool ok;
     if (group.warp() < workers) {
-      group.sync();
+      group.sync();  // The barriers' initialisation before their use. It meets the one below.
       ok = do_work(Worker(group.warp(), workers), tiles, work);
     } else {
       const bool active = lane_id() < comm.size && lane_id() != comm.rank;
@@ -166,6 +171,7 @@ class Pipeline {
       }
     }
 
+    // All use of the barriers before their end, and the saved state before the next call.
     ok = group.all(ok);
     if (group.rank() < kStages) {
       Stage& stage = stages_[group.rank()];

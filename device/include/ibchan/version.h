@@ -1,5 +1,6 @@
 // The version of the device API. It changes whenever a kernel built with older headers would misread the
 // library's memory or break its protocol, and Comm.Launch refuses a kernel of any other version.
+// The remedy is to compile the same source again.
 #pragma once
 
 #define IBCHAN_DEVICE_VERSION 1

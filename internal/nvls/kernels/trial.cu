@@ -1,4 +1,5 @@
 // The first stores through a multicast object.
+#include <ibchan/memory.cuh>
 #include <ibchan/multicast.cuh>
 
 using ibchan::u32;
@@ -15,5 +16,5 @@ extern "C" __global__ void multicast_trial(const __grid_constant__ Args args) {
   ibchan::Window window{};
   window.multicast = args.multicast;
   ibchan::warp_multicast(window, args.offset, ibchan::detail::at<const char>(args.src), u32(args.bytes));
-  __threadfence_system();
+  __threadfence_system();  // The stores, at every GPU, before the kernel's end.
 }

@@ -7,9 +7,10 @@ namespace ibchan {
 
 // Counts the block as started, and waits until the kernels before this one have ended and their writes are
 // visible. If a launch is Early, every thread must call it before it touches buffers or channels.
-__device__ inline void begin(const Comm& comm) {
+__device__ inline void enter(const Comm& comm) {
   if (threadIdx.x == 0) atomicAdd(&detail::at<ibchan_state>(comm.state)->blocks, 1);
 #if __CUDA_ARCH__ >= 900
+  // The earlier kernels' writes before this one's accesses.
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }

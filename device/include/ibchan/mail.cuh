@@ -1,0 +1,142 @@
+// The mailboxes through which two ranks swap fingerprints.
+#pragma once
+
+#include <ibchan/cursor.cuh>
+
+namespace ibchan::detail {
+
+// Two boxes need no credits: a rank refills one only after the peer's next fingerprint, which the peer
+// sends only after reading that box.
+//
+// A system fence would cost more than all the rest. So between mapped peers, each 32 bits of a fingerprint
+// share a 64-bit store with a flag, and are known to have come by that.
+class MailCursor : public Cursor {
+ public:
+  using Cursor::Cursor;
+  __device__ MailCursor(const Comm& comm, int peer) : Cursor(comm) { open(peer); }
+
+  __device__ void open(int peer) { Cursor::open({peer, -1}, 2 * comm_.channels); }
+
+  __device__ bool announce(Fingerprint mine) {
+    mine.count |= e_.signals << IBCHAN_COUNT_BITS;
+    if (!await_queue(kBoxes)) return false;
+    const u64 box = e_.ring + box_offset();
+    if (mapped()) {
+      store_flagged(at<u64>(box), mine);
+      return true;
+    }
+    at<ibchan_mailbox>(box)->fingerprint = mine;
+    const u64 remote = e_.peer_ring + box_offset();
+    const ibchan_keys k = keys(0);
+    post({box, remote, sizeof mine, remote + sizeof mine, kBoxes, k.local_control, k.remote_control,
+          k.remote_control, 0});
+    home_->completed = e_.completed;
+    return true;
+  }
+
+  // To read all parts at once takes more registers than most callers have.
+  template <bool kAtOnce = false>
+  __device__ bool verify(Fingerprint mine) {
+    mine.count |= e_.freed << IBCHAN_COUNT_BITS;
+    const u64 box = e_.counter + box_offset();
+    if (mapped()) {
+      bool equal = false;
+      const auto come = [&] {
+        equal = true;
+        if (kAtOnce) return have_come<0, kParts>(at<u64>(box), mine, equal);
+        return have_come<0, 8>(at<u64>(box), mine, equal) && have_come<8, kParts>(at<u64>(box), mine, equal);
+      };
+      if (!ok_ || !await(comm_, place_, IBCHAN_AWAITED_CALL, come)) return false;
+      home_->slot = e_.slot + 1;
+      if (!equal) object(mine, at<u32>(box), 2);
+      return equal;
+    }
+    if (!await_data(box + sizeof mine, e_.slot + 1, IBCHAN_AWAITED_CALL)) return false;
+    advance();
+    home_->slot = e_.slot;
+    home_->posted = e_.posted;
+    home_->flushes = e_.flushes;
+    if (same(mine, at<ibchan_mailbox>(box)->fingerprint)) return true;
+    object(mine, at<u32>(box), 1);
+    return false;
+  }
+
+ private:
+  static constexpr u32 kBoxes = 2;
+  static constexpr int kParts = sizeof(Fingerprint) / sizeof(u32);
+  static_assert(kParts % 2 == 0 && kParts * sizeof(u64) <= sizeof(ibchan_mailbox), "a box holds the parts");
+
+  // It is never zero, as a new box is, and never what the box last held.
+  __device__ u32 flag() const { return e_.slot << 1 | 1; }
+
+  __device__ void store_flagged(u64* box, const Fingerprint& f) const {
+    u32 parts[kParts];
+    memcpy(parts, &f, sizeof f);
+    const u64 high = u64{flag()} << 32;
+#pragma unroll
+    for (int i = 0; i < kParts; i += 2) store_relaxed(box + i, high | parts[i], high | parts[i + 1]);
+  }
+
+  // Says whether some parts have come, and clears equal unless they are f's. The very last load acquires:
+  // what the peer did ahead of a fence and its fingerprint comes before what this thread does next.
+  template <int kFirst, int kEnd>
+  __device__ bool have_come(const u64* box, const Fingerprint& f, bool& equal) const {
+    u64 words[kParts];
+#pragma unroll
+    for (int i = kFirst; i < kEnd; i += 2) {
+      if (i + 2 < kParts) {
+        load_relaxed(box + i, words[i], words[i + 1]);
+      } else {
+        words[i] = load_relaxed(box + i);
+        words[i + 1] = load_acquire(box + i + 1);
+      }
+    }
+    u32 parts[kParts], stale = 0, difference = 0;
+    memcpy(parts, &f, sizeof f);
+#pragma unroll
+    for (int i = kFirst; i < kEnd; ++i) {
+      stale |= words[i] >> 32 ^ flag();
+      difference |= words[i] ^ parts[i];
+    }
+    equal = equal && difference == 0;
+    return stale == 0;
+  }
+
+  // Fails the communicator. The peer's parts lie a stride apart.
+  __device__ void object(const Fingerprint& mine, const u32* theirs, int stride) const {
+    fail(comm_, IBCHAN_FAULT_MISMATCH, place_, [&](ibchan_status& status) {
+      status.mine = mine;
+#pragma unroll 1
+      for (int i = 0; i < kParts; ++i)
+        reinterpret_cast<u32*>(&status.theirs)[i] = load_relaxed(theirs + i * stride);
+    });
+  }
+
+  __device__ u64 box_offset() const { return e_.slot % kBoxes * sizeof(ibchan_mailbox); }
+
+  __device__ static bool same(const Fingerprint& a, const Fingerprint& b) {
+    constexpr int kWords = sizeof(Fingerprint) / sizeof(u64);
+    u64 x[kWords], y[kWords], difference = 0;
+    memcpy(x, &a, sizeof a);
+    memcpy(y, &b, sizeof b);
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) difference |= x[i] ^ y[i];
+    return difference == 0;
+  }
+};
+
+// Is agree, with fewer loads in a row, for up to 32 ranks that all map each other.
+__device__ inline bool agree_among_mapped(const Comm& comm, Fingerprint call) {
+  u32* calls = &at<ibchan_state>(comm.state)->calls;
+  call.sequence = *calls + 1;
+  MailCursor cursor(comm);
+  const bool active = lane_id() < comm.size && lane_id() != comm.rank;
+  if (active) cursor.open(lane_id());
+  cursor.assume_mapped();
+  const bool ok = !active || cursor.announce(call);
+  __syncwarp();  // No lane waits before all have announced, and all have read the number.
+  if (lane_id() == 0) *calls = call.sequence;
+  return __all_sync(kAllLanes, ok && (!active || cursor.verify<true>(call)));
+}
+
+}  // namespace ibchan::detail
