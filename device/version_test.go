@@ -34,9 +34,7 @@ func carried(t *testing.T, cubin []byte) int {
 }
 
 func TestVersionIsTheHeaders(t *testing.T) {
-	text, err := fs.ReadFile(device.Headers(), "ibchan/version.h")
-	require.NoError(t, err)
-	require.Contains(t, string(text), fmt.Sprintf("\n#define IBCHAN_DEVICE_VERSION %d\n", device.Version))
+	require.Contains(t, header(t, "ibchan/version.h"), fmt.Sprintf("\n#define IBCHAN_DEVICE_VERSION %d\n", device.Version))
 }
 
 func TestEachHeaderCarriesTheVersionThroughNVRTC(t *testing.T) {
