@@ -5,7 +5,7 @@
 
 namespace ibchan {
 
-// What an Agreement is in Go, from Comm.Begin to End.
+// What an Agreement is in Go, from Comm.Agree to End.
 //
 // Numbers the call, swaps fingerprints with other ranks and fails the communicator if any differs. One whole
 // warp of a launch calls it, before that warp waits for anything else, and before the launch uses labels.
