@@ -5,7 +5,7 @@
 C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' ':!device/include/ibchan/layout.h')
 SWEEP = --ranks 2 --in-process -b 1K -e 16M -f 4
 
-.PHONY: build capi run bench bench-gpu bench-programs test test-race test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
+.PHONY: build capi dist api run bench bench-gpu bench-programs test test-race test-install test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
 
 build:
 	go build -o bin/ibchan ./cmd/ibchan
@@ -18,6 +18,12 @@ capi:
 	$(CC) -shared -fPIC -O2 -Wall -Wextra -D_GNU_SOURCE -fvisibility=hidden -pthread $(CFLAGS) capi/shim/*.c \
 		-Wl,-soname,libnccl.so.2 -Wl,-Bsymbolic -Wl,-z,nodelete -ldl -o $(LIB)/libibchan_nccl.so
 	ln -sf libibchan_nccl.so $(LIB)/libnccl.so.2
+
+# The last commit as a module zip, in a folder that serves as GOPROXY=file://$PWD/dist. It prints the version:
+# VERSION=, or else the commit's tag or pseudo-version.
+DIST ?= dist
+dist:
+	@go run -C internal/dist . -repository "$(CURDIR)" -o "$(abspath $(DIST))" -version "$(VERSION)"
 
 # Checked sweeps, on a GPU if there is one: through mapped memory, through the NIC, and on the model of mlx5.
 run: build
@@ -63,6 +69,10 @@ UNRACED := $(UNRACED)|Results|CrossTheirWraps|PassEveryWidth|QueuesWrap|ManyThro
 test-race:
 	go test -p $(TEST_JOBS) -race -vet=off -skip '^Test.*($(UNRACED))' $(RACED)
 
+# Fetches, builds and runs the last commit as a new user would.
+test-install:
+	scripts/test-install
+
 # The tests named TestRDMA*, on real verbs in a guest with two Soft-RoCE devices.
 test-rdma:
 	scripts/test-rdma
@@ -85,7 +95,7 @@ validate-ibgda: $(if $(IBCHAN),,build)
 lint:
 	go vet ./...
 	golangci-lint run ./...
-	cd internal/reduce/gen && go vet ./... && golangci-lint run ./...
+	for tool in internal/dist internal/reduce/gen; do (cd $$tool && go vet ./... && golangci-lint run ./...) || exit; done
 	clang-format --dry-run -Werror $(C_SOURCES)
 
 cross:
@@ -109,4 +119,4 @@ generate: kernels
 	go generate ./internal/reduce
 
 clean:
-	rm -rf bin lib
+	rm -rf bin lib dist

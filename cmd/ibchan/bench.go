@@ -32,7 +32,7 @@ func isChild() bool { return os.Getenv(childVariable) != "" }
 func (b *benchmark) run(ctx context.Context) error {
 	if isChild() && b.options.Peer == bench.MPI {
 		if err := takeMPIRank(); err != nil {
-			return &exitError{statusFailed, err}
+			return failed(err)
 		}
 	}
 	if b.first() {
@@ -84,14 +84,12 @@ func (b *benchmark) spawn(ctx context.Context) error {
 	}
 	rank, exited := errors.AsType[*launch.ExitError](err)
 	switch {
-	case err == nil:
-		return nil
 	case exited && rank.Code() == statusChildUsage:
 		return &exitError{status: statusUsage}
 	case exited && rank.Code() == statusFailed:
 		return &exitError{status: statusFailed}
 	}
-	return &exitError{statusFailed, err}
+	return failed(err)
 }
 
 // measure runs this process's ranks and returns the report of the first.

@@ -27,6 +27,14 @@ func checkCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "check (FILE.json | --builtin NAME|all)",
 		Short: "Prove that a plan cannot deadlock or race, and computes what it claims",
+		Long: `Prove that a plan cannot deadlock or race, and computes what it claims.
+
+A plan is a collective's algorithm as data, from the package collectives/plan. To
+start one of your own, save a built-in one with --write. Checking needs no GPU,
+NIC or other ranks. The exit status is 1 if a plan is not proved.
+
+Built-in plans:
+` + builtinList(),
 		Example: `  ibchan check mine.json --dot mine.dot
   ibchan check --builtin all --ranks 64
   ibchan check --builtin all_gather/hierarchical --ranks 8 --hosts 2 --write start.json`,
@@ -41,10 +49,7 @@ func checkCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if err := c.run(subjects); err != nil {
-				return &exitError{statusFailed, err}
-			}
-			return nil
+			return failed(c.run(subjects))
 		},
 	}
 	f := cmd.Flags()
@@ -53,7 +58,7 @@ func checkCommand() *cobra.Command {
 	f.IntVar(&c.ranks, "ranks", 0, "ranks in the job (default: a few small sizes, or the file's)")
 	f.IntVar(&c.hosts, "hosts", 0, "hosts that share the ranks evenly (default: 1, or several layouts with all)")
 	f.IntVar(&c.root, "root", 0, "root rank (default: 0, or several with all)")
-	f.IntVar(&c.options.Depth, "depth", 2, "slots in a ring")
+	f.IntVar(&c.options.Depth, "depth", 2, "slots in a ring; a proof for 2 covers every geometry")
 	f.BoolVar(&c.asJSON, "json", false, "write the reports as JSON")
 	f.StringVar(&c.dot, "dot", "", "draw the plan for Graphviz in `FILE.dot`")
 	f.StringVar(&c.write, "write", "", "save the built-in plan as `FILE.json`")

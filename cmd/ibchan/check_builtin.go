@@ -16,6 +16,23 @@ type subject struct {
 	job         plan.Job
 }
 
+// builtinList gives each collective's built-in plans a line.
+func builtinList() string {
+	var collectives []string
+	algorithms := map[string][]string{}
+	for _, name := range plan.Builtins() {
+		collective, algorithm, _ := strings.Cut(name, "/")
+		if algorithms[collective] == nil {
+			collectives = append(collectives, collective)
+		}
+		algorithms[collective] = append(algorithms[collective], algorithm)
+	}
+	for i, c := range collectives {
+		collectives[i] = "  " + c + "/" + strings.Join(algorithms[c], "|")
+	}
+	return strings.Join(collectives, "\n")
+}
+
 // builtins lists the plans that --builtin and the flags for its job ask for.
 func (c *checker) builtins() (subjects []subject, err error) {
 	names := plan.Builtins()

@@ -18,21 +18,19 @@ func doctorCommand() *cobra.Command {
 For a transport that does not work it says why, and what to change. That is not
 a failure of the command, whose exit status stays 0.
 
-ibgda has not run on ConnectX hardware: make validate-ibgda checks it on a host that has some.`,
+ibgda has not run on ConnectX hardware. On a host that has some, check it with
+"make validate-ibgda" in ibchan's source.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := separateStreams(); err != nil {
-				return &exitError{statusFailed, err}
+				return failed(err)
 			}
 			report := doctor.Examine(cmd.Context())
 			write := report.WriteText
 			if asJSON {
 				write = report.WriteJSON
 			}
-			if err := write(os.Stdout); err != nil {
-				return &exitError{statusFailed, err}
-			}
-			return nil
+			return failed(write(os.Stdout))
 		},
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "write the report as JSON")

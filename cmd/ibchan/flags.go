@@ -44,8 +44,14 @@ func benchCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "bench COLLECTIVE",
 		Short: "Measure and check a collective over a sweep of sizes",
-		Long: "Measure and check a collective over a sweep of sizes, as nccl-tests does.\n\nCOLLECTIVE is one of " +
-			collectiveNames() + ".",
+		Long: `Measure and check a collective over a sweep of sizes, with the flags and the table of nccl-tests.
+
+COLLECTIVE is one of:
+  ` + collectiveNames() + `
+
+Give --ranks to start a job on this host. Without it, this process is one rank of a job that ibchan run,
+mpirun, srun or torchrun started, or else the only rank. Sizes are bytes, with K, M and G as powers of 1024:
+8, 1k, 32MB, 1.5G, 4MiB.`,
 		Example: `  ibchan bench reduce_scatter --ranks 4 -b 1K -e 64M -f 2
   ibchan bench all_gather --ranks 8 --memory gpu -b 1K -e 2G -f 2 --vs nccl --plot sweep.png
   ibchan bench all_reduce --ranks 4 --hosts 2 --algo hierarchical -b 1K -e 64M -f 4
@@ -63,20 +69,24 @@ func benchCommand() *cobra.Command {
 	}
 	f, o, c := cmd.Flags(), &b.options, &b.config
 	f.SortFlags = false
-	f.VarP((*size)(&o.MinBytes), "minbytes", "b", "first size, such as 8, 64K or 1.5G")
+	cmd.SetUsageFunc(usageInSections(map[string]string{
+		"minbytes": "The sweep", "ranks": "Ranks", "transport": "Paths", "algo": "Algorithms",
+		"channels": "Tuning (unless given, the library chooses)", "vs": "Comparisons and output",
+	}))
+	f.VarP((*size)(&o.MinBytes), "minbytes", "b", "first size")
 	f.VarP((*size)(&o.MaxBytes), "maxbytes", "e", "last size")
-	f.VarP((*size)(&o.StepBytes), "stepbytes", "i", "added at each step")
-	f.IntVarP(&o.StepFactor, "stepfactor", "f", o.StepFactor, "multiplies at each step; above 1 it overrides -i")
+	f.VarP((*size)(&o.StepBytes), "stepbytes", "i", "add this to the size at each step")
+	f.IntVarP(&o.StepFactor, "stepfactor", "f", o.StepFactor, "multiply the size by this at each step; above 1 it overrides -i")
 	f.IntVarP(&o.Iters, "iters", "n", o.Iters, "calls in a timed round")
-	f.IntVarP(&o.Warmup, "warmup_iters", "w", o.Warmup, "untimed calls")
+	f.IntVarP(&o.Warmup, "warmup_iters", "w", o.Warmup, "untimed calls before the rounds")
 	f.IntVar(&o.Rounds, "rounds", o.Rounds, "timed rounds, of which the median counts")
 	f.Var((*size)(&o.RoundBytes), "round-bytes", "give a round fewer calls where their sizes would add up to more than this")
-	f.IntVarP(&o.Checks, "check", "c", o.Checks, "checked calls; 0 checks nothing")
+	f.IntVarP(&o.Checks, "check", "c", o.Checks, "checked calls at each size; 0 checks nothing")
 	f.IntVarP(&o.Replays, "cudagraph", "G", 0, "capture a round's calls in a CUDA graph, and replay it this many times")
 	f.StringVarP(&b.types, "datatype", "d", "float", "int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16 or all")
 	f.StringVarP(&b.ops, "op", "o", "sum", "sum, prod, max, min, avg or all")
 	f.IntVarP(&o.Root, "root", "r", 0, "root rank, for a collective that has one")
-	f.IntVarP(&b.register, "local_register", "R", 0, "1 or 2 puts the buffers in windows, and NCCL's in symmetric ones")
+	f.IntVarP(&b.register, "local_register", "R", 0, "1 or 2 registers the buffers as windows, and NCCL's as symmetric ones")
 	f.IntVarP(&b.gpus, "ngpus", "g", 1, "GPUs a rank, which must be 1")
 	f.IntVarP(&o.Unalign, "unalign", "u", 0, "shift the buffers by this many elements")
 	f.Float64VarP(&b.seconds, "timeout", "T", 60, "`seconds` that a wait may take; 0 is the library's 10 minutes")
@@ -84,26 +94,26 @@ func benchCommand() *cobra.Command {
 	f.IntVar(&b.ranks, "ranks", 0, "start this many ranks on this host (default: be one rank of the launcher's job)")
 	f.IntVar(&b.hosts, "hosts", 0, "pose those ranks as this many hosts, with a NIC between them")
 	f.BoolVar(&b.inProcess, "in-process", false, "make the ranks goroutines, not processes")
-	f.Var(choose(&c.Memory, ibchan.HostMemory, ibchan.GPUMemory), "memory", "where the buffers live")
+	f.Var(choose(&c.Memory, ibchan.HostMemory, ibchan.GPUMemory), "memory", "where the buffers live; auto takes a GPU if there is one")
 	f.StringVar(&c.GPU, "gpu", "", "`ordinal` or UUID of the GPU (default: by local rank)")
-	f.Var(choose(&c.Transport, ibchan.NVL, ibchan.IBRC, ibchan.IBGDA), "transport", "peer-mapped memory, a NIC behind a proxy, or an mlx5 NIC without one")
-	f.Var(choose(&b.nic, "verbs", "tcp", "sim"), "nic", "kind of NIC; ibgda is modelled on tcp and sim, and sim implies --in-process")
-	f.BoolVar(&b.model, "model", false, "run ibgda on the model in front of any NIC, verbs included")
+	f.Var(choose(&c.Transport, ibchan.NVL, ibchan.IBRC, ibchan.IBGDA), "transport", "nvl is peer-mapped memory, ibrc a NIC behind a proxy, and ibgda an mlx5 NIC without one; auto chooses for each peer")
+	f.Var(choose(&b.nic, "verbs", "tcp", "sim"), "nic", "verbs is InfiniBand or RoCE, tcp is sockets, and sim is simulated and implies --in-process; ibgda is modelled on tcp and sim")
+	f.BoolVar(&b.model, "model", false, "run ibgda on a software model of mlx5 in front of any NIC, verbs included")
 	f.Var(choose(&c.Doorbell, ibchan.DirectDoorbell, ibchan.AssistedDoorbell), "doorbell", "who rings for ibgda: a channel's owner, or a proxy")
 	f.Var(choose(&c.Rings, ibchan.HostMemory, ibchan.GPUMemory), "rings", "where the rings that a NIC fills live")
 	f.StringVar(&b.algo, "algo", "auto", "auto, or one that the collective has: "+algorithmNames())
 	f.StringVar(&b.plan, "plan", "", "run the plan in `FILE.json`, or a built-in one such as all_reduce/ring")
-	f.IntVar(&c.Geometry.Channels, "channels", 0, "channels to each peer, and blocks in a kernel (default: the library's)")
-	f.Var((*size)(&c.Geometry.ChannelBytes), "channel-bytes", "size of a channel's ring (default: the library's)")
-	f.IntVar(&c.Geometry.Depth, "depth", 0, "slots in a ring (default: the library's)")
-	f.IntVar(&c.Geometry.QPsPerConnection, "qps", 0, "queue pairs in a connection (default: the library's)")
-	f.IntVar(&c.Geometry.QueueDepth, "queue-depth", 0, "operations that a sender may have outstanding on a NIC (default: the library's)")
-	f.IntVar(&c.Proxies, "proxies", 0, "proxy goroutines a rank (default: the library's)")
+	f.IntVar(&c.Geometry.Channels, "channels", 0, "channels to each peer, and blocks in a kernel")
+	f.Var((*size)(&c.Geometry.ChannelBytes), "channel-bytes", "size of a channel's ring")
+	f.IntVar(&c.Geometry.Depth, "depth", 0, "slots in a ring")
+	f.IntVar(&c.Geometry.QPsPerConnection, "qps", 0, "queue pairs (QPs) in a connection")
+	f.IntVar(&c.Geometry.QueueDepth, "queue-depth", 0, "operations that a sender may have outstanding on a NIC")
+	f.IntVar(&c.Proxies, "proxies", 0, "proxy goroutines a rank")
 
-	f.StringVar((*string)(&o.Peer), "vs", "", "run a `peer` in turns: nccl, mpi, or ibrc beside --transport ibgda")
+	f.StringVar((*string)(&o.Peer), "vs", "", "compare with a `peer`: nccl, mpi, or ibrc beside --transport ibgda")
 	f.StringVar((*string)(&o.PeerAlgorithm), "peer-algo", "", "NCCL's `setting`: default, ring, pat, or the best of them at each size (default best)")
 	f.StringVarP(&b.json, "output_file", "J", "", "write the report to `FILE.json`")
-	f.StringVar(&b.plot, "plot", "", "draw the sweep in `FILE`.png or FILE.svg")
+	f.StringVar(&b.plot, "plot", "", "draw the sweep in `FILE`, a .png or .svg")
 	f.StringVar(&b.trace, "trace", "", "write all ranks' timeline for Perfetto to `FILE.json`, and name the slowest rank")
 	return cmd
 }

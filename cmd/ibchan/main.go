@@ -6,9 +6,11 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
+	"runtime/debug"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -27,23 +29,49 @@ type exitError struct {
 
 func (e *exitError) Error() string { return fmt.Sprint(e.cause) }
 
-func main() {
+// failed marks an error, if there is one, as a failed run.
+func failed(err error) error {
+	if err == nil {
+		return nil
+	}
+	return &exitError{statusFailed, err}
+}
+
+func rootCommand() *cobra.Command {
+	var version bool
 	root := &cobra.Command{
-		Use:           "ibchan",
-		Short:         "Collectives over fixed channels, between GPUs and hosts",
+		Use:   "ibchan",
+		Short: "Collectives over fixed channels, between GPUs and hosts",
+		Long: `ibchan is a Go library of collectives between GPUs and hosts, over shared memory, RDMA or TCP.
+This command examines a host, benchmarks the library, starts programs that use it, and checks plans.
+
+The exit status is 0 on success, 1 after a wrong result or a failed run, and 2 for bad usage.`,
+		Example: `  ibchan doctor                                          # what works on this host?
+  ibchan bench all_reduce --ranks 2 -b 1K -e 16M -f 4    # how fast, and is it right?
+  ibchan run -n 4 ./train                                # four ranks of your own program
+  ibchan check --builtin all_reduce/ring                 # prove an algorithm`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 		Args:          cobra.ArbitraryArgs,
 		RunE: func(_ *cobra.Command, args []string) error {
-			if len(args) > 0 {
+			switch {
+			case len(args) > 0:
 				return fmt.Errorf("unknown command %q: use bench, check, doctor or run", args[0])
+			case !version:
+				return errors.New("name a command: bench, check, doctor or run")
 			}
-			return errors.New("name a command: bench, check, doctor or run")
+			build, _ := debug.ReadBuildInfo()
+			return failed(writeVersion(os.Stdout, cmp.Or(build, new(debug.BuildInfo))))
 		},
 	}
+	root.Flags().BoolVar(&version, "version", false, "print the versions of this build, its protocol and its formats")
 	root.CompletionOptions.DisableDefaultCmd = true
 	root.AddCommand(benchCommand(), checkCommand(), doctorCommand(), runCommand())
-	cmd, err := root.ExecuteC()
+	return root
+}
+
+func main() {
+	cmd, err := rootCommand().ExecuteC()
 	if err == nil {
 		return
 	}

@@ -19,7 +19,8 @@ func runCommand() *cobra.Command {
 		Long: `Run a program as N ranks on this host.
 
 Each gets IBCHAN_RANK, IBCHAN_SIZE, IBCHAN_LOCAL_RANK, IBCHAN_ADDR and
-IBCHAN_SECRET. The first rank to fail ends the job and gives it its exit status.`,
+IBCHAN_SECRET, from which ibchan.Connect finds the others. The first rank to
+fail ends the job and gives it its exit status.`,
 		Example:               "  ibchan run -n 4 ./train --epochs 3",
 		DisableFlagsInUseLine: true,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -36,14 +37,12 @@ IBCHAN_SECRET. The first rank to fail ends the job and gives it its exit status.
 			err := launch.Run(cmd.Context(), job)
 			if rank, ok := errors.AsType[*launch.ExitError](err); ok {
 				return &exitError{rank.Code(), err}
-			} else if err != nil {
-				return &exitError{statusFailed, err}
 			}
-			return nil
+			return failed(err)
 		},
 	}
 	cmd.Flags().SetInterspersed(false) // Flags after the program are its own.
-	cmd.Flags().IntVarP(&job.Ranks, "ranks", "n", 0, "number of ranks")
+	cmd.Flags().IntVarP(&job.Ranks, "ranks", "n", 0, "start `N` ranks (required)")
 	return cmd
 }
 

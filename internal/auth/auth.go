@@ -28,11 +28,13 @@ import (
 	"time"
 )
 
+// Version is that of the wire protocol: all that ranks send each other or share in
+// memory. Every way for them to meet compares it first.
+const Version = 1
+
 const (
 	// The line end makes a text server answer at once, not wait for more.
-	magic = "ibchan\r\n"
-	// version covers every protocol that runs behind the handshake.
-	version    = 1
+	magic      = "ibchan\r\n"
 	nonceBytes = 32
 
 	clientRole = 'c'
@@ -149,7 +151,7 @@ func server(conn io.ReadWriter, secret []byte, purpose string) error {
 
 func newGreeting() (g greeting) {
 	copy(g[:], magic)
-	binary.BigEndian.PutUint32(g[len(magic):], version)
+	binary.BigEndian.PutUint32(g[len(magic):], Version)
 	_, _ = rand.Read(g[len(g)-nonceBytes:]) // never fails
 	return g
 }
@@ -167,8 +169,13 @@ func readGreeting(r io.Reader) (g greeting, err error) {
 }
 
 func (g greeting) checkVersion() error {
-	if v := binary.BigEndian.Uint32(g[len(magic):]); v != version {
-		return fmt.Errorf("%w: the peer speaks protocol %d and this rank %d; run one release on every rank", ErrVersion, v, version)
+	return CheckVersion(binary.BigEndian.Uint32(g[len(magic):]))
+}
+
+// CheckVersion returns an [ErrVersion] unless a peer's version is ours.
+func CheckVersion(theirs uint32) error {
+	if theirs != Version {
+		return fmt.Errorf("%w: the peer speaks protocol %d and this rank %d; run one release on every rank", ErrVersion, theirs, Version)
 	}
 	return nil
 }

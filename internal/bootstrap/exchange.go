@@ -9,12 +9,18 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+
+	"github.com/ibchan/ibchan/internal/auth"
 )
 
 // A card is a rank's part of the first exchange. The secret stays at home:
 // the mesh's is derived from it and rank 0's nonce, and so is as private as the
 // embedder's channel if there is none.
+//
+// Its size and the place of Version can never change: an allgather may take only
+// parts of one size, and ranks of any two versions must get this far.
 type card struct {
+	Version    uint32
 	Rank, Size uint32
 	Loopback   [sha256.Size]byte
 	Nonce      nonce
@@ -53,7 +59,7 @@ func exchange(ctx context.Context, cfg Config) (roster, error) {
 }
 
 func exchangeCards(ctx context.Context, cfg Config) ([]card, error) {
-	mine := card{Rank: uint32(cfg.Rank), Size: uint32(cfg.Size), Loopback: loopbackID(), Nonce: newNonce()}
+	mine := card{Version: auth.Version, Rank: uint32(cfg.Rank), Size: uint32(cfg.Size), Loopback: loopbackID(), Nonce: newNonce()}
 	copy(mine.Proof[:], derive(cfg.Secret, "card", mine.Nonce))
 	b, err := binary.Append(nil, wire, mine)
 	if err != nil {
@@ -68,6 +74,9 @@ func exchangeCards(ctx context.Context, cfg Config) ([]card, error) {
 		c := &cards[i]
 		if _, err := binary.Decode(parts[i], wire, c); err != nil {
 			return nil, err
+		}
+		if err := auth.CheckVersion(c.Version); err != nil {
+			return nil, fmt.Errorf("rank %d: %w", i, err)
 		}
 		switch {
 		case c.Size != mine.Size:
