@@ -5,16 +5,18 @@
 C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' ':!device/include/ibchan/layout.h')
 SWEEP = --ranks 2 --in-process -b 1K -e 16M -f 4
 
-.PHONY: build capi dist api run bench bench-gpu bench-programs test test-race test-install test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
+.PHONY: build capi capi-shim dist api run bench bench-gpu bench-programs test test-race test-install test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
 
 build:
 	go build -o bin/ibchan ./cmd/ibchan
 
 # The NCCL-compatible library, and the Go core that it loads from the same folder.
 LIB ?= lib
-capi:
-	mkdir -p $(LIB)
+capi: capi-shim
 	go build -buildmode=c-shared -o $(LIB)/libibchan_core.so ./capi && rm $(LIB)/libibchan_core.h
+
+capi-shim:
+	mkdir -p $(LIB)
 	$(CC) -shared -fPIC -O2 -Wall -Wextra -D_GNU_SOURCE -fvisibility=hidden -pthread $(CFLAGS) capi/shim/*.c \
 		-Wl,-soname,libnccl.so.2 -Wl,-Bsymbolic -Wl,-z,nodelete -ldl -o $(LIB)/libibchan_nccl.so
 	ln -sf libibchan_nccl.so $(LIB)/libnccl.so.2
@@ -24,6 +26,10 @@ capi:
 DIST ?= dist
 dist:
 	@go run -C internal/dist . -repository "$(CURDIR)" -o "$(abspath $(DIST))" -version "$(VERSION)"
+
+# Rewrites the records in api, which the tests compare with the source. See docs/compatibility.md.
+api:
+	go test -vet=off -run '^TestRecordOf' ./internal/apitest ./cmd/ibchan ./capi -update
 
 # Checked sweeps, on a GPU if there is one: through mapped memory, through the NIC, and on the model of mlx5.
 run: build
