@@ -34,7 +34,7 @@ func TestRecordOfFlags(t *testing.T) {
 		})
 	}
 	for _, collective := range bench.Collectives() {
-		r["ibchan bench "+collective] = ""
+		r["ibchan bench "+string(collective)] = ""
 	}
 	apitest.Check(t, "flags.txt", r)
 }

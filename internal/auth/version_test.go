@@ -60,7 +60,7 @@ func TestEveryWayToMeetNamesTheVersions(t *testing.T) {
 			return err
 		},
 		"tcp NIC": func(t *testing.T) error {
-			nics, err := tcp.Fabric{}.Open(t.Context(), ib.Host{Addr: netip.MustParseAddr("127.0.0.1"), Secret: jobSecret})
+			nics, err := tcp.Fabric{}.Open(t.Context(), ib.Member{Addr: netip.MustParseAddr("127.0.0.1"), Secret: jobSecret})
 			require.NoError(t, err)
 			defer func() { assert.NoError(t, nics[0].Close()) }()
 			cq, err := nics[0].NewCQ()
