@@ -10,7 +10,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/ibchan/ibchan/internal/auth"
@@ -24,7 +23,7 @@ var wireDeclarations = map[string][]string{
 	"internal/layout":    {"link.go", "express.go", "Line", "SmallJob", "CountBits", "Mailbox"},
 	"ib/tcp":             {"wire.go"},
 	"ib/verbs":           {"address", "addressMagic"},
-	"nvl":                {"purpose", "addressPrefix", "reply"},
+	"internal/handoff":   {"socket.go"},
 }
 
 // carriers are the root package's generic functions that send a value as JSON.
@@ -48,7 +47,7 @@ func TestRecordOfTheWire(t *testing.T) {
 					r[qualified(o)] = shape(r, o.Type())
 				}
 			}
-			assert.True(t, found, "%s has no %s", name, want)
+			require.True(t, found, "%s has no %s", name, want)
 		}
 	}
 
