@@ -11,7 +11,8 @@ import (
 const gpuWidth = 32
 
 // A Builder makes a plan step by step. No call fails: [Builder.Build] reports the
-// first misuse.
+// first misuse. A builder, with its groups and steps, is for one goroutine at a time. It
+// keeps no slice that it is given.
 type Builder struct {
 	header Plan
 	ranks  []rankDraft
@@ -30,8 +31,8 @@ func NewBuilder(header Plan, ranks int) *Builder {
 	switch {
 	case len(header.Ranks) > 0:
 		b.fail(errors.New("the header of a builder must leave Ranks empty"))
-	case ranks < 1 || ranks > MaxRanks:
-		b.fail(fmt.Errorf("a plan has 1 to %d ranks, not %d", MaxRanks, ranks))
+	case ranks < 1 || ranks > maxRanks:
+		b.fail(fmt.Errorf("a plan has 1 to %d ranks, not %d", maxRanks, ranks))
 	default:
 		b.ranks = make([]rankDraft, ranks)
 	}
@@ -71,12 +72,12 @@ func (b *Builder) Scratch(rank int) Operand {
 func (b *Builder) Want(rank, chunk int, origins ...Origin) {
 	d := b.draft("Want", rank)
 	// The header is not yet validated, so the product must not overflow.
-	chunks := min(max(b.header.Outputs, 0), MaxChunks+1) * min(b.header.shardChunks(), MaxChunks+1)
+	chunks := min(max(b.header.Outputs, 0), maxChunks+1) * min(b.header.shardChunks(), maxChunks+1)
 	switch {
 	case b.header.Collective != Custom:
 		b.fail(fmt.Errorf("rank %d: Want is for custom collectives, not %q", rank, b.header.Collective))
-	case chunks > MaxChunks:
-		b.fail(fmt.Errorf("rank %d: Want is for outputs of up to %d chunks", rank, MaxChunks))
+	case chunks > maxChunks:
+		b.fail(fmt.Errorf("rank %d: Want is for outputs of up to %d chunks", rank, maxChunks))
 	case chunk < 0 || chunk >= chunks:
 		b.fail(fmt.Errorf("rank %d: Want names chunk %d of an output of %d", rank, chunk, chunks))
 	default:
@@ -87,10 +88,11 @@ func (b *Builder) Want(rank, chunk int, origins ...Origin) {
 	}
 }
 
-// Build returns the plan so far if it is well formed. [Check] proves it.
+// Build returns the plan so far if it is well formed. [Check] proves it. Later calls
+// on the builder do not change it.
 func (b *Builder) Build() (*Plan, error) {
 	if b.err != nil {
-		return nil, fmt.Errorf("plan %q: %w", b.header.Name, b.err)
+		return nil, invalidf("plan %q: %w", b.header.Name, b.err)
 	}
 	p := b.assemble()
 	if err := p.Validate(); err != nil {

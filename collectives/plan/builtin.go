@@ -59,19 +59,20 @@ var recipes = map[string]recipe{
 // Builtins lists the names of the built-in plans, as collective/algorithm, sorted.
 func Builtins() []string { return slices.Sorted(maps.Keys(recipes)) }
 
-// Builtin returns a built-in plan for up to 1,024 ranks. Each takes one channel,
-// needs a depth of at most 2, and works in place. Hierarchical ones need as many
-// ranks on every host.
+// Builtin returns a new copy of a built-in plan for up to 1,024 ranks. Each takes one
+// channel, needs a depth of at most 2, and works in place. Hierarchical ones need as
+// many ranks on every host.
 func Builtin(name string, job Job) (*Plan, error) {
 	if job.Ranks > mostWhole {
-		return nil, fmt.Errorf("plan %q: a whole built-in plan has up to %d ranks, not %d", name, mostWhole, job.Ranks)
+		return nil, invalidf("plan %q: a whole built-in plan has up to %d ranks, not %d", name, mostWhole, job.Ranks)
 	}
 	return builtinRanks(name, job, 0, job.Ranks-1)
 }
 
 // BuiltinPart is like [Builtin], but fills in only one of the plan's Ranks, and so
-// serves far larger jobs. The part's scratch, lag and fullest slot are those of
-// every other, and the peers that it names name it too.
+// serves an executor of far larger jobs. A part cannot be proved or loaded.
+// The part's scratch, lag and fullest slot are those of every other, and the peers
+// that it names name it too.
 func BuiltinPart(name string, job Job, rank int) (*Plan, error) {
 	return builtinRanks(name, job, rank, rank)
 }
@@ -79,7 +80,7 @@ func BuiltinPart(name string, job Job, rank int) (*Plan, error) {
 func builtinRanks(name string, job Job, first, last int) (*Plan, error) {
 	r, ok := recipes[name]
 	if !ok {
-		return nil, fmt.Errorf("there is no built-in plan %q; there are %s", name, strings.Join(Builtins(), ", "))
+		return nil, invalidf("there is no built-in plan %q; there are %s", name, strings.Join(Builtins(), ", "))
 	}
 	collective, algorithm, _ := strings.Cut(name, "/")
 	header := Plan{Name: name, Collective: Collective(collective), InPlace: Collective(collective) != Barrier}
@@ -106,7 +107,7 @@ func builtinRanks(name string, job Job, first, last int) (*Plan, error) {
 		a.grid, err = ranksByHost(a.hosts)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("plan %q: %w", name, err)
+		return nil, invalidf("plan %q: %w", name, err)
 	}
 	for a.rank = first; a.rank <= last; a.rank++ {
 		r.steps(a)

@@ -12,7 +12,8 @@ type Options struct {
 	// Depth is the number of slots in a ring. Zero means 2, the least that a ring has,
 	// so that the proof holds for every geometry.
 	Depth int
-	// DeadlockOnly stops after owners, mismatches and cycles.
+	// DeadlockOnly stops after owners, mismatches and cycles, for a plan that is too large
+	// to prove whole. The report then says nothing of races and results.
 	DeadlockOnly bool
 }
 

@@ -63,7 +63,7 @@ func newStepGraph(p *Plan) *stepGraph {
 
 func (g *stepGraph) addRank(rank int) {
 	groups := g.plan.Ranks[rank].Groups
-	var first [MaxGroups]node
+	var first [maxGroups]node
 	start := g.addChain(rank, -1, 1)
 	for i, steps := range groups {
 		if len(steps) > 0 {

@@ -56,7 +56,7 @@ func (t *symbolTable) combine(sources []symbol, last bool, step node) symbol {
 	sum, worst := t.nodes[sources[0]], sources[0]
 	for _, source := range sources[1:] {
 		n := &t.nodes[source]
-		sum.size = min(sum.size+n.size, MaxOperands+1)
+		sum.size = min(sum.size+n.size, maxOperands+1)
 		if n.stage > t.nodes[worst].stage {
 			worst = source
 		}

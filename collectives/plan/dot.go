@@ -14,7 +14,7 @@ import (
 // point from a step to those that wait for it.
 func Draw(w io.Writer, p *Plan, r *Report) error {
 	if err := p.validateForm(); err != nil {
-		return err
+		return invalid(err)
 	}
 	if r == nil {
 		r = &Report{}
@@ -22,7 +22,7 @@ func Draw(w io.Writer, p *Plan, r *Report) error {
 	d := drawing{Writer: bufio.NewWriter(w), plan: p}
 	if r.Status == Cycle {
 		if err := d.witness(r); err != nil {
-			return err
+			return invalid(err)
 		}
 	} else {
 		d.whole(r)
@@ -77,7 +77,7 @@ func (d drawing) whole(r *Report) {
 	}
 	g := newStepGraph(d.plan)
 	g.findLanes()
-	g.linkLanes(MaxSteps) // No ring fills, since the depth is no part of a plan.
+	g.linkLanes(maxSteps) // No ring fills, since the depth is no part of a plan.
 	for _, e := range g.edges {
 		if g.step(e.From) != nil && g.step(e.To) != nil {
 			d.edge(g.locate(e.From), g.locate(e.To), labelEdges[e.Label])

@@ -8,7 +8,9 @@ import (
 	"strings"
 )
 
-const jsonVersion = 1
+// Version is that of the JSON that this release writes. It reads all up to that, and
+// refuses later ones.
+const Version = 1
 
 var jsonActions = []string{Copy: "copy", Accumulate: "accumulate", Reduce: "reduce", Post: "post"}
 
@@ -48,11 +50,11 @@ func parseOperand(text string) (o Operand, ok bool) {
 	return Operand{}, false
 }
 
-// MarshalJSON writes version 1 of the format, with a line for each step and without
+// MarshalJSON writes [Version] of the format, with a line for each step and without
 // fields that have their defaults. The same plan always gives the same text.
 func (p Plan) MarshalJSON() ([]byte, error) {
 	w := new(jsonWriter)
-	fmt.Fprintf(w, `{"version": %d`, jsonVersion)
+	fmt.Fprintf(w, `{"version": %d`, Version)
 	w.text("name", p.Name)
 	w.text("collective", string(p.Collective))
 	w.number("root", p.Root, 0)
@@ -68,7 +70,7 @@ func (p Plan) MarshalJSON() ([]byte, error) {
 	writeLines(w, 0, p.Ranks, w.rank)
 	w.WriteByte('}')
 	if w.err != nil {
-		return nil, fmt.Errorf("plan %q: %w", p.Name, w.err)
+		return nil, invalidf("plan %q: %w", p.Name, w.err)
 	}
 	return w.Bytes(), nil
 }

@@ -17,7 +17,7 @@ import (
 // MaxJSONBytes is the size of the largest plan that can be read.
 const MaxJSONBytes = 32 << 20
 
-var errOversized = fmt.Errorf("the plan is larger than the limit of %d MiB", MaxJSONBytes>>20)
+var errOversized = invalidf("the plan is larger than the limit of %d MiB", MaxJSONBytes>>20)
 
 func oversized(n int64) error {
 	return fmt.Errorf("%w: it has %d bytes, and may have %d", errOversized, n, MaxJSONBytes)
@@ -80,10 +80,13 @@ func toUTF8(text []byte) []byte {
 func parsePlan(text []byte) (*Plan, error) {
 	r := newJSONReader(text)
 	if r.checkVersion(); r.err != nil {
-		return nil, r.err
+		return nil, invalid(r.err)
 	}
 	p := r.plan()
-	return p, r.err
+	if r.err != nil {
+		return nil, invalid(r.err)
+	}
+	return p, nil
 }
 
 // checkVersion checks the syntax too. It comes before all else, since a newer
@@ -102,9 +105,9 @@ func (r *jsonReader) checkVersion() {
 	version, _ := strconv.Atoi(string(fields["version"]))
 	switch {
 	case fields != nil && fields["version"] == nil:
-		r.failAt(0, `a plan needs "version": %d`, jsonVersion)
-	case version > jsonVersion:
-		r.err = fmt.Errorf("the plan has version %d, and this ibchan reads up to version %d: use a newer one", version, jsonVersion)
+		r.failAt(0, `a plan needs "version": %d`, Version)
+	case version > Version:
+		r.err = fmt.Errorf("the plan has version %d, and this ibchan reads up to version %d: use a newer one", version, Version)
 	}
 }
 
@@ -113,7 +116,7 @@ func (r *jsonReader) plan() *Plan {
 	r.object(planKeys, 0, func(key string) {
 		switch key {
 		case "version":
-			if version := r.integer(); version != jsonVersion {
+			if version := r.integer(); version < 1 {
 				r.fail("there is no version %d; the first is 1", version)
 			}
 		case "name":

@@ -67,6 +67,31 @@ func TestJSONVersion1(t *testing.T) {
 	assert.Equal(t, text, string(written)+"\n")
 }
 
+// The sample is a custom collective, so another frozen file has a root and works in place.
+func TestJSONVersion1WithARoot(t *testing.T) {
+	text, err := os.ReadFile("testdata/version1_root.json")
+	require.NoError(t, err)
+	p, err := plan.Read(bytes.NewReader(text))
+	require.NoError(t, err)
+	assert.Equal(t, plan.Plan{Name: "reduce/tree", Collective: plan.ReduceToRoot, Root: 1, InPlace: true, Ranks: p.Ranks}, *p)
+	require.NoError(t, plan.Check(p, plan.Options{}).Err())
+	written, err := p.MarshalJSON()
+	require.NoError(t, err)
+	assert.Equal(t, string(text), string(written)+"\n")
+
+	frozen := sampleText(t) + string(text)
+	keys, actions, places := plan.JSONWords()
+	for _, key := range keys {
+		assert.Contains(t, frozen, `"`+key+`":`)
+	}
+	for _, action := range actions {
+		assert.Contains(t, frozen, `"action": "`+action+`"`)
+	}
+	for _, place := range places {
+		assert.Regexp(t, strings.NewReplacer("[C]", `\[\d\]`, "R", `\d`).Replace(`"`+place+`"`), frozen)
+	}
+}
+
 func TestJSONRoundTrip(t *testing.T) {
 	for _, name := range plan.Builtins() {
 		p, err := plan.Builtin(name, dealt(6, 2))
@@ -112,6 +137,7 @@ func TestJSONErrorsNameThePlace(t *testing.T) {
 		require.Contains(t, text, c[0])
 		p, err := plan.Read(strings.NewReader(strings.Replace(text, c[0], c[1], 1)))
 		assert.Nil(t, p)
+		require.ErrorIs(t, err, plan.ErrInvalid)
 		assert.ErrorContains(t, err, c[2])
 	}
 }
@@ -121,6 +147,7 @@ func TestJSONLimits(t *testing.T) {
 	require.ErrorContains(t, err, "limit of 32 MiB")
 	_, err = plan.Read(iotest.ErrReader(io.ErrClosedPipe))
 	require.ErrorIs(t, err, io.ErrClosedPipe)
+	require.NotErrorIs(t, err, plan.ErrInvalid)
 
 	p := samplePlan()
 	require.ErrorContains(t, p.UnmarshalJSON(make([]byte, plan.MaxJSONBytes+1)), "limit of 32 MiB")

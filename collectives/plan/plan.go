@@ -7,7 +7,9 @@
 // and one proof covers all sizes.
 package plan
 
-// A Plan is an algorithm for one number of ranks.
+// A Plan is an algorithm for one number of ranks. It is plain data, and the caller's own:
+// nothing here changes or keeps one, but for UnmarshalJSON. So while nobody changes it, ranks
+// may check, write and load one concurrently.
 type Plan struct {
 	Name string
 	// Collective is what the plan claims to compute, and Root its root if it has one.

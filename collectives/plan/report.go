@@ -1,12 +1,12 @@
 package plan
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 )
 
-// A Report is what [Check] found. The plan is proved if Err returns nil.
+// A Report is what [Check] found. The plan is proved if Err returns nil. It shares
+// nothing with the plan, and may be read concurrently.
 type Report struct {
 	Status Status `json:"status"`
 	// Reason explains any status but Acyclic.
@@ -101,16 +101,12 @@ const (
 	EarlyExit ProblemKind = "early exit"
 )
 
-// Err returns nil if the plan is acyclic and has no problems, and else says what is
-// wrong with it.
+// Err returns nil if the plan is acyclic and has no problems, and else a [*CheckError].
 func (r *Report) Err() error {
-	switch {
-	case r.Status != Acyclic:
-		return fmt.Errorf("%s: %s", r.Status, r.Reason)
-	case len(r.Problems) > 0:
-		return errors.New(string(r.Problems[0].Kind) + ": " + r.Problems[0].Text)
+	if r != nil && r.Status == Acyclic && len(r.Problems) == 0 {
+		return nil
 	}
-	return nil
+	return &CheckError{r}
 }
 
 // maxProblems is how many problems of one kind a report has at most.

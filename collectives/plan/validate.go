@@ -5,26 +5,28 @@ import (
 	"fmt"
 )
 
-// The limits of a valid plan. The memory that [Check] takes grows with the steps and
+// The limits of a valid plan. The memory that Check takes grows with the steps and
 // operands that a plan spells out, and not with the numbers that it states.
 const (
-	MaxRanks    = 1 << 16
-	MaxGroups   = 64      // of a rank
-	MaxSteps    = 1 << 22 // of all ranks
-	MaxOperands = 1 << 24 // of all ranks, with their signals, waits, flushes, Afters and Wants
-	MaxChannels = 1 << 12
-	MaxChunks   = 1 << 20   // in a buffer
-	MaxScratch  = 1 << 16   // chunks of a rank
-	MaxParts    = 1<<16 - 1 // chunks in a slot
-	MaxLag      = 8
+	maxRanks    = 1 << 16
+	maxGroups   = 64      // of a rank
+	maxSteps    = 1 << 22 // of all ranks
+	maxOperands = 1 << 24 // of all ranks, with their signals, waits, flushes, Afters and Wants
+	maxChannels = 1 << 12
+	maxChunks   = 1 << 20   // in a buffer
+	maxScratch  = 1 << 16   // chunks of a rank
+	maxParts    = 1<<16 - 1 // chunks in a slot
 )
+
+// MaxLag is the most that a [Step] may lag.
+const MaxLag = 8
 
 // Validate reports the first place at which p breaks the rules of its types, or at
 // which a rank's groups wait for each other. It takes linear time. Whether the ranks
 // fit together is for [Check] to say.
 func (p *Plan) Validate() error {
 	if err := p.validateForm(); err != nil {
-		return err
+		return invalid(err)
 	}
 	g := newStepGraph(p)
 	if _, cycle := g.sort(); cycle != nil {
@@ -81,12 +83,12 @@ func (p *Plan) validateHeader() error {
 		name               string
 		value, least, most int
 	}{
-		{"the number of ranks", len(p.Ranks), 1, MaxRanks},
+		{"the number of ranks", len(p.Ranks), 1, maxRanks},
 		{"the root", p.Root, 0, len(p.Ranks) - 1},
-		{"the number of inputs", p.Inputs, 0, MaxChunks},
-		{"the number of outputs", p.Outputs, 0, MaxChunks},
-		{"the number of chunks", p.Chunks, 0, MaxChunks},
-		{"the number of channels", p.Channels, 0, MaxChannels},
+		{"the number of inputs", p.Inputs, 0, maxChunks},
+		{"the number of outputs", p.Outputs, 0, maxChunks},
+		{"the number of chunks", p.Chunks, 0, maxChunks},
+		{"the number of channels", p.Channels, 0, maxChannels},
 	} {
 		if err := checkRange(field.name, field.value, field.least, field.most); err != nil {
 			return err
@@ -94,16 +96,16 @@ func (p *Plan) validateHeader() error {
 	}
 	steps := 0
 	for _, r := range p.Ranks {
-		for _, group := range r.Groups[:min(len(r.Groups), MaxGroups)] {
+		for _, group := range r.Groups[:min(len(r.Groups), maxGroups)] {
 			steps += len(group)
 		}
 	}
-	if err := checkRange("the number of steps", steps, 0, MaxSteps); err != nil {
+	if err := checkRange("the number of steps", steps, 0, maxSteps); err != nil {
 		return err
 	}
 	shape := p.Shape(p.Root) // No rank has larger buffers.
-	if shards := max(shape.Inputs, shape.Outputs); shards > MaxChunks/p.shardChunks() {
-		return fmt.Errorf("a buffer has %d shards of %d chunks, and may have %d chunks", shards, p.shardChunks(), MaxChunks)
+	if shards := max(shape.Inputs, shape.Outputs); shards > maxChunks/p.shardChunks() {
+		return fmt.Errorf("a buffer has %d shards of %d chunks, and may have %d chunks", shards, p.shardChunks(), maxChunks)
 	}
 	return nil
 }
@@ -118,10 +120,10 @@ func checkRange(name string, value, least, most int) error {
 func (p *Plan) shardChunks() int { return max(p.Chunks, 1) }
 
 func (v *validator) checkRank(r *Rank) error {
-	if err := checkRange("the scratch", r.Scratch, 0, MaxScratch); err != nil {
+	if err := checkRange("the scratch", r.Scratch, 0, maxScratch); err != nil {
 		return err
 	}
-	if err := checkRange("the number of groups", len(r.Groups), 0, MaxGroups); err != nil {
+	if err := checkRange("the number of groups", len(r.Groups), 0, maxGroups); err != nil {
 		return err
 	}
 	if len(r.Want) > 0 && v.Collective != Custom {
@@ -149,8 +151,8 @@ func (v *validator) checkRank(r *Rank) error {
 
 // count comes before each loop, since steps may share their slices.
 func (v *validator) count(operands int) error {
-	if v.operands += operands; v.operands > MaxOperands {
-		return fmt.Errorf("the plan has more than %d operands", MaxOperands)
+	if v.operands += operands; v.operands > maxOperands {
+		return fmt.Errorf("the plan has more than %d operands", maxOperands)
 	}
 	return nil
 }

@@ -197,8 +197,8 @@ func (v *validator) send(peer int) *peerUse {
 
 func (u *peerUse) check(peer int) error {
 	switch {
-	case u.fills > MaxParts || u.reads > MaxParts:
-		return fmt.Errorf("a slot shared with rank %d has more than %d chunks", peer, MaxParts)
+	case u.fills > maxParts || u.reads > maxParts:
+		return fmt.Errorf("a slot shared with rank %d has more than %d chunks", peer, maxParts)
 	case u.posts > 0 && u.fills > 1:
 		return fmt.Errorf("a post takes the whole slot to rank %d, which the step names twice", peer)
 	case u.puts > 1 || u.signals > 1 || min(u.fills, 1)+min(u.puts+u.signals, 1)+u.flushes > 1:

@@ -17,6 +17,7 @@ func requireInvalid(t *testing.T, p *plan.Plan, want string) {
 	t.Helper()
 	err := p.Validate()
 	require.ErrorContains(t, err, want)
+	require.ErrorIs(t, err, plan.ErrInvalid)
 	require.Equal(t, &plan.Report{Status: plan.Unsupported, Reason: err.Error()}, plan.Check(p, plan.Options{}))
 	require.EqualError(t, plan.Draw(io.Discard, p, nil), err.Error())
 }
