@@ -155,16 +155,19 @@ func TestZeroValuesAreRefused(t *testing.T) {
 		_, err := collectives.New(comm)
 		require.ErrorIs(t, err, ibchan.ErrInvalid)
 	}
-	var g collectives.Group
 	var none ibchan.Buffer
 	ctx := t.Context()
-	_, loadErr := g.Load(ctx, nil)
-	_, choiceErr := g.AlgorithmFor(plan.AllGather, none, none)
-	for _, err := range []error{
-		g.AllGather(ctx, none, none), g.On(gpu.Stream{}).Deterministic().ReduceScatter(ctx, none, none, collectives.Sum), loadErr, choiceErr,
-		g.Barrier(ctx), g.SendRecv(ctx), g.AllToAllV(ctx, none, none, nil, nil), g.Run(ctx, nil, none, none, 0), g.Run(ctx, new(collectives.Program), none, none, 0),
-	} {
-		ranktest.RequireError(t, err, ibchan.ErrInvalid, "did not come from New")
+	for _, g := range []*collectives.Group{nil, {}} {
+		_, loadErr := g.Load(ctx, nil)
+		_, choiceErr := g.AlgorithmFor(plan.AllGather, none, none)
+		adjusted := g.On(gpu.Stream{}).Deterministic()
+		for _, err := range []error{
+			g.AllGather(ctx, none, none), adjusted.ReduceScatter(ctx, none, none, collectives.Sum), loadErr, choiceErr,
+			g.Early().Barrier(ctx), g.Using(collectives.Ring).Barrier(ctx), g.Unchecked().Barrier(ctx), g.Deterministic().Barrier(ctx),
+			g.Barrier(ctx), g.SendRecv(ctx), g.AllToAllV(ctx, none, none, nil, nil), g.Run(ctx, nil, none, none, 0), g.Run(ctx, new(collectives.Program), none, none, 0),
+		} {
+			ranktest.RequireError(t, err, ibchan.ErrInvalid, "did not come from New")
+		}
 	}
 }
 

@@ -21,7 +21,7 @@ type Tuning struct {
 var Stagings = []string{string(inRegisters), string(inShared)}
 
 // Tuned returns a GPU group that launches with other settings.
-func (g Group) Tuned(with Tuning) (*Group, error) {
+func (g *Group) Tuned(with Tuning) (*Group, error) {
 	t := defaultTuning
 	if with.Staging != "" {
 		t.staging = staging(with.Staging)
@@ -34,11 +34,11 @@ func (g Group) Tuned(with Tuning) (*Group, error) {
 	}
 	var err error
 	g.gpu, err = newGPUExecutor(g.comm, t)
-	return &g, err
+	return g, err
 }
 
 // Staging returns the policy that the group's reductions use.
-func (g Group) Staging() string { return string(g.gpu.staging) }
+func (g *Group) Staging() string { return string(g.gpu.staging) }
 
 // WithoutCheck returns a new group on host memory that does not compare its calls.
 func WithoutCheck(comm *ibchan.Comm) (*Group, error) {

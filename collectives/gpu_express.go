@@ -22,13 +22,13 @@ const (
 	expressWorkers = 16 // in a block, at most
 )
 
-func (g Group) hasRows() bool {
+func (g *Group) hasRows() bool {
 	return g.gpu != nil && g.Mapped && g.comm.Size() <= layout.ExpressRanks
 }
 
 // goesExpress reports whether a would send the call in rows that carry their own flags, in
 // place of slots.
-func (g Group) goesExpress(c *call, a Algorithm) bool {
+func (g *Group) goesExpress(c *call, a Algorithm) bool {
 	if !g.hasRows() || a != OneShot && a != TwoShot && !c.exchangesShards(a) {
 		return false
 	}
@@ -37,7 +37,7 @@ func (g Group) goesExpress(c *call, a Algorithm) bool {
 }
 
 // toEachPeer is what a direct algorithm sends in each of its exchanges.
-func (g Group) toEachPeer(c *call, a Algorithm) int {
+func (g *Group) toEachPeer(c *call, a Algorithm) int {
 	if a == TwoShot {
 		return ceilDiv(c.shard, g.comm.Size())
 	}
@@ -45,7 +45,7 @@ func (g Group) toEachPeer(c *call, a Algorithm) int {
 }
 
 // beatsZeroCopy reports whether a call is so short that rows cost less than meeting the peers twice.
-func (g Group) beatsZeroCopy(c *call, a Algorithm) bool {
+func (g *Group) beatsZeroCopy(c *call, a Algorithm) bool {
 	return g.goesExpress(c, a) && g.toEachPeer(c, a) <= g.gpu.rowsUpTo/2
 }
 

@@ -22,7 +22,7 @@ const zeroCopyWorkers = 16
 
 // hasZeroCopyKernel reports whether a kernel written for the call can run its plan, in
 // place of the executor.
-func (g Group) hasZeroCopyKernel(c *call) bool {
+func (g *Group) hasZeroCopyKernel(c *call) bool {
 	return c.algorithm == ZeroCopy && c.shard > 0 && g.hasRows() && c.cut.replicas <= layout.ExpressRows &&
 		g.comm.Device().SharedBytes() >= zeroCopyWorkers*stagingBytes+fixedSharedBytes
 }

@@ -17,7 +17,10 @@ const opLoad = "load plan"
 // Load proves p, unless the group is [Group.Unchecked], and makes this rank's part
 // of it ready to run. It links the peers that it names, and keeps nothing of p. On
 // a GPU the program takes a little memory until the communicator is closed.
-func (g Group) Load(ctx context.Context, p *plan.Plan) (*Program, error) {
+//
+// The error for a malformed plan matches [plan.ErrInvalid]. That for one which fails its
+// proof also wraps a [*plan.CheckError], which has the report.
+func (g *Group) Load(ctx context.Context, p *plan.Plan) (*Program, error) {
 	if err := g.enter(ctx, opLoad); err != nil {
 		return nil, err
 	}
@@ -31,13 +34,14 @@ func (g Group) Load(ctx context.Context, p *plan.Plan) (*Program, error) {
 		return nil, g.invalid(opLoad, err)
 	}
 	program, err := g.load(ctx, opLoad, p, n)
-	if err == nil {
-		program.digest = digest(crc32.ChecksumIEEE(text))
+	if err != nil {
+		return nil, err
 	}
-	return program, err
+	program.digest = digest(crc32.ChecksumIEEE(text))
+	return program, nil
 }
 
-func (g Group) prove(p *plan.Plan) (n needs, err error) {
+func (g *Group) prove(p *plan.Plan) (n needs, err error) {
 	if p == nil {
 		return n, errors.New("the plan is nil")
 	}
@@ -70,7 +74,7 @@ type builtinKey struct {
 
 // loadBuiltin sets the call's program. Only this rank's part is made, since the
 // whole may be large, and tests prove that.
-func (g Group) loadBuiltin(ctx context.Context, c *call) error {
+func (g *Group) loadBuiltin(ctx context.Context, c *call) error {
 	key, op := builtinKey{c.collective, c.algorithm, c.root}, string(c.collective)
 	if key != g.recentKey {
 		g.recentKey, g.recent = key, g.builtins[key]
@@ -98,7 +102,7 @@ func (g Group) loadBuiltin(ctx context.Context, c *call) error {
 }
 
 // mappedHosts numbers hosts as if only the ranks that this one maps were on its own.
-func (g Group) mappedHosts() []int {
+func (g *Group) mappedHosts() []int {
 	hosts, mapped := make([]int, g.comm.Size()), g.mapped()
 	for rank := range hosts {
 		if rank != g.comm.Rank() && !mapped[rank] {
@@ -108,7 +112,7 @@ func (g Group) mappedHosts() []int {
 	return hosts
 }
 
-func (g Group) mapped() map[int]bool {
+func (g *Group) mapped() map[int]bool {
 	mapped := make(map[int]bool)
 	for _, path := range g.comm.Paths() {
 		mapped[path.Peer] = path.Transport == ibchan.NVL
@@ -116,7 +120,7 @@ func (g Group) mapped() map[int]bool {
 	return mapped
 }
 
-func (g Group) load(ctx context.Context, op string, p *plan.Plan, n needs) (*Program, error) {
+func (g *Group) load(ctx context.Context, op string, p *plan.Plan, n needs) (*Program, error) {
 	rank, geometry := g.comm.Rank(), g.comm.Geometry()
 	program := &Program{
 		owner: g.engine, name: p.Name, collective: p.Collective, shape: p.Shape(rank), root: p.Root, inPlace: p.InPlace,

@@ -88,12 +88,18 @@ func TestPlansThatCannotServeAreRefused(t *testing.T) {
 		stuck.Ranks[r].Groups = [][]plan.Step{slices.Concat(groups[1], groups[0])}
 	}
 	refuse(b.Group, stuck, "cycle: (rank 0, group 0, step 0) needs a slot")
+	_, err := b.Group.Load(ctx, stuck)
+	var unproved *plan.CheckError
+	require.ErrorAs(t, err, &unproved)
+	require.Equal(t, plan.Cycle, unproved.Report.Status)
 	malformed.Ranks[1].Groups[0][0].Moves[0].Targets[0].Chunk = 77
 	forTwo, err := plan.Builtin("all_gather/ring", plan.Job{Ranks: 2})
 	require.NoError(t, err)
 	for _, g := range []*collectives.Group{b.Group, b.Group.Unchecked()} {
 		refuse(g, nil, "the plan is nil")
 		refuse(g, malformed, "77")
+		_, err = g.Load(ctx, malformed)
+		require.ErrorIs(t, err, plan.ErrInvalid)
 		refuse(g, forTwo, "the plan is for 2 ranks, and the communicator has 3")
 		refuse(g, exchange(plan.Plan{Name: "wide", Channels: 4}, inOrder).build(t), "it takes 4 channels, and the communicator has 3")
 		refuse(g, userPlans[len(userPlans)-1].build(t), "40 chunks in a slot of 64 bytes")

@@ -14,6 +14,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/ranktest"
 )
 
@@ -27,9 +28,13 @@ func allocated(f func()) (objects, bytes uint64) {
 }
 
 // steadyCall returns a function that makes a rank's call on shards of so many elements.
+// If it were inlined, the calls within that function would not be.
+//
+//go:noinline
 func steadyCall(ctx context.Context, b *ranktest.Bench, m method) func(count int) error {
-	g, rank, counts := b.Group.Using(m.algorithm), b.Comm.Rank(), make([]int, 3)
+	rank, counts := b.Comm.Rank(), make([]int, 3)
 	return func(count int) error {
+		g := b.Group.Using(m.algorithm).On(gpu.Stream{}).Early() // Copies must cost nothing either.
 		at := func(first, count int) ibchan.Buffer {
 			if m.registered() {
 				return ibchan.Registered(b.Window, 2*first, 2*count, ibchan.BFloat16)

@@ -2,7 +2,9 @@ package collectives
 
 import "github.com/ibchan/ibchan/collectives/plan"
 
-// A Program is a plan that [Group.Load] has made ready for one communicator.
+// A Program is a plan that [Group.Load] has made ready for one communicator. It
+// holds no buffer and has nothing to close. Only that group and its copies may run it, as
+// often as they like, and one call at a time.
 type Program struct {
 	owner *engine
 

@@ -9,7 +9,8 @@ import (
 	"github.com/ibchan/ibchan/channel"
 )
 
-// A Transfer is a message for [Group.SendRecv].
+// A Transfer is a message for [Group.SendRecv]. It only names its buffer, which is in use
+// during such a call as [Group] says. It may be given to any number of calls.
 type Transfer struct {
 	buffer   ibchan.Buffer
 	peer     int
@@ -33,7 +34,7 @@ func Recv(peer int, dst ibchan.Buffer) Transfer { return Transfer{dst, peer, tru
 //
 // A send may wait for its receive, and must have been received before its two
 // ranks begin a collective, or that fails.
-func (g Group) SendRecv(ctx context.Context, transfers ...Transfer) error {
+func (g *Group) SendRecv(ctx context.Context, transfers ...Transfer) error {
 	const op = "sendrecv"
 	if err := g.enter(ctx, op); err != nil {
 		return err
@@ -95,7 +96,7 @@ func mateOf(all []Transfer, i int) int {
 // AllToAllV is AllToAll with uneven parts: sendCounts[r] elements of src go to rank
 // r, and recvCounts[r] of dst come from it. Parts lie end to end in rank order. It
 // does not work in place.
-func (g Group) AllToAllV(ctx context.Context, dst, src ibchan.Buffer, recvCounts, sendCounts []int) error {
+func (g *Group) AllToAllV(ctx context.Context, dst, src ibchan.Buffer, recvCounts, sendCounts []int) error {
 	const op = "alltoallv"
 	if err := g.enter(ctx, op); err != nil {
 		return err
@@ -135,7 +136,7 @@ func checkAllToAllV(comm *ibchan.Comm, dst, src *ibchan.Buffer, recvCounts, send
 
 // transfer carries out transfers that have been checked. If they are a collective,
 // the ranks must agree on call.
-func (g Group) transfer(ctx context.Context, call *channel.Call, agrees bool, transfers []Transfer) error {
+func (g *Group) transfer(ctx context.Context, call *channel.Call, agrees bool, transfers []Transfer) error {
 	op := call.Collective
 	g.peers = g.peers[:0]
 	for i := range transfers {

@@ -1,0 +1,14 @@
+// Package collectives runs collectives, and plans of your own, on a communicator in host or
+// GPU memory. It reaches peers only through the public API of packages ibchan, channel and device.
+//
+// Every rank makes the same calls in the same order, one at a time. Ranks whose
+// calls differ get [ibchan.ErrMismatch]. On host memory a call returns with the
+// result. On GPU memory it returns once its kernel is enqueued, and the
+// communicator's Wait and Err report how that went. [Group] says when buffers may be reused.
+//
+// A bad argument is [ibchan.ErrInvalid], and the call may be made again. An error once a
+// call is under way, such as a context that ends, fails the communicator on all ranks.
+//
+// A call is in place if its buffers overlap as it says. They may overlap in no
+// other way. A buffer that only the root has is ignored on other ranks.
+package collectives

@@ -1,0 +1,89 @@
+package collectives
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/ibchan/ibchan"
+)
+
+// enter admits a call, which must then leave.
+func (g *Group) enter(ctx context.Context, op string) error {
+	switch {
+	case !g.made():
+		return errNoGroup
+	case ctx == nil:
+		return g.invalid(op, errors.New("the context is nil"))
+	case g.gpu != nil:
+		// Calls only enqueue, so none holds up the next for long.
+		g.running.Lock()
+	case !g.running.TryLock():
+		if err := g.comm.Err(); err != nil {
+			return err
+		}
+		return g.invalid(op, errors.New("another collective is running on this communicator"))
+	}
+	return nil
+}
+
+func (g *Group) run(ctx context.Context, c *call) error {
+	op := string(c.collective)
+	if err := g.enter(ctx, op); err != nil {
+		return err
+	}
+	defer g.running.Unlock()
+	if err := c.check(g.comm); err != nil {
+		return g.invalid(op, err)
+	}
+	if c.program == nil {
+		if err := g.choose(c); err != nil {
+			return g.invalid(op, err)
+		}
+		if g.goesExpress(c, c.algorithm) {
+			return g.began(ctx, op, func() error { return g.gpu.runExpress(c, g.launch) })
+		}
+		if g.gpu != nil && c.exchangesShards(c.algorithm) && g.comm.Size() <= smallJob {
+			return g.began(ctx, op, func() error { return g.gpu.runDirect(c, g.launch) })
+		}
+		if err := g.loadBuiltin(ctx, c); err != nil {
+			return err
+		}
+	}
+	if err := c.fit(g.engine); err != nil {
+		return g.invalid(op, err)
+	}
+	return g.began(ctx, op, func() error {
+		switch {
+		case g.hasZeroCopyKernel(c):
+			return g.gpu.runZeroCopy(c, g.launch)
+		case g.gpu != nil:
+			return g.gpu.runPlan(c, g.launch)
+		}
+		return g.host.runPlan(ctx, c)
+	})
+}
+
+// began runs a call whose arguments are good. Peers will wait for it, so it must
+// either go ahead or fail them all.
+func (g *Group) began(ctx context.Context, op string, run func() error) error {
+	if g.gpu != nil && ctx.Err() != nil {
+		g.comm.Abort(context.Cause(ctx))
+		return g.comm.Err()
+	}
+	err := run()
+	if err == nil || g.comm.Err() != nil {
+		return err
+	}
+	// Only a refusal of the whole call leaves the caller free to make it again. A channel
+	// refuses a step once the call is under way.
+	switch e, ok := errors.AsType[*ibchan.Error](err); {
+	case ok && e.Channel >= 0:
+		g.comm.Abort(fmt.Errorf("%s: %s", op, e.Detail()))
+	case !errors.Is(err, ibchan.ErrInvalid):
+		g.comm.Abort(fmt.Errorf("%s: %w", op, err))
+	default:
+		return err
+	}
+	return g.comm.Err()
+}
