@@ -19,8 +19,10 @@ type ncclPeer struct {
 	ours    *ibchan.Comm
 	timeout time.Duration
 	version nccl.Version
-	comm    atomic.Pointer[nccl.Comm] // nil until connected
-	stuck   bool                      // A call never returned, so the GPU may still be busy.
+	// comm is nil until connected. The watched call stores it whole for its watcher, and
+	// whichever of close and abort swaps it out ends it.
+	comm  atomic.Pointer[nccl.Comm]
+	stuck bool // A call never returned, so the GPU may still be busy.
 }
 
 const abortTime = 5 * time.Second

@@ -33,7 +33,7 @@ type curve struct {
 const maxLegend = 12
 
 // Plot draws out-of-place time and bandwidth against size, in the format "png"
-// or "svg".
+// or "svg". Another format, or a report with nothing to draw, is [ibchan.ErrInvalid].
 func (r *Report) Plot(w io.Writer, format string) error {
 	const width, height, margin = 12 * vg.Inch, 5 * vg.Inch, vg.Inch / 8
 	var canvas vg.CanvasWriterTo

@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -19,7 +18,7 @@ func (r *runner) sweep(ctx context.Context) error {
 		r.tamper(r)
 	}
 	sizes := r.sizes()
-	var status atomic.Value
+	var status atomic.Pointer[string]
 	defer r.showProgress(&status)()
 	for _, t := range r.Types {
 		for _, op := range r.Ops {
@@ -40,7 +39,7 @@ func (r *runner) sweep(ctx context.Context) error {
 			for _, size := range sizes {
 				s := r.shape(t, op, size)
 				what := fmt.Sprintf("%s of %s %s", r.Collective, bytesize.Format(s.bytes), typeNames[t])
-				status.Store(fmt.Sprintf("row %d of %d, %s", len(r.report.Rows)+1, len(r.Types)*len(r.Ops)*len(sizes), what))
+				status.Store(new(fmt.Sprintf("row %d of %d, %s", len(r.report.Rows)+1, len(r.Types)*len(r.Ops)*len(sizes), what)))
 				row, err := r.row(ctx, s, opName, theirs)
 				if err != nil {
 					return fmt.Errorf("%s: %w", what, err)
@@ -60,31 +59,6 @@ func (r *runner) touch(t ibchan.DataType) error {
 		return err
 	}
 	return r.theirs[0].work.touch(t)
-}
-
-var progressEvery = 5 * time.Second
-
-func (r *runner) showProgress(status *atomic.Value) (stop func()) {
-	if r.Progress == nil || r.comm.Rank() != 0 {
-		return func() {}
-	}
-	status.Store("filling buffers")
-	begin, tick, done := time.Now(), time.NewTicker(progressEvery), make(chan struct{})
-	var wg sync.WaitGroup
-	wg.Go(func() {
-		for {
-			select {
-			case <-done:
-				return
-			case <-tick.C:
-				fmt.Fprintf(r.Progress, "# after %v: %s\n", time.Since(begin).Round(time.Second), status.Load())
-			}
-		}
-	})
-	return func() {
-		close(done)
-		wg.Wait()
-	}
 }
 
 // row measures one size. The peer is timed only out of place, but checked both ways if it can be.

@@ -4,9 +4,10 @@ import (
 	"bytes"
 	"context"
 	"encoding/gob"
-	"errors"
 	"fmt"
 	"slices"
+
+	"github.com/ibchan/ibchan/internal/fault"
 )
 
 // pieceBytes is well within what Exchange takes, since every rank gets a piece from each.
@@ -22,8 +23,8 @@ type Exchanger interface {
 // the result, and the others nil. Of ranks that share a [Recorder], all but one should give
 // an empty recording.
 func (r Recording) Gather(ctx context.Context, comm Exchanger) (Recording, error) {
-	if comm == nil {
-		return nil, errors.New("trace: there is no communicator")
+	if ctx == nil || comm == nil {
+		return nil, fault.New(fault.ErrInvalid, "trace: there is no context or no communicator")
 	}
 	var mine bytes.Buffer
 	if err := gob.NewEncoder(&mine).Encode(r); err != nil {

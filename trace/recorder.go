@@ -25,7 +25,8 @@ type recorded struct {
 }
 
 // A Recording has the events of some ranks. To merge recordings, append one to another, or
-// use [Recording.Gather]. It can be encoded as JSON or gob.
+// use [Recording.Gather]. It can be encoded as JSON or gob. Its methods only read it, so they
+// may be called concurrently.
 type Recording []Rank
 
 // A Rank is what was recorded of one rank of one communicator.

@@ -169,3 +169,11 @@ func TestGatherNamesARankThatIsElsewhere(t *testing.T) {
 	})
 	assert.ErrorContains(t, errs[0], "rank 2 sent no recording")
 }
+
+func TestGatherNeedsAContextAndACommunicator(t *testing.T) {
+	_, err := trace.Recording{}.Gather(t.Context(), nil)
+	require.ErrorIs(t, err, ibchan.ErrInvalid)
+	var noContext context.Context
+	_, err = trace.Recording{}.Gather(noContext, new(ibchan.Comm))
+	require.ErrorIs(t, err, ibchan.ErrInvalid)
+}

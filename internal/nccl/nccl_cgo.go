@@ -59,8 +59,9 @@ func (l *Library) NewID() (id ID, err error) {
 
 // A Comm is one rank's communicator.
 type Comm struct {
-	lib    *Library
-	handle atomic.Uintptr // 0, which NCCL refuses, once closed
+	lib *Library
+	// handle is 0, which NCCL refuses, once closed. Of Close and Abort, the one that swaps it out frees it.
+	handle atomic.Uintptr
 
 	transfers []C.nccl_transfer // SendRecv's, kept so that it allocates once
 	mu        sync.Mutex        // Abort may come during NewWindow.

@@ -5,7 +5,8 @@ package reduce
 //go:noescape
 func streamAVX2(dst, src *byte, n int)
 
-// fence orders streamed stores before later ones.
+// fence orders streamed stores before later ones, such as that of the counter which tells
+// a peer of them. Go's atomics do not promise that of stores that bypass the cache.
 func fence()
 
 // vendor returns the first four letters of the name of the processor's maker.
