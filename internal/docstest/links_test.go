@@ -8,8 +8,6 @@ import (
 	"regexp"
 	"strings"
 	"testing"
-
-	"github.com/stretchr/testify/require"
 )
 
 var (
@@ -60,6 +58,8 @@ func TestLinks(t *testing.T) {
 func TestREADMEListsEveryPage(t *testing.T) {
 	readme := read(t, filepath.Join(root, "README.md"))
 	for _, path := range glob(t, "docs/*.md") {
-		require.Contains(t, readme, "](docs/"+filepath.Base(path)+") |")
+		if !strings.Contains(readme, "](docs/"+filepath.Base(path)+") |") {
+			t.Errorf("the README's tables lack %s", path)
+		}
 	}
 }
