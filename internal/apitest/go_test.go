@@ -72,8 +72,10 @@ func exported(t *testing.T, src *source) Record {
 			s.declare(name, types.Unalias(o.Type()))
 		}
 	}
-	for i := 0; i < len(s.pending); i++ {
-		s.declare(qualified(s.pending[i]), s.pending[i].Type())
+	for len(s.pending) > 0 {
+		next := s.pending[0]
+		s.pending = s.pending[1:]
+		s.declare(qualified(next), next.Type())
 	}
 	return s.record
 }

@@ -23,7 +23,7 @@ var wireDeclarations = map[string][]string{
 	"internal/layout":    {"link.go", "express.go", "Line", "SmallJob", "CountBits", "Mailbox"},
 	"ib/tcp":             {"wire.go"},
 	"ib/verbs":           {"address", "addressMagic"},
-	"internal/handoff":   {"socket.go"},
+	"internal/handoff":   {"purpose", "addressPrefix", "Reply"},
 }
 
 // carriers are the root package's generic functions that send a value as JSON.
