@@ -29,7 +29,7 @@ dist:
 
 # Rewrites the records in api, which the tests compare with the source. See docs/compatibility.md.
 api:
-	go test -vet=off -run '^TestRecordOf' ./internal/apitest ./cmd/ibchan ./capi -update
+	go test -vet=off -run '^Test(RecordOf|APIIsAsRecorded)' ./internal/apitest ./cmd/ibchan ./capi ./device -update
 
 # Checked sweeps, on a GPU if there is one: through mapped memory, through the NIC, and on the model of mlx5.
 run: build

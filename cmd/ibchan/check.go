@@ -146,13 +146,8 @@ func (c *checker) load(s subject) (p *plan.Plan, label string, err error) {
 		p, err = plan.Builtin(s.name, s.job)
 		return p, s.label, err
 	}
-	f, err := os.Open(c.file)
-	if err != nil {
+	if p, err = readPlanFile(c.file); err != nil {
 		return nil, "", err
-	}
-	p, err = plan.Read(f)
-	if err = errors.Join(err, f.Close()); err != nil {
-		return nil, "", fmt.Errorf("%s: %w", c.file, err)
 	}
 	if c.given("ranks") && len(p.Ranks) != c.ranks {
 		return nil, "", fmt.Errorf("%s: the plan is for %s, not %d", c.file, counted(len(p.Ranks), "rank"), c.ranks)

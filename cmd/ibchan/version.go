@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"io"
 	"runtime"
@@ -21,31 +20,12 @@ func writeVersion(w io.Writer, build *debug.BuildInfo) error {
 			cgo = "yes"
 		}
 	}
-	planJSON, err := planVersion()
-	if err != nil {
-		return err
-	}
-	_, err = fmt.Fprintf(w, `ibchan %s
+	_, err := fmt.Fprintf(w, `ibchan %s
 built with:     %s %s/%s
 cgo:            %s
 wire protocol:  %d
 device API:     %d
 plan JSON:      %d
-`, cmp.Or(build.Main.Version, "(devel)"), runtime.Version(), runtime.GOOS, runtime.GOARCH, cgo, auth.Version, device.Version, planJSON)
+`, cmp.Or(build.Main.Version, "(devel)"), runtime.Version(), runtime.GOOS, runtime.GOARCH, cgo, auth.Version, device.Version, plan.Version)
 	return err
-}
-
-// planVersion returns the version that plans are saved with.
-func planVersion() (int, error) {
-	p, err := plan.Builtin("all_gather/direct", plan.Job{Ranks: 1})
-	if err != nil {
-		return 0, err
-	}
-	text, err := json.Marshal(p)
-	if err != nil {
-		return 0, err
-	}
-	var saved struct{ Version int }
-	err = json.Unmarshal(text, &saved)
-	return saved.Version, err
 }

@@ -1,11 +1,9 @@
 package bootstrap
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 )
 
@@ -41,16 +39,4 @@ func expired(ctx context.Context) bool {
 // the text of the outcome, in which this very rank may be the lost one.
 func errGaveUp(ctx context.Context, outcome error) error {
 	return fmt.Errorf("%w: %s", context.Cause(ctx), outcome.Error())
-}
-
-// readShortFrame is readFrame where no body may be longer than most.
-func readShortFrame(r io.Reader, most int) (frame, error) {
-	var header [headerBytes]byte
-	if _, err := io.ReadFull(r, header[:]); err != nil {
-		return frame{}, err
-	}
-	if n := wire.Uint32(header[5:]); int(n) > most {
-		return frame{}, fmt.Errorf("%w: a frame of %d bytes, where at most %d are due", errProtocol, n, most)
-	}
-	return readFrame(io.MultiReader(bytes.NewReader(header[:]), r))
 }

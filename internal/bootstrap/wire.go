@@ -1,6 +1,7 @@
 package bootstrap
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -92,6 +93,18 @@ func readFrame(r io.Reader) (frame, error) {
 	f := frame{kind, wire.Uint32(header[1:]), make([]byte, n)}
 	_, err := io.ReadFull(r, f.body)
 	return f, err
+}
+
+// readShortFrame is readFrame where no body may be longer than most.
+func readShortFrame(r io.Reader, most int) (frame, error) {
+	var header [headerBytes]byte
+	if _, err := io.ReadFull(r, header[:]); err != nil {
+		return frame{}, err
+	}
+	if n := wire.Uint32(header[5:]); int(n) > most {
+		return frame{}, fmt.Errorf("%w: a frame of %d bytes, where at most %d are due", errProtocol, n, most)
+	}
+	return readFrame(io.MultiReader(bytes.NewReader(header[:]), r))
 }
 
 func (f frame) unexpected() error {

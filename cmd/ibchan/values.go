@@ -1,0 +1,56 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/ibchan/ibchan/internal/bytesize"
+)
+
+// A size is a flag that takes a number of bytes.
+type size int
+
+func (*size) Type() string { return "size" }
+
+func (s *size) String() string {
+	if *s > 0 && *s%(1<<20) == 0 {
+		return strconv.Itoa(int(*s>>20)) + "M"
+	}
+	return strconv.Itoa(int(*s))
+}
+
+func (s *size) Set(text string) error {
+	n, err := bytesize.Parse(text)
+	*s = size(n)
+	return err
+}
+
+// A choice is a flag that takes one of some names, or "auto" for the empty one.
+type choice[T ~string] struct {
+	value *T
+	names []T
+}
+
+func choose[T ~string](value *T, names ...T) choice[T] { return choice[T]{value, names} }
+
+func (c choice[T]) String() string { return string(*c.value) }
+
+func (c choice[T]) Type() string {
+	text := []string{"auto"}
+	for _, name := range c.names {
+		text = append(text, string(name))
+	}
+	return strings.Join(text, "|")
+}
+
+func (c choice[T]) Set(text string) error {
+	if text == "auto" {
+		text = ""
+	} else if !slices.Contains(c.names, T(text)) {
+		return fmt.Errorf("use %s", c.Type())
+	}
+	*c.value = T(text)
+	return nil
+}
