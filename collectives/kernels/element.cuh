@@ -67,6 +67,10 @@ struct Float16 : Real<float> {
     return pair;
   }
   __device__ static Stored narrow(Acc v) { return static_cast<Stored>(narrow(v, v)); }
+  __device__ static u32 add_pairs(u32 a, u32 b) {
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
 };
 
 struct BFloat16 : Real<float> {
@@ -79,6 +83,11 @@ struct BFloat16 : Real<float> {
     return pair;
   }
   __device__ static Stored narrow(Acc v) { return static_cast<Stored>(narrow(v, v)); }
+  __device__ static u32 add_pairs(u32 a, u32 b) {
+    constexpr u32 kOnes = 0x3f803f80;  // sm_80 has no plain addition.
+    asm("fma.rn.bf16x2 %0, %0, %2, %1;" : "+r"(a) : "r"(b), "r"(kOnes));
+    return a;
+  }
 };
 
 struct Float32 : Real<float> {
@@ -161,6 +170,39 @@ struct Fold {
     if constexpr (kOp == Op::kMin) return Element::lesser(a, b);
     if constexpr (kOp == Op::kMax) return Element::greater(a, b);
   }
+};
+
+// The sum of two operands of a 16-bit type, in that type. It has the bits that Fold gives: float32 has more
+// than twice the digits, so its own rounding never shows in such a sum.
+template <class Element>
+struct SumOfTwo {
+  using Acc = u32;
+  static constexpr Acc kIdentity = 0x80008000;
+  static constexpr int kPerWord = 4;
+
+  __device__ static void next(Acc (&acc)[kPerWord], const uint4& word) {
+    const u32 pairs[] = {word.x, word.y, word.z, word.w};
+#pragma unroll
+    for (int i = 0; i < kPerWord; ++i) acc[i] = Element::add_pairs(acc[i], pairs[i]);
+  }
+
+  __device__ static void finish(uint4& out, Acc (&acc)[kPerWord], u32) {
+    out = {acc[0], acc[1], acc[2], acc[3]};
+  }
+};
+
+// The quicker fold, if there is one, for two operands and no divisor.
+template <class F>
+struct ForTwo {
+  using Type = F;
+};
+template <>
+struct ForTwo<Fold<Float16, Op::kSum>> {
+  using Type = SumOfTwo<Float16>;
+};
+template <>
+struct ForTwo<Fold<BFloat16, Op::kSum>> {
+  using Type = SumOfTwo<BFloat16>;
 };
 
 // Calls f with the Fold of an operator.

@@ -72,7 +72,8 @@ __device__ inline bool agree_on(const Job& job) {
     if (job.gates != nullptr) detail::fence();  // Earlier writes to the buffers before the fingerprint.
     if (!agree(job.comm, job.call, job.peers, job.peer_count)) return false;
     if (job.gates == nullptr) return true;
-    // The peers' writes, acquired with their fingerprints, before the other blocks' accesses.
+    // The peers' writes, which lanes acquired with their fingerprints, before all blocks' accesses.
+    __syncwarp();
     for (u32 block = 1 + lane_id(); block < gridDim.x; block += kWarp)
       detail::store_release_gpu(job.gates + block, 1);
     return true;
@@ -83,6 +84,7 @@ __device__ inline bool agree_on(const Job& job) {
   bool open = false;
   while (lane_id() == 0 && !(open = detail::load_acquire(gate) != 0) && !failed(job.comm)) __nanosleep(20);
   if (open) *gate = 0;
+  __syncwarp();  // Lane 0's acquire before the other lanes' accesses.
   return __any_sync(kAllLanes, open);
 }
 

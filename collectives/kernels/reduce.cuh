@@ -204,7 +204,12 @@ __device__ inline void reduce_elements(Worker& worker, const Reduction& job, u32
 template <class Policy, class F, class Reduction>
 __device__ inline void reduce_tile(Worker& worker, const Reduction& job) {
   const u32 whole = job.aligned ? job.bytes - job.bytes % sizeof(uint4) : 0;
-  Policy::template reduce<F>(worker, job, whole);
+  using Quick = typename ForTwo<F>::Type;
+  if (Quick::kPerWord != F::kPerWord && job.count == 2 && job.divisor == 1) {
+    Policy::template reduce<Quick>(worker, job, whole);
+  } else {
+    Policy::template reduce<F>(worker, job, whole);
+  }
   if (whole != job.bytes) reduce_elements<F>(worker, job, whole);
 }
 

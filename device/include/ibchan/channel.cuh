@@ -73,6 +73,7 @@ class Sender : detail::Held<detail::SendCursor> {
 
   // Waits until all earlier puts and signals of this channel have taken effect at the peer.
   __device__ bool flush() {
+    group_.sync();  // The group's stores to a mapped peer before the leader's fence.
     return lead([&] { return cursor_.flush(); });
   }
 

@@ -47,8 +47,8 @@ __device__ inline u32 multicast_words(u64 address, const char* src, u32 begin, u
 
 // The calling warp stores src at an offset in every rank's part of a window, in units of 16, 8 and 4 bytes,
 // and returns how many bytes that covered. The rest is for the caller to store to each rank: up to 3 bytes,
-// or all if the addresses are odd or the window has no multicast. A signal behind it covers the stores;
-// a flush does not.
+// or all if the addresses are odd or the window has no multicast. A signal or a flush behind it covers
+// the stores.
 __device__ inline u32 warp_multicast(const Window& window, u64 offset, const char* src, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
   if (window.multicast == 0) return 0;
