@@ -38,11 +38,15 @@ run: build
 	bin/ibchan bench all_gather $(SWEEP) --transport ibgda --nic tcp
 
 # These remake the sweeps' tables and plots in docs/performance.md, and print the docs' other figures.
-# They need an idle host: the first with Open MPI, and the second with one GPU, MPS, NCCL and nvcc.
-# For a host without Go, make the programs elsewhere, copy bin, and add `-o bench-programs -o bare-kernels`.
+# They need an idle host: the first with Open MPI and the RDMA guest, and the second with one GPU, MPS, nvcc,
+# PyTorch, and NCCL in $IBCHAN_LIBNCCL and $NCCL_HOME.
+# For a host without Go, make the programs elsewhere, copy bin and lib, and add `-o bench-programs -o bare-kernels`.
 bench: bench-programs
 	bin/figures host
 	cd collectives && ../bin/collectives.test $(BENCHMARK) '(Check|Profiler)$$/host' -test.benchtime 3s -test.count 3
+	IBCHAN_TEST_IDLE=10s bin/ibchan.test -test.v -test.run IdleOnHostMemory
+	scripts/put-vs-perftest
+	scripts/put-vs-perftest 9 1 free
 
 bench-gpu: bench-programs bare-kernels
 	@echo get_server_list | nvidia-cuda-mps-control >/dev/null || { echo "start nvidia-cuda-mps-control -d first" >&2; exit 1; }
@@ -51,11 +55,14 @@ bench-gpu: bench-programs bare-kernels
 	cd collectives && ../bin/collectives.test $(BENCHMARK) Executor -test.benchtime 10x
 	cd collectives && ../bin/collectives.test $(BENCHMARK) Tuning -test.benchtime 50x -tune.sizes 262144
 	cd device && ../bin/device.test $(BENCHMARK) Post -test.benchtime 200x
+	bin/ibchan.test -test.v -test.run IdleOnGPUs
+	cd capi && IBCHAN_TEST_CAPI=$(abspath $(LIB)) ../bin/capi.test $(BENCHMARK) Call -test.benchtime 3x
+	scripts/pytorch-vs-nccl $(LIB)
 
 BENCHMARK = -test.run '^$$' -test.bench
-bench-programs: build
+bench-programs: build capi
 	go build -o bin/ ./internal/figures
-	go test -c -o bin/ ./collectives ./device
+	go test -c -o bin/ . ./capi ./collectives ./device
 
 # How many packages to test at once. Several of them fill a GPU, and on a crowded host deadlines pass.
 TEST_JOBS ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),1,2)
@@ -66,7 +73,7 @@ test:
 
 # The library's packages that start goroutines or are called from several, and the stress test.
 RACED ?= . ./channel ./collectives ./proxy ./nvl ./trace ./ib/tcp ./ib/sim ./ib/mlx5 ./ib/verbs \
-	$(addprefix ./internal/,auth bootstrap events fault launch stresstest)
+	$(addprefix ./internal/,auth bootstrap events fault handoff launch stresstest)
 # These tests are of builds, scripts, tables, limits and the system's resources.
 UNRACED := BuildsQuietly|ValidationReadsTheReports|AutoChooses|BadUsage|LimitsOfTheGPU|LargeJob|IdleOn|EightRanks|FullShm|LeaveNoFiles
 # These repeat one thing many times, mostly in mapped memory, which the detector does not see.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/ibchan/ibchan/internal/bootstrap"
 	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/wiring"
 )
 
 // wireKinds numbers the kinds of error that keep their kind at other ranks.
@@ -68,7 +69,7 @@ const newsTime = 100 * time.Millisecond
 func (c coroner) Examine(err *Error) *Error {
 	switch {
 	case err.Op == "" || err.Op == opAbort || c.mesh == nil:
-	case errors.Is(err, fault.ErrNIC):
+	case errors.Is(err, wiring.ErrNIC):
 		if f, ok := c.mesh.AwaitFailure(newsTime); ok && f.Rank != c.Rank() {
 			return c.fromWire(f)
 		}

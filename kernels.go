@@ -156,7 +156,7 @@ func (k *kernels) collectFault() {
 		}
 		// Only senders fail: credits are expendable.
 		q := c.wiring.Links[err.Peer].Load().Queues[layout.Column(channel, int(ib.Send))]
-		err.Err = c.word.Blame(err.Peer, q.(*ibgda.Queue).Explain(s.Failure))
+		err.Err = c.wiring.Blame(err.Peer, q.(*ibgda.Queue).Explain(s.Failure))
 	default:
 		err.Err = fmt.Errorf("unknown fault %d", s.Fault)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/layout"
+	"github.com/ibchan/ibchan/internal/wiring"
 	"github.com/ibchan/ibchan/proxy"
 )
 
@@ -129,7 +130,7 @@ func (n *network) onError(e *proxy.Error) {
 
 // failed fails the communicator with a NIC's error.
 func (n *network) failed(peer, channel int, err error) {
-	_ = n.c.word.Fail(&Error{Op: "post", Rank: n.c.Rank(), Peer: peer, Channel: n.publicChannel(channel), Err: fault.FromNIC(err)})
+	_ = n.c.word.Fail(&Error{Op: "post", Rank: n.c.Rank(), Peer: peer, Channel: n.publicChannel(channel), Err: wiring.FromNIC(err)})
 }
 
 // publicChannel numbers the queue of fingerprints as users see it.

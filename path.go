@@ -15,7 +15,7 @@ type Path struct {
 	// names this rank's NICs, and QPs counts what the peer takes on them.
 	NIC  string
 	NICs []string
-	QPs  int
+	QPs  int //nolint:revive // QPs is a plural, not queries per second.
 	// Doorbell says who rings for IBGDA, and Modelled that an mlx5.Model plays
 	// the NIC.
 	Doorbell Doorbell

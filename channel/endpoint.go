@@ -169,7 +169,7 @@ func (e *endpoint) await(ctx context.Context, op string, addr, want uint64, awai
 			}
 			if e.direct != nil && awaited == layout.AwaitedCompletion {
 				if err := e.direct.Poll(e.state.Posted); err != nil {
-					return e.fail(op, w.Word.Blame(e.peer, err))
+					return e.fail(op, w.Blame(e.peer, err))
 				}
 			}
 		}

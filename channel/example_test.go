@@ -45,7 +45,7 @@ func ExampleSender_PutSignal() {
 		panic(err)
 	}
 
-	// Rank 0 names both regions by its own window. Rank 1 only waits.
+	// Rank 0 names both ranges by its own window. Rank 1 only waits.
 	w := windows[0]
 	copy(w.Bytes(), "data")
 	err := errors.Join(

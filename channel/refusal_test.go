@@ -38,10 +38,10 @@ func TestBadArgumentsSendNothing(t *testing.T) {
 		"no channel -1 among 2": {errOf(r.Sender(1, -1)), errOf(r.Receiver(1, -1))},
 		"no channel 2 among 2":  {errOf(r.Sender(1, 2)), errOf(r.Receiver(1, 2))},
 
-		"dst is not in a window": {to.Put(ctx, channel.Region{}, ten), to.PutSignal(ctx, windows[1].Slice(0, 10), ten)},
+		"dst is not in a window": {to.Put(ctx, channel.Range{}, ten), to.PutSignal(ctx, windows[1].Slice(0, 10), ten)},
 		"src is not in a window": {
 			to.Put(ctx, ten, new(channel.Window).Slice(0, 10)), to.PutSignal(ctx, ten, windows[1].Slice(0, 10)),
-			to.Post(ctx, channel.Region{}), to.Post(ctx, windows[1].Slice(0, 10)),
+			to.Post(ctx, channel.Range{}), to.Post(ctx, windows[1].Slice(0, 10)),
 		},
 		"dst, 10 bytes at offset 91, does not fit its window of 100": {to.Put(ctx, w.Slice(91, 10), ten)},
 		"src, 10 bytes at offset -1, does not fit":                   {to.PutSignal(ctx, ten, w.Slice(-1, 10)), to.Post(ctx, w.Slice(-1, 10))},
@@ -134,15 +134,15 @@ func TestCallThatNeedNotWaitStillHeedsItsContext(t *testing.T) {
 
 func TestZeroValuesAreHarmless(t *testing.T) {
 	var (
-		to     channel.Sender
-		from   channel.Receiver
-		region channel.Region
+		to   channel.Sender
+		from channel.Receiver
+		part channel.Range
 	)
 	ctx := t.Context()
 	for _, err := range []error{
-		to.Send(ctx, nil), to.Put(ctx, region, region), to.PutSignal(ctx, region, region), to.Signal(ctx), to.Flush(ctx),
+		to.Send(ctx, nil), to.Put(ctx, part, part), to.PutSignal(ctx, part, part), to.Signal(ctx), to.Flush(ctx),
 		from.Recv(ctx, nil), from.Wait(ctx, 0), from.Forward(ctx, &to, 0, nil), step(ctx, []*channel.Sender{&to}, nil, 1),
-		to.Post(ctx, region), to.Announce(ctx, channel.Label{}), from.Expect(ctx, channel.Label{}),
+		to.Post(ctx, part), to.Announce(ctx, channel.Label{}), from.Expect(ctx, channel.Label{}),
 	} {
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "did not come from a communicator")
 	}

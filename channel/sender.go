@@ -83,7 +83,7 @@ func (s *Sender) postSlot(local uint64, key uint32, n int) {
 
 // Post fills the peer's next slot from src, in this rank's part of its window.
 // A NIC reads src where it is, so it must stay unchanged until a Flush.
-func (s *Sender) Post(ctx context.Context, src Region) error {
+func (s *Sender) Post(ctx context.Context, src Range) error {
 	const op = "send"
 	if err := s.take(ctx, op); err != nil {
 		return err
@@ -115,12 +115,12 @@ func (s *Sender) Post(ctx context.Context, src Region) error {
 
 // Put starts to copy src, in this rank's part of its window, to dst, in the
 // peer's part. They have the same length. src must stay unchanged until a Flush.
-func (s *Sender) Put(ctx context.Context, dst, src Region) error {
+func (s *Sender) Put(ctx context.Context, dst, src Range) error {
 	return s.put(ctx, dst, src, false)
 }
 
 // PutSignal is a Put and then a Signal, at the cost of one.
-func (s *Sender) PutSignal(ctx context.Context, dst, src Region) error {
+func (s *Sender) PutSignal(ctx context.Context, dst, src Range) error {
 	return s.put(ctx, dst, src, true)
 }
 
@@ -152,13 +152,13 @@ func (s *Sender) Flush(ctx context.Context) error {
 	return s.awaitQueue(ctx, op, 1)
 }
 
-func (s *Sender) put(ctx context.Context, dst, src Region, signal bool) error {
+func (s *Sender) put(ctx context.Context, dst, src Range, signal bool) error {
 	const op = "put"
 	if err := s.take(ctx, op); err != nil {
 		return err
 	}
 	defer s.owner.leave()
-	if err := checkRegions(s.set.wiring, dst, src); err != nil {
+	if err := checkRanges(s.set.wiring, dst, src); err != nil {
 		return s.errorIn(op, err)
 	}
 	if err := s.makeRoom(ctx, op); err != nil {

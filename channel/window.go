@@ -53,13 +53,13 @@ func (w *Window) Mapped(peer int) []byte {
 // NVSwitch. It is the same on all ranks.
 func (w *Window) HasMulticast() bool { return w.open().View.Multicast != 0 }
 
-// Slice names n bytes at an offset in any rank's part. A put refuses a region
+// Slice names n bytes at an offset in any rank's part. A put refuses a range
 // that does not fit.
-func (w *Window) Slice(offset, n int) Region {
+func (w *Window) Slice(offset, n int) Range {
 	if w == nil {
-		return Region{}
+		return Range{}
 	}
-	return Region{w.w, offset, n}
+	return Range{w.w, offset, n}
 }
 
 // Handle returns the window as a kernel's argument.
@@ -78,15 +78,15 @@ func (w *Window) Close() error {
 // of ibchan::Window, and goes into a kernel's argument by value.
 type WindowHandle struct{ view layout.Window }
 
-// A Region is a range of a [Window]. It owns nothing.
-type Region struct {
+// A Range is a part of a [Window]. It owns nothing.
+type Range struct {
 	window    *wiring.Window
 	offset, n int
 }
 
-func (r Region) addr(rank int) uint64 { return r.window.Addrs[rank] + uint64(r.offset) }
+func (r Range) addr(rank int) uint64 { return r.window.Addrs[rank] + uint64(r.offset) }
 
-func (r Region) check(name string, owner *wiring.Rank) error {
+func (r Range) check(name string, owner *wiring.Rank) error {
 	switch {
 	case r.window == nil || r.window.Owner != owner:
 		return fault.New(fault.ErrInvalid, "%s is not in a window of this communicator", name)
@@ -96,7 +96,7 @@ func (r Region) check(name string, owner *wiring.Rank) error {
 	return nil
 }
 
-func checkRegions(owner *wiring.Rank, dst, src Region) error {
+func checkRanges(owner *wiring.Rank, dst, src Range) error {
 	if err := dst.check("dst", owner); err != nil {
 		return err
 	}
@@ -110,7 +110,7 @@ func checkRegions(owner *wiring.Rank, dst, src Region) error {
 }
 
 // holdMappings keeps both windows from closing, unless one has begun to.
-func holdMappings(a, b Region) bool {
+func holdMappings(a, b Range) bool {
 	if !hold(a.window) {
 		return false
 	}
@@ -121,7 +121,7 @@ func holdMappings(a, b Region) bool {
 	return true
 }
 
-func releaseMappings(a, b Region) {
+func releaseMappings(a, b Range) {
 	a.window.Mapping.RUnlock()
 	b.window.Mapping.RUnlock()
 }

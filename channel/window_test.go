@@ -104,7 +104,7 @@ func TestNewWindowAtAnOldAddressSendsNewBytes(t *testing.T) {
 		const n = 100
 		ranks := ranktest.Start(t, ranktest.Job{Path: path, Ranks: 2})
 		to, _ := ranks[0].Ends(t, 1, 0)
-		closed := map[*byte]channel.Region{}
+		closed := map[*byte]channel.Range{}
 		for round := range 100 {
 			windows := ranktest.Windows(t, ranks, n)
 			want, all, address := ranktest.PatternOf(round).Bytes(n), windows[0].Slice(0, n), &windows[0].Bytes()[0]

@@ -120,7 +120,7 @@ func (t *tile) buffer(place plan.Place) *ibchan.Buffer {
 	return &t.dst
 }
 
-func (t *tile) region(place plan.Place, chunk, extent int) channel.Region {
+func (t *tile) region(place plan.Place, chunk, extent int) channel.Range {
 	w, offset := t.buffer(place).Window()
 	n := t.cut.bytes(extent, t.offset)
 	if n > 0 {

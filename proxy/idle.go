@@ -16,6 +16,9 @@ const (
 	busyTime = 100 * time.Millisecond
 )
 
+// kernelSpinTime replaces spinTime where kernels post, whose answers take longer to come.
+const kernelSpinTime = 16 * time.Microsecond
+
 // restTime is how long a worker of a crowded pool leaves its work to helpers.
 const restTime = time.Millisecond
 
@@ -46,6 +49,8 @@ func (w *worker) run(bound bool) {
 	spin, procs := spinTime, runtime.GOMAXPROCS(0)
 	if procs == 1 {
 		spin = 0 // no producer runs until this yields
+	} else if w.pool.cfg.Busy != nil {
+		spin = kernelSpinTime
 	}
 	var (
 		epoch                     = time.Now()

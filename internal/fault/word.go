@@ -1,12 +1,10 @@
 package fault
 
 import (
-	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/layout"
 )
 
@@ -79,24 +77,4 @@ func PeerLeft(awaited layout.Awaited, peer int) error {
 // TimedOut is the cause of a wait that reached the deadline.
 func TimedOut(awaited layout.Awaited, peer int, timeout time.Duration) error {
 	return New(ErrTimeout, "%v: nothing from rank %d in %v", awaited, peer, timeout)
-}
-
-// ErrNIC marks the errors of [FromNIC].
-var ErrNIC = errors.New("a request to a NIC failed")
-
-// FromNIC gives a NIC's error its kind.
-func FromNIC(err error) error {
-	kind := ErrAborted
-	if errors.Is(err, ib.RetriesExceeded) {
-		kind = ErrPeerLost
-	}
-	return New(kind, "%w", New(ErrNIC, "%w", err))
-}
-
-// Blame is the cause of a wait for a request to peer that ended with err.
-func (w *Word) Blame(peer int, err error) error {
-	if w.Left(peer) {
-		return PeerLeft(layout.AwaitedCompletion, peer)
-	}
-	return FromNIC(err)
 }
