@@ -26,7 +26,7 @@ type Options struct {
 
 	// The sizes run from MinBytes to MaxBytes. A size is that of a call's larger buffer,
 	// at the root if there is one. Without MaxBytes there is one size: MinBytes, or else 32 MiB.
-	// With None it is the empty call.
+	// None is the size of the empty call.
 	MinBytes, MaxBytes int
 	// Each size is StepFactor times the last if that is above 1, and otherwise StepBytes
 	// more: 1 MiB by default.
@@ -84,6 +84,9 @@ func (o Options) withDefaults() Options {
 		if *field = cmp.Or(*field, usual); *field == None {
 			*field = 0
 		}
+	}
+	if o.MinBytes == None {
+		o.MinBytes = 0
 	}
 	if len(o.Types) == 0 {
 		o.Types = []ibchan.DataType{ibchan.Float32}

@@ -81,3 +81,12 @@ func TestRunNeedsAContextAndACommunicator(t *testing.T) {
 		require.ErrorContains(t, err, "from Connect or Local")
 	}
 }
+
+func TestNoneIsTheSizeOfTheEmptyCall(t *testing.T) {
+	for given, want := range map[[2]int][2]int{{None, 0}: {0, 0}, {None, None}: {0, 0}, {0, None}: {0, 0}, {None, 8}: {0, 8}} {
+		o := Options{Collective: AllGather, MinBytes: given[0], MaxBytes: given[1]}
+		require.NoError(t, o.Validate(2))
+		o = o.withDefaults()
+		require.Equal(t, want, [2]int{o.MinBytes, o.MaxBytes})
+	}
+}

@@ -5,6 +5,7 @@ package main
 import (
 	"cmp"
 	"debug/elf"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -122,6 +123,13 @@ func TestLibrary(t *testing.T) {
 			require.Equal(t, []string{"rank 0: all_reduce 1 int32 sum 0", "rank 0: sendrecv 0   0"}, onStandIn(t, lib, "guest.c"))
 		}
 	})
+	for suffix, islands := range map[string][][]int{" zero-copy": {{0, 1}}, "": {}} {
+		t.Run(fmt.Sprint("uses windows only where rings are in GPU memory ", len(islands)), func(t *testing.T) {
+			if gputest.StandIn(t, gputest.Topology{Devices: 2, Islands: islands}) {
+				require.Equal(t, []string{"rank 0: all_gather 1048576 int8  0" + suffix}, onStandIn(t, lib, "windows.c"))
+			}
+		})
+	}
 	t.Run("computes as NCCL does on a GPU", func(t *testing.T) {
 		gputest.Require(t)
 		program := compile(t, "calls.c", "program", theirs, "-l:libcuda.so.1")

@@ -6,6 +6,7 @@ package main
 import "C"
 
 import (
+	"errors"
 	"math"
 	"strconv"
 	"sync"
@@ -46,7 +47,12 @@ func free(p gpu.Ptr) error {
 	if !ok {
 		return badArgument("%#x is not from ncclMemAlloc, or has been freed", uint64(p))
 	}
-	return memory.Close()
+	// A window that outlived it would claim the next allocation at this address.
+	var err error
+	for _, c := range comms.all() {
+		err = errors.Join(err, c.closeWindows(func(w window) bool { return holds(memory.Span, w.span.Ptr, w.span.Len) }))
+	}
+	return errors.Join(err, memory.Close())
 }
 
 // allocationOf returns the memory from ncclMemAlloc that holds a span, or nil.

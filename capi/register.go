@@ -8,6 +8,7 @@ import "C"
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -41,12 +42,14 @@ func (c *comm) register(r *request) error {
 }
 
 // registerWindow makes a window if all ranks name the same part of an allocation of one size from
-// ncclMemAlloc. Otherwise it is register.
+// ncclMemAlloc, and their paths reach GPU memory. Otherwise it is register.
 func (c *comm) registerWindow(r *request) error {
 	span, refusal := c.checkedSpan(r)
 	memory := allocationOf(span)
 	var mine []byte
-	if refusal == nil && memory != nil {
+	// A NIC that cannot take a path's rings there might refuse the window, which would fail the communicator.
+	staged := slices.ContainsFunc(c.Paths(), func(p ibchan.Path) bool { return p.Rings != ibchan.GPUMemory })
+	if refusal == nil && memory != nil && !staged {
 		mine = fmt.Append(nil, memory.Len, span.Ptr-memory.Ptr, span.Len)
 	}
 	// Even after a refusal, since the others wait.
@@ -74,15 +77,19 @@ func (c *comm) deregister(key uint64) error {
 	if err := c.registered.remove(key, "registration"); err != nil {
 		return err
 	}
+	return c.closeWindows(func(w window) bool { return w.key == key })
+}
+
+func (c *comm) closeWindows(chosen func(window) bool) (err error) {
 	c.enqueuing.Lock()
 	defer c.enqueuing.Unlock()
-	i := slices.IndexFunc(c.windows, func(w window) bool { return w.key == key })
-	if i < 0 {
-		return nil
+	for _, w := range c.windows {
+		if chosen(w) {
+			err = errors.Join(err, w.Close())
+		}
 	}
-	w := c.windows[i]
-	c.windows = slices.Delete(c.windows, i, i+1)
-	return w.Close()
+	c.windows = slices.DeleteFunc(c.windows, chosen)
+	return err
 }
 
 // inWindow returns b as a registered buffer, if a window holds it. The caller holds enqueuing.

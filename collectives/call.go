@@ -136,11 +136,11 @@ func (c *call) fit(e *engine) error {
 	g, grain := e.comm.Geometry(), pieceBytes
 	if e.host != nil {
 		grain = maxTileBytes // One goroutine does all channels' work.
-		if e.Mapped {
+		if e.allMapped {
 			g.Channels = min(g.Channels, max(quick.Div(hotRingBytes, g.ChannelBytes), p.channels))
 		}
 	}
-	c.cut = p.cut(g, c.shard, grain, !e.Mapped)
+	c.cut = p.cut(g, c.shard, grain, !e.allMapped)
 	if p.whole && c.cut.chunk*c.cut.chunks != c.shard {
 		return fmt.Errorf("the plan %q needs shards that are multiples of %d bytes, not of %d", p.name, p.chunks*wordBytes, c.shard)
 	}

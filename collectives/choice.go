@@ -35,17 +35,19 @@ func (g *Group) AlgorithmFor(collective plan.Collective, dst, src ibchan.Buffer)
 const smallJob = 32
 
 type topology struct {
-	ibchan.Topology
-	hosts int
+	hostOf    []int // by rank
+	allMapped bool
+	hosts     int
 	// perHost is zero unless every host has as many ranks.
 	perHost int
 }
 
 func topologyOf(comm *ibchan.Comm) topology {
-	t := topology{Topology: comm.Topology()}
-	t.hosts = slices.Max(t.Hosts) + 1
+	public := comm.Topology()
+	t := topology{hostOf: public.Hosts, allMapped: public.Mapped}
+	t.hosts = slices.Max(t.hostOf) + 1
 	ranks := make([]int, t.hosts)
-	for _, host := range t.Hosts {
+	for _, host := range t.hostOf {
 		ranks[host]++
 	}
 	if slices.Min(ranks) == slices.Max(ranks) {
@@ -122,7 +124,7 @@ func (g *Group) best(c *call) Algorithm {
 		return Ring
 	case plan.AllReduce:
 		switch {
-		case g.Mapped && c.registered() && !g.beatsZeroCopy(c, TwoShot):
+		case g.allMapped && c.registered() && !g.beatsZeroCopy(c, TwoShot):
 			return ZeroCopy
 		case ordered && g.prefersOneShot(c):
 			return OneShot

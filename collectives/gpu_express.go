@@ -23,7 +23,7 @@ const (
 )
 
 func (g *Group) hasRows() bool {
-	return g.gpu != nil && g.Mapped && g.comm.Size() <= layout.ExpressRanks
+	return g.gpu != nil && g.allMapped && g.comm.Size() <= layout.ExpressRanks
 }
 
 // goesExpress reports whether a would send the call in rows that carry their own flags, in

@@ -82,7 +82,7 @@ func (g *Group) loadBuiltin(ctx context.Context, c *call) error {
 	if c.program = g.recent; c.program != nil {
 		return nil
 	}
-	job := plan.Job{Ranks: g.comm.Size(), Root: c.root, Hosts: g.Hosts}
+	job := plan.Job{Ranks: g.comm.Size(), Root: c.root, Hosts: g.hostOf}
 	if c.algorithm == ZeroCopy {
 		job.Hosts = g.mappedHosts()
 	}
@@ -130,7 +130,7 @@ func (g *Group) load(ctx context.Context, op string, p *plan.Plan, n needs) (*Pr
 	if n.channels > geometry.Channels {
 		return nil, refuse(fmt.Errorf("it takes %d channels, and the communicator has %d", n.channels, geometry.Channels))
 	}
-	if n.tileLimit(geometry, !g.Mapped) == 0 {
+	if n.tileLimit(geometry, !g.allMapped) == 0 {
 		return nil, refuse(fmt.Errorf("%d chunks in a slot of %d bytes, or %d in %d bytes of scratch, leave less than %d bytes for each",
 			n.parts, geometry.SlotBytes(), n.scratchChunks, scratchBytes, wordBytes))
 	}

@@ -42,7 +42,7 @@ type Launch struct {
 	// A communicator's launch of over 8 blocks is early only in a graph. If its first launch in a graph is early,
 	// the kernel before must wait for the communicator's earlier work too.
 	Early bool
-	// Prompt is Early but for a communicator's first launch in a graph, and so holds no other kernel back.
+	// Prompt is Early except for a communicator's first launch in a graph, and so holds no other kernel back.
 	Prompt bool
 }
 

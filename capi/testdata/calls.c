@@ -146,6 +146,12 @@ static void window(int skew) {
     for (int i = 0; compares && i < LONG; i++) EXPECT(host[i] == SUM(i));
   }
   EXPECT(!compares || (staged() > before) == (skew != 0));
+  if (get_counters) {  // Freed too soon, the memory leaves its window.
+    OK(ncclMemFree(memory[0]));
+    memory[0] = NULL;
+    FAILS(ncclAllReduce(data[0], data[0], LONG, ncclFloat, ncclSum, ranks[0].comm, ranks[0].stream),
+          ncclInvalidArgument, "dst");
+  }
   for (int rank = 0; rank < RANKS; rank++)
     OK(ncclCommWindowDeregister(R.comm, windows[rank]) || ncclMemFree(memory[rank]));
 }
