@@ -5,7 +5,6 @@ package main
 import (
 	"cmp"
 	"debug/elf"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -123,10 +122,13 @@ func TestLibrary(t *testing.T) {
 			require.Equal(t, []string{"rank 0: all_reduce 1 int32 sum 0", "rank 0: sendrecv 0   0"}, onStandIn(t, lib, "guest.c"))
 		}
 	})
-	for suffix, islands := range map[string][][]int{" zero-copy": {{0, 1}}, "": {}} {
-		t.Run(fmt.Sprint("uses windows only where rings are in GPU memory ", len(islands)), func(t *testing.T) {
-			if gputest.StandIn(t, gputest.Topology{Devices: 2, Islands: islands}) {
-				require.Equal(t, []string{"rank 0: all_gather 1048576 int8  0" + suffix}, onStandIn(t, lib, "windows.c"))
+	for _, c := range []struct {
+		name, suffix string
+		islands      [][]int
+	}{{"uses a window on nvl", " zero-copy", nil}, {"stages a window on tcp", "", [][]int{}}} {
+		t.Run(c.name, func(t *testing.T) {
+			if gputest.StandIn(t, gputest.Topology{Devices: 2, Islands: c.islands}) {
+				require.Equal(t, []string{"rank 0: all_gather 1048576 int8  0" + c.suffix}, onStandIn(t, lib, "windows.c"))
 			}
 		})
 	}
