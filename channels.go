@@ -21,7 +21,7 @@ func (s channels) Receiver(vc abi.VC, peer, index int) (*channel.Receiver, error
 	return (*channel.Receiver)(from), err
 }
 
-func (s channels) AgreeWith(ctx context.Context, call channel.Call, peers []int) (*channel.Agreement, error) {
+func (s channels) AgreeWith(ctx context.Context, call channel.Call, peers endpoint.Peers) (*channel.Agreement, error) {
 	a, err := s.Set.AgreeWith(ctx, endpoint.Fingerprint(call.Fingerprint()), peers)
 	return (*channel.Agreement)(a), err
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/ibchan/ibchan/internal/gpurt"
 	"github.com/ibchan/ibchan/internal/private"
 	"github.com/ibchan/ibchan/internal/transport"
+	"github.com/ibchan/ibchan/internal/watchdog"
 )
 
 // A Comm is one rank's communicator: its channels to all other ranks. It must be
@@ -52,9 +53,9 @@ type Comm struct {
 	// events is nil without a profiler.
 	events *events.Collector
 
-	// control is held by whoever is using the mesh, and step names that call.
-	control sync.Mutex
-	step    atomic.Pointer[string]
+	// control is held by whoever is using the mesh.
+	control  sync.Mutex
+	watchdog *watchdog.Watchdog
 
 	// alive is held for reading while memory is read or added to, and guards freed.
 	alive sync.RWMutex

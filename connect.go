@@ -18,6 +18,7 @@ import (
 	"github.com/ibchan/ibchan/internal/gpurt"
 	"github.com/ibchan/ibchan/internal/private"
 	"github.com/ibchan/ibchan/internal/transport"
+	"github.com/ibchan/ibchan/internal/watchdog"
 )
 
 const opConnect = "connect"
@@ -42,8 +43,10 @@ func newComm(cfg Config) *Comm {
 	c.word = fault.NewWord(cfg.Size, failureHandler{c})
 	c.self = endpoint.Rank{
 		Rank: cfg.Rank, Timeout: cfg.Timeout, Word: c.word, Links: make([]atomic.Pointer[endpoint.Link], cfg.Size),
-		Prepare: c.Prepare, Ahead: c.ahead,
+		Prepare: c.Prepare,
 	}
+	c.watchdog = watchdog.New(&c.self, func(peer int) ([]byte, time.Time) { return c.mesh.Query(peer) })
+	c.self.Watchdog = c.watchdog
 	c.links.Init(&c.self)
 	c.working, c.unclosed = newLifetime(), newLifetime()
 	private.Of(c).Drain, private.Of(c).BeginShrink, private.Of(c).Network = c.drain, c.beginShrink, c.network

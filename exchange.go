@@ -44,8 +44,8 @@ func (c *Comm) withControl(ctx context.Context, op string, step func(context.Con
 		return cmp.Or(c.Err(), c.invalid(op, "another Exchange, NewWindow, Register or Split is running on this communicator"))
 	}
 	defer c.control.Unlock()
-	c.step.Store(&op)
-	defer c.step.Store(nil)
+	c.watchdog.Step.Store(&op)
+	defer c.watchdog.Step.Store(nil)
 	if err := c.Err(); err != nil {
 		return err
 	}

@@ -71,10 +71,13 @@ const explanationTime = 100 * time.Millisecond
 // Examine looks past the peer that an error names, which may itself be a victim.
 func (c failureHandler) Examine(err *Error) *Error {
 	left, peerLeft := errors.AsType[*fault.LeftError](err)
+	mismatch, callsDiffer := errors.AsType[*fault.MismatchError](err)
 	switch {
 	case err.Op == "" || err.Op == opAbort || c.mesh == nil:
 	case peerLeft:
 		left.Departure = c.mesh.Departure(left.Peer)
+	case callsDiffer:
+		c.watchdog.Explain(mismatch)
 	case errors.Is(err, endpoint.ErrNIC):
 		if f, ok := c.mesh.AwaitFailure(explanationTime); ok && f.Rank != c.Rank() {
 			return c.fromWire(f)
@@ -85,7 +88,7 @@ func (c failureHandler) Examine(err *Error) *Error {
 			return &examined
 		}
 	case errors.Is(err, ErrTimeout):
-		step := c.describeStep(err.Peer)
+		step := c.watchdog.DescribeStep(err.Peer)
 		liveness, failure := c.mesh.CheckLiveness()
 		if f, ok := errors.AsType[bootstrap.Failure](failure); ok && f.Rank != c.Rank() {
 			return c.fromWire(f)

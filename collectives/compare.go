@@ -4,35 +4,59 @@ import (
 	"slices"
 
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/endpoint"
 )
 
-// neighboursOf returns the ranks that a rank compares every planned call with, beside the plan's own peers.
-// Ranks that disagree may run different plans, so these must join all ranks whatever they call. Between hosts
-// they are peers that two-level plans have anyway.
-func (j *job) neighboursOf(rank int) (neighbours []int, _ error) {
-	// Other kinds of call are compared round the ring too.
-	byRing := j.hosts == 1 || j.ranks > smallJob
-	byLeaders := j.hosts > 1 && (!byRing || j.rails != nil)
-	for peer := range j.ranks {
-		adjacent := (rank+1)%j.ranks == peer || (peer+1)%j.ranks == rank
-		reachable := j.rails == nil || j.hostOf[peer] == j.hostOf[rank] || j.rails[peer] == j.rails[rank]
-		if peer != rank && (j.allMapped || byRing && adjacent && reachable) {
-			neighbours = append(neighbours, peer)
+// peersOf returns the ranks that a rank compares a plan's calls with. Its fingerprint goes the way of its data, as far as p
+// says. But a plan for registered buffers touches a peer's only once that peer has made the call, so there they go both ways.
+func (j *job) peersOf(p *plan.Plan, rank int, registered bool) endpoint.Peers {
+	var to, from []int
+	if j.allMapped {
+		// It costs next to nothing here to have a call that differs fail on every rank.
+		for peer := range j.ranks {
+			if peer != rank {
+				to = append(to, peer)
+			}
+		}
+		return endpoint.Peers{To: to, From: to}
+	}
+	connect := func(sender, receiver int) {
+		if sender == rank {
+			to = append(to, receiver)
+		} else if receiver == rank {
+			from = append(from, sender)
 		}
 	}
-	if !byLeaders {
-		return neighbours, nil
+	for r := range p.Ranks {
+		for _, s := range slices.Concat(p.Ranks[r].Groups...) {
+			for _, peer := range slices.Concat(s.Signal, s.Flush) {
+				connect(r, peer)
+			}
+			for _, peer := range s.Wait {
+				connect(peer, r)
+			}
+			for _, m := range s.Moves {
+				for _, o := range m.Sources {
+					if o.Place >= plan.Slot {
+						connect(o.Rank, r)
+					}
+				}
+				for _, o := range expand(m.Targets, r, len(p.Ranks)) {
+					if o.Place >= plan.Slot {
+						connect(r, o.Rank)
+					}
+				}
+			}
+		}
 	}
-	// A host's leader has that host's ranks, and the leaders of the next host and the previous.
-	p, err := plan.BuiltinPart("barrier/leader", j.forPlans(0), rank)
-	if err != nil {
-		return nil, err
+	if registered {
+		to = union(to, from)
+		return endpoint.Peers{To: to, From: to}
 	}
-	return append(neighbours, slices.DeleteFunc(peersOf(p, rank), func(peer int) bool {
-		return max(j.hostOf[peer]-j.hostOf[rank], j.hostOf[rank]-j.hostOf[peer]) > 1
-	})...), nil
+	return endpoint.Peers{To: union(to), From: union(from), OneWay: len(union(to, from)) > len(union(from))}
 }
 
-func (j *job) forPlans(root int) plan.Job {
-	return plan.Job{Ranks: j.ranks, Root: root, Hosts: j.hostOf, Rails: j.rails}
+// union returns the ranks that are in any of the lists, in rising order.
+func union(lists ...[]int) []int {
+	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(lists...))))
 }

@@ -61,6 +61,9 @@ func encode(p *Program) (*code, error) {
 			if err := c.addStep(&steps[i], endLanes, group.firstInstruction); err != nil {
 				return nil, fmt.Errorf("group %d, step %d: %w", g, i, err)
 			}
+			if slices.ContainsFunc(steps[i].from, func(from fromPeer) bool { return !p.maps(from.peer) }) {
+				c.instructions[first[g][i]].flags |= flagReceivesByNIC
+			}
 			ended[g] = append(ended[g], uint32(len(c.instructions))-group.firstInstruction)
 			if !steps[i].closing {
 				group.instructions = ended[g][i]
@@ -238,7 +241,7 @@ func (b *batch) finish() []gpuLane {
 func (p *Program) directionOf(endLanes laneMap) gpuDirection {
 	sends, receives := endLanes == nil, endLanes == nil
 	for end := range endLanes {
-		if _, mapped := slices.BinarySearch(p.mappedPeers, end.peer); !mapped {
+		if !p.maps(end.peer) {
 			return directionAny
 		}
 		sends, receives = sends || !end.receives, receives || end.receives

@@ -23,18 +23,23 @@ type gpuJob struct {
 	tiling        gpuTiling
 	instructions  gpu.Ptr `cuda:"const struct Instruction*"`
 	lanes         gpu.Ptr `cuda:"const struct Lane*"`
-	peers         gpu.Ptr `cuda:"const u32*"`
+	// peers has three lists, each of which ends at its peerEnds: the ranks that get this one's fingerprint,
+	// the mapped ranks whose fingerprints it reads, and the others whose fingerprints it reads.
+	peers gpu.Ptr `cuda:"const u32*"`
 	// If peers' buffers are used, gates has a word for each block, by which block 0 says that
 	// the ranks agree.
 	gates   gpu.Ptr `cuda:"u32*"`
 	scratch gpu.Ptr
 	// Every block takes fullRounds tiles of the longest chunk, and the first lastTiles blocks one more.
-	fullRounds, lastTiles            uint32
-	peerCount, groups, channels, lag uint32
-	scratchChunks, scratchDepth      uint32
-	misalignment                     uint32 // the low bits of all addresses of chunks
-	op                               Op
-	warpGroups                       [maxGroups]gpuWarpGroup
+	fullRounds, lastTiles       uint32
+	peerEnds                    [3]uint32
+	groups, channels, lag       uint32
+	scratchChunks, scratchDepth uint32
+	misalignment                uint32 // the low bits of all addresses of chunks
+	op                          Op
+	oneWay                      bool // as in endpoint.Peers
+	logs                        bool // whether the call goes into the abi.CallLog
+	warpGroups                  [maxGroups]gpuWarpGroup
 }
 
 // A gpuBuffer is a caller's buffer, and where it lies in its window if it is registered.
@@ -67,10 +72,7 @@ type gpuProgram struct {
 }
 
 func (e *gpuExecutor) upload(p *Program, c *code) (*gpuProgram, error) {
-	peers := make([]uint32, len(p.peers))
-	for i, peer := range p.peers {
-		peers[i] = uint32(peer)
-	}
+	peers, peerEnds := p.peerLists()
 	instructions, lanes := abi.AsBytes(c.instructions), abi.AsBytes(c.lanes)
 	image := slices.Concat(instructions, lanes, abi.AsBytes(peers))
 	var held ibchan.Hold // Close must not free the memory before it has been written.
@@ -91,7 +93,7 @@ func (e *gpuExecutor) upload(p *Program, c *code) (*gpuProgram, error) {
 	}
 	g := &gpuProgram{job: gpuJob{
 		comm: private.Of(e.comm).PreparedHandle(abi.VCCollective), instructions: memory.Ptr, lanes: memory.Ptr + gpu.Ptr(len(instructions)),
-		peers: memory.Ptr + gpu.Ptr(len(instructions)+len(lanes)), peerCount: uint32(len(peers)), scratch: e.scratch.Ptr,
+		peers: memory.Ptr + gpu.Ptr(len(instructions)+len(lanes)), peerEnds: peerEnds, oneWay: p.peers.OneWay, logs: !p.owner.allMapped, scratch: e.scratch.Ptr,
 		groups: uint32(len(p.groups)), channels: uint32(p.channels), lag: uint32(p.lag),
 		scratchChunks: uint32(p.scratchChunks), scratchDepth: uint32(p.scratchDepth()),
 	}}
@@ -100,6 +102,19 @@ func (e *gpuExecutor) upload(p *Program, c *code) (*gpuProgram, error) {
 	}
 	copy(g.job.warpGroups[:], c.groups)
 	return g, g.assignWarps(p, e.comm.Device().SharedBytes())
+}
+
+// peerLists returns the peers and peerEnds of a gpuJob.
+func (p *Program) peerLists() (peers []uint32, ends [3]uint32) {
+	for list, ranks := range [...][]int{p.peers.To, p.peers.From, p.peers.From} {
+		for _, peer := range ranks {
+			if list == 0 || p.maps(peer) == (list == 1) {
+				peers = append(peers, uint32(peer))
+			}
+		}
+		ends[list] = uint32(len(peers))
+	}
+	return peers, ends
 }
 
 // need allocates zeroed memory, unless that has been done.
@@ -124,24 +139,31 @@ func (g *gpuProgram) assignWarps(p *Program, sharedLimit int) error {
 		return max(len(slices.DeleteFunc(slices.Clone(flags), func(b bool) bool { return !b })), 1)
 	}
 	g.sharedBytes = len(p.groups) * groupBytes
-	workers := min((executorWarps-controlWarps*len(p.groups))/count(moves), maxWorkers)
-	reducers := min(workers, (sharedLimit-fixedSharedBytes-g.sharedBytes)/stagingBytes/count(reduces))
-	if reducers < 1 {
+	staged := (sharedLimit - fixedSharedBytes - g.sharedBytes) / stagingBytes / count(reduces)
+	if staged < 1 {
 		return fmt.Errorf("%d groups need more shared memory than the GPU's %d bytes", len(p.groups), sharedLimit)
 	}
-	warps := 0
-	for i := range p.groups {
-		group := &g.job.warpGroups[i]
-		group.firstWarp = uint8(warps)
-		if reduces[i] {
-			group.workers, group.staging = uint8(reducers), uint32(g.sharedBytes)
-			g.sharedBytes += reducers * stagingBytes
-		} else if moves[i] {
-			group.workers = uint8(workers)
-		}
-		warps += int(group.workers) + controlWarps
+	// The last poster compares the call, unless it would then hold up its own sends for a trip across the network.
+	comparers := 0
+	if g.job.peerEnds[2] > g.job.peerEnds[1] {
+		comparers = 1
 	}
-	g.threads = warps * warpThreads
+	warps, free, movers := 0, executorWarps-controlWarps*len(p.groups)-comparers, count(moves)
+	for i := range p.groups {
+		group, workers := &g.job.warpGroups[i], 0
+		if moves[i] {
+			workers = min(ceilDiv(free, movers), maxWorkers)
+			free, movers = free-workers, movers-1
+		}
+		if reduces[i] {
+			workers = min(workers, staged)
+			group.staging = uint32(g.sharedBytes)
+			g.sharedBytes += workers * stagingBytes
+		}
+		group.firstWarp, group.workers = uint8(warps), uint8(workers)
+		warps += workers + controlWarps
+	}
+	g.threads = (warps + comparers) * warpThreads
 	return nil
 }
 

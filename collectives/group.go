@@ -40,8 +40,6 @@ type Group struct {
 type engine struct {
 	comm *ibchan.Comm
 	job
-	// neighbours are the ranks that every planned call is compared with.
-	neighbours []int
 	shortlists map[callKind]shortlist
 	// One of host and gpu is set.
 	host *hostExecutor
@@ -76,9 +74,6 @@ func New(comm *ibchan.Comm) (*Group, error) {
 		return nil, err
 	}
 	g.shortlists = shortlistsOf(&g.job, preferences)
-	if g.neighbours, err = g.neighboursOf(comm.Rank()); err != nil {
-		return nil, err
-	}
 	if comm.Device() == nil {
 		g.host = &hostExecutor{comm: comm, channels: private.Of(comm).Channels, firstPeers: endpoint.FirstPeers(comm.Rank(), g.ranks)}
 		return g, nil

@@ -31,7 +31,7 @@ func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, vc abi.
 	e.meter = e.comm.Meter(call, min(ceilDiv(longest, g.SlotBytes()), g.Channels))
 	defer func() { e.meter.End(err) }()
 	if vc == abi.VCCollective {
-		agreement, err := e.channels.AgreeWith(ctx, *call, e.firstPeers)
+		agreement, err := e.channels.AgreeWith(ctx, *call, endpoint.Peers{To: e.firstPeers, From: e.firstPeers})
 		if err == nil {
 			err = agreement.End(ctx)
 		}

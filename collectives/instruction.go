@@ -125,6 +125,7 @@ const (
 	flagWaits    gpuFlag = 1 << iota // The instruction is its step's first.
 	flagPassesOn                     // It is its step's last, and gives up the slots.
 	flagReceives
+	flagReceivesByNIC
 	flagClosing
 	flagFollows // It waits for other instructions.
 	flagCopies  // Its moves are copies. Otherwise they are reductions.

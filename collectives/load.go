@@ -121,6 +121,10 @@ func (g *Group) loadBuiltin(ctx context.Context, c *call) error {
 	return err
 }
 
+func (j *job) forPlans(root int) plan.Job {
+	return plan.Job{Ranks: j.ranks, Root: root, Hosts: j.hostOf, Rails: j.rails}
+}
+
 // mappedHosts numbers hosts as if only the ranks that this one maps were on its own.
 func (g *Group) mappedHosts() []int {
 	hosts, mapped := make([]int, g.comm.Size()), g.mapped()
@@ -144,7 +148,7 @@ func (g *Group) load(ctx context.Context, op string, p *plan.Plan, n needs, weig
 	rank, geometry := g.comm.Rank(), g.comm.Geometry()
 	program := &Program{
 		owner: g.engine, name: p.Name, collective: p.Collective, shape: p.Shape(rank), root: p.Root, inPlace: p.InPlace,
-		peers: slices.Compact(slices.Sorted(slices.Values(append(peersOf(p, rank), g.neighbours...)))), needs: n,
+		peers: g.peersOf(p, rank, n.registered), needs: n,
 	}
 	refuse := func(err error) error { return g.invalid(op, fmt.Errorf("plan %q: %w", p.Name, err)) }
 	if n.channels > geometry.Channels {
@@ -154,12 +158,13 @@ func (g *Group) load(ctx context.Context, op string, p *plan.Plan, n needs, weig
 		return nil, refuse(fmt.Errorf("%d chunks in a slot of %d bytes, or %d in %d bytes of scratch, leave less than %d bytes for each",
 			n.parts, geometry.SlotBytes(), n.scratchChunks, scratchBytes, wordBytes))
 	}
-	if err := g.comm.Prepare(ctx, program.peers...); err != nil {
+	peers := union(program.peers.To, program.peers.From)
+	if err := g.comm.Prepare(ctx, peers...); err != nil {
 		return nil, err
 	}
 	l := lowering{Program: program, rank: rank, size: g.comm.Size(), mapped: g.mapped(), weights: weights}
 	l.findScratchExtents(p.Ranks[rank].Groups)
-	program.mappedPeers = slices.DeleteFunc(slices.Clone(program.peers), func(peer int) bool { return !l.mapped[peer] })
+	program.mappedPeers = slices.DeleteFunc(peers, func(peer int) bool { return !l.mapped[peer] })
 	for i, steps := range p.Ranks[rank].Groups {
 		lowered, err := l.group(i, steps)
 		if err != nil {

@@ -47,31 +47,6 @@ func (n *needs) add(s *plan.Step, parts map[int]int) {
 	}
 }
 
-// peersOf lists the ranks that a rank exchanges anything with, as far as p says.
-func peersOf(p *plan.Plan, rank int) []int {
-	peers := make(map[int]bool)
-	for r := range p.Ranks {
-		connect := func(peer int) {
-			if r == rank || peer == rank {
-				peers[r+peer-rank] = true
-			}
-		}
-		for _, s := range slices.Concat(p.Ranks[r].Groups...) {
-			for _, peer := range slices.Concat(s.Signal, s.Wait, s.Flush) {
-				connect(peer)
-			}
-			for _, m := range s.Moves {
-				for _, o := range expand(slices.Concat(m.Sources, m.Targets), r, len(p.Ranks)) {
-					if o.Place >= plan.Slot {
-						connect(o.Rank)
-					}
-				}
-			}
-		}
-	}
-	return slices.Sorted(maps.Keys(peers))
-}
-
 // expand replaces a multicast store by the stores that it stands for, this rank's
 // first.
 func expand(operands []plan.Operand, rank, size int) (all []plan.Operand) {

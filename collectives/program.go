@@ -1,6 +1,11 @@
 package collectives
 
-import "github.com/ibchan/ibchan/collectives/plan"
+import (
+	"slices"
+
+	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/endpoint"
+)
 
 // A Program is a plan that [Group.Load] has made ready for one communicator. It
 // holds no buffer and has nothing to close. Only that group and its copies may run it, as
@@ -16,9 +21,9 @@ type Program struct {
 	// digest tells a user's plans apart.
 	digest digest
 
-	groups [][]step
-	// peers are those that this rank compares the call with, which include all that it exchanges with.
-	peers, mappedPeers []int
+	groups      [][]step
+	peers       endpoint.Peers
+	mappedPeers []int
 
 	needs
 	// One of host and gpu is set.
@@ -28,6 +33,11 @@ type Program struct {
 
 // shift is the chunk of the input at which the output starts in a call in place.
 func (p *Program) shift() int { return p.shape.Shift * p.chunks }
+
+func (p *Program) maps(peer int) bool {
+	_, mapped := slices.BinarySearch(p.mappedPeers, peer)
+	return mapped
+}
 
 // needs are the properties of a plan that size its tiles and bind its buffers. They
 // are the same on all ranks.

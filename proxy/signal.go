@@ -7,8 +7,8 @@ import (
 	"github.com/ibchan/ibchan/internal/abi"
 )
 
-// usualCounters is how many words a channel's lane raises: two for each virtual channel, and its probe's.
-const usualCounters = 2*abi.VCs + 1
+// usualCounters is how many words a lane raises: two for each virtual channel or one for each fingerprint buffer, and its probe's.
+const usualCounters = max(2*abi.VCs, abi.FingerprintBuffers) + 1
 
 // A counter is a word of the peer's that only one lane raises, with the value that the signals posted so far give it.
 type counter struct{ addr, value uint64 }

@@ -37,7 +37,8 @@ __device__ __noinline__ void post_pending(const Job& job, u32 first_lane, int ch
 
 __device__ inline void post(const Job& job, ProgressFlags& flags, Stages stages, u32 group) {
   const WarpGroup warp_group = job.warp_groups[group];
-  bool agreed = false, ok = true;
+  Agreed agreed = kWithNone;
+  bool ok = true;
   for (bool last = false; !last;) {
     Stage& stage = stages.stage();
     stage.cleared.wait(stages.phase());
@@ -48,9 +49,9 @@ __device__ inline void post(const Job& job, ProgressFlags& flags, Stages stages,
     const u64 offset = stage.offset;
     // Nothing that came from a rank which disagrees is passed on. The stages still turn, so that all can
     // leave.
-    if (stage.heading.receives && !agreed) {
-      ok = __all_sync(kAllLanes, flags.await(flags.agreed, 1));
-      agreed = true;
+    if (stage.heading.needs > agreed) {
+      agreed = stage.heading.needs;
+      ok = __all_sync(kAllLanes, flags.await(flags.agreed, agreed));
     }
     if (warp_group.workers != 0) stage.worked.wait(stages.phase());
     stage.retired.arrive();
@@ -66,12 +67,43 @@ __device__ inline void post(const Job& job, ProgressFlags& flags, Stages stages,
   }
 }
 
+// Tells the host of a call that may end without having heard from all ranks. The entry's checksum stands in
+// for a fence.
+__device__ inline void log_call(const Job& job, const ibchan_log_entry& entry) {
+  ibchan_call_log& log = detail::at<ibchan_status>(job.comm.status)->log;
+  const u32 sequence = entry.call.sequence;
+  u64 words[sizeof entry / sizeof(u64)];
+  memcpy(words, &entry, sizeof words);
+  u64* to = reinterpret_cast<u64*>(log.entries + sequence % IBCHAN_LOGGED_CALLS);
+#pragma unroll
+  for (u32 i = 0; i < sizeof entry / sizeof(u64); i += 2)
+    detail::store_relaxed(to + i, words[i], words[i + 1]);
+  detail::store_relaxed(&log.latest, sequence);
+  if (job.one_way) detail::store_relaxed(&log.one_way, sequence);
+}
+
+// Mapped peers come first, so that what they send can go on to a NIC before another host has been heard from.
+__device__ inline bool compare(const Job& job, ProgressFlags& flags) {
+  const detail::Comparison<> comparison(job.comm, job.call);
+  if (!comparison.announce(job.peer_ends[0], [&](u32 i) { return job.peers[i]; })) return false;
+  const ibchan_log_entry entry = comparison.begin();
+  if (job.logs && lane_id() == 0) log_call(job, entry);
+#pragma unroll 1
+  for (u32 list = kWithMapped; list <= kWithAll; ++list) {
+    const u32 first = job.peer_ends[list - 1];
+    if (!comparison.verify(job.peer_ends[list] - first, [&](u32 i) { return job.peers[first + i]; }))
+      return false;
+    if (list == kWithMapped) ProgressFlags::set(flags.agreed, kWithMapped);
+  }
+  return true;
+}
+
 // Block 0 compares the call with the peers'. If the plan reaches into their buffers, the other blocks wait
 // for that, which also tells them that those buffers are ready.
-__device__ inline bool agree_on(const Job& job) {
+__device__ inline bool agree_on(const Job& job, ProgressFlags& flags) {
   if (blockIdx.x == 0) {
     if (job.gates != nullptr) detail::fence();  // Earlier writes to the buffers before the fingerprint.
-    if (!detail::agree_with(job.comm, job.call, job.peers, job.peer_count)) return false;
+    if (!compare(job, flags)) return false;
     if (job.gates == nullptr) return true;
     // The peers' writes, which lanes acquired with their fingerprints, before all blocks' accesses.
     __syncwarp();
@@ -137,14 +169,15 @@ __device__ inline void execute(const Job& job) {
   } else if (index == warp_group.workers) {
     wait_for_any(job, flags, memories[group], group);
   } else {
-    // The last group's poster has the least to do at first, if that group receives.
-    if (group + 1 == job.groups) ProgressFlags::set(agree_on(job) ? flags.agreed : flags.failed, 1);
-    post(job, flags, Stages(stages), group);
+    // The last warp is one of its own, or else the last group's poster, which has the least to do at first.
+    if (warp + 1 == warps) ProgressFlags::set(agree_on(job, flags) ? flags.agreed : flags.failed, kWithAll);
+    if (index == warp_group.workers + 1) post(job, flags, Stages(stages), group);
     if (job.gates != nullptr && lane_id() == 0) detail::heed_host(job.comm);
   }
+  const WarpGroup& last = job.warp_groups[job.groups - 1];
+  const u32 workers = last.first_warp + last.workers - kControlWarps * (job.groups - 1);
   // A warp that fails the block sees so itself.
-  meter.end(job.comm, job.call, gridDim.x * job.channels, blockDim.x / kWarp - 2 * job.groups,
-            job.comm.trace == 0 || flags.ok());
+  meter.end(job.comm, job.call, gridDim.x * job.channels, workers, job.comm.trace == 0 || flags.ok());
 }
 
 #define EXECUTOR(name, Element) \

@@ -109,7 +109,7 @@ struct Job {
   char* scratch;
   unsigned int full_rounds;
   unsigned int last_tiles;
-  unsigned int peer_count;
+  unsigned int peer_ends[3];
   unsigned int groups;
   unsigned int channels;
   unsigned int lag;
@@ -117,6 +117,8 @@ struct Job {
   unsigned int scratch_depth;
   unsigned int misalignment;
   Op op;
+  bool one_way;
+  bool logs;
   WarpGroup warp_groups[4];
 };
 
@@ -167,9 +169,10 @@ enum class Flag : unsigned char {
   kWaits = 1,
   kPassesOn = 2,
   kReceives = 4,
-  kClosing = 8,
-  kFollows = 16,
-  kCopies = 32,
+  kReceivesByNIC = 8,
+  kClosing = 16,
+  kFollows = 32,
+  kCopies = 64,
 };
 
 struct alignas(16) Instruction {
@@ -308,7 +311,7 @@ static_assert(offsetof(WarpGroup, workers) == 29, "offset");
 static_assert(offsetof(WarpGroup, direction) == 30, "offset");
 static_assert(offsetof(WarpGroup, watched) == 31, "offset");
 static_assert(offsetof(WarpGroup, keeps_ends) == 32, "offset");
-static_assert(sizeof(Job) == 472, "size");
+static_assert(sizeof(Job) == 480, "size");
 static_assert(offsetof(Job, call) == 64, "offset");
 static_assert(offsetof(Job, input) == 120, "offset");
 static_assert(offsetof(Job, output) == 168, "offset");
@@ -320,15 +323,17 @@ static_assert(offsetof(Job, gates) == 272, "offset");
 static_assert(offsetof(Job, scratch) == 280, "offset");
 static_assert(offsetof(Job, full_rounds) == 288, "offset");
 static_assert(offsetof(Job, last_tiles) == 292, "offset");
-static_assert(offsetof(Job, peer_count) == 296, "offset");
-static_assert(offsetof(Job, groups) == 300, "offset");
-static_assert(offsetof(Job, channels) == 304, "offset");
-static_assert(offsetof(Job, lag) == 308, "offset");
-static_assert(offsetof(Job, scratch_chunks) == 312, "offset");
-static_assert(offsetof(Job, scratch_depth) == 316, "offset");
-static_assert(offsetof(Job, misalignment) == 320, "offset");
-static_assert(offsetof(Job, op) == 324, "offset");
-static_assert(offsetof(Job, warp_groups) == 328, "offset");
+static_assert(offsetof(Job, peer_ends) == 296, "offset");
+static_assert(offsetof(Job, groups) == 308, "offset");
+static_assert(offsetof(Job, channels) == 312, "offset");
+static_assert(offsetof(Job, lag) == 316, "offset");
+static_assert(offsetof(Job, scratch_chunks) == 320, "offset");
+static_assert(offsetof(Job, scratch_depth) == 324, "offset");
+static_assert(offsetof(Job, misalignment) == 328, "offset");
+static_assert(offsetof(Job, op) == 332, "offset");
+static_assert(offsetof(Job, one_way) == 333, "offset");
+static_assert(offsetof(Job, logs) == 334, "offset");
+static_assert(offsetof(Job, warp_groups) == 336, "offset");
 static_assert(sizeof(TableArgs) == 2064, "size");
 static_assert(offsetof(TableArgs, count) == 8, "offset");
 static_assert(offsetof(TableArgs, words) == 16, "offset");

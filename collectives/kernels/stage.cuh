@@ -21,10 +21,15 @@ struct alignas(8) PendingPost {
   enum Kind : u32 { kNone, kStore, kPost } kind;
 };
 
+// Whose fingerprints have been found equal to this rank's, of the peers that it receives from.
+enum Agreed : unsigned char { kWithNone, kWithMapped, kWithAll };
+
 struct alignas(16) Heading {
   u32 moves;
   u32 pieces;  // In the longest move if they are copies, and zero if they are reductions.
-  bool ok, receives, last;
+  bool ok;
+  Agreed needs;
+  bool last;
 };
 
 // One instruction in one round. Each barrier puts what it says before what its waiters do next.

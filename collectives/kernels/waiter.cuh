@@ -87,7 +87,7 @@ class Waiter {
   // Peers' buffers are open once the ranks agree, and a round's scratch is free once every group is through
   // with the round that had it before.
   __device__ bool await_turn(u32 iteration) const {
-    if (job_.gates != nullptr && iteration == 0 && !flags_.await(flags_.agreed, 1)) return false;
+    if (job_.gates != nullptr && iteration == 0 && !flags_.await(flags_.agreed, kWithAll)) return false;
     const u32 lead = job_.scratch_depth - job_.lag, g = lane_id();
     if (job_.scratch_chunks == 0 || iteration < lead) return true;
     return __all_sync(kAllLanes, g >= job_.groups ||
@@ -145,7 +145,8 @@ class Waiter {
               : 0;
       // Copies of nothing must not pass for reductions.
       const u32 count = active && (pieces != 0 || !has(in, Flag::kCopies)) ? in.moves : 0;
-      stage.heading = {count, pieces, true, has(in, Flag::kReceives), last};
+      const u32 needs = has(in, Flag::kReceives) + has(in, Flag::kReceivesByNIC);
+      stage.heading = {count, pieces, true, static_cast<Agreed>(needs), last};
       stage.offset = offset;
       stage.first_lane = in.first_lane;
       stage.channel = channel;

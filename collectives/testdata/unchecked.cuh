@@ -3,6 +3,26 @@
 
 #include "float32.cuh"
 
+namespace ibchan::detail {
+
+template <bool = false>
+struct NoComparison {
+  __device__ NoComparison(const Comm&, const Fingerprint&) {}
+  __device__ ibchan_log_entry begin() const { return {}; }
+
+  template <class Peer>
+  __device__ bool announce(u32, Peer) const {
+    return true;
+  }
+
+  template <class Peer>
+  __device__ bool verify(u32, Peer) const {
+    return true;
+  }
+};
+
+}  // namespace ibchan::detail
+
 #define agree(...) true
-#define agree_with(...) reached(0, 0)
 #define agree_among_mapped(...) reached(0, 0)
+#define Comparison NoComparison

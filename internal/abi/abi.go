@@ -46,11 +46,11 @@ const (
 //
 //abigen:export
 type Comm struct {
-	// Endpoints is the address of Size rows of 2*Channels+1 columns: each channel's sender
-	// and receiver, and then the fingerprint endpoint. A column has an endpoint for each VC.
+	// Endpoints is the address of Size rows of 2*(Channels+1) columns: each channel's sender
+	// and receiver, and then those for fingerprints. A column has an endpoint for each VC.
 	Endpoints uint64
 	// State is the address of a State in GPU memory, which Size rows of Channels+1
-	// tallies follow: the fingerprint endpoint's, and then each channel's.
+	// tallies follow: that of fingerprints, and then each channel's.
 	State uint64
 	// Trace is the address of a TraceHead in GPU memory, or zero without a profiler.
 	Trace uint64
@@ -84,7 +84,7 @@ type Endpoint struct {
 	Queue uint64
 	// Slot numbers the next slot to fill or read.
 	Slot uint64
-	// Freed is the value last seen in SLOT_FREE.
+	// Freed is the value last seen in SLOT_FREE, or last put there by a receiver of fingerprints.
 	Freed uint64
 	// Posted numbers the next descriptor.
 	Posted uint64
@@ -96,8 +96,8 @@ type Endpoint struct {
 	Keys uint64
 	// Signal is the address of the signal counter, which is at the receiver.
 	Signal uint64
-	// Signals counts the signals sent or awaited. The fingerprint endpoint has none, and
-	// counts here the labels sent, and in Freed those received.
+	// Signals counts the signals sent or awaited. The endpoints for fingerprints have none, and
+	// count here the labels sent and received.
 	Signals uint64
 	// Flushes counts a receiver's requests for a flush, which it makes after each
 	// wait if NeedsFlush is set.
@@ -168,67 +168,10 @@ type Descriptor struct {
 	Stamp uint64
 }
 
-// Fingerprint identifies a collective call. Names are padded with zero bytes,
-// so a rank can print a peer's without sharing a table.
-type Fingerprint struct {
-	// Count has the call's count in its low CountBits. In a kernel's argument, the bits above
-	// hold the size of an element if only bytes are to be compared. When the fingerprint of a
-	// user's own collective is sent, they count the messages sent before it, because an unread
-	// message would be taken for the call's data.
-	Count uint64
-	// Sequence is zero if only a message's Count and Type are compared.
-	Sequence uint32
-	Root     int32
-	// Kernels see the names as wider words, since they would hold each byte in a register of its own.
-	Collective [14]byte `cuda:"unsigned short[7]"`
-	Channels   uint16
-	Plan       [8]byte `cuda:"unsigned long long"`
-	Type       [8]byte `cuda:"unsigned long long"`
-	Op         [4]byte `cuda:"unsigned int"`
-	Layout     uint32
-}
-
-// CountBits is the width of a call's own count.
-//
-//abigen:export
-const CountBits = 48
-
-// BytesType stands for the type where a count is of bytes.
-const BytesType = "bytes"
-
-// Compared returns what ranks compare of a kernel's argument.
-func (f Fingerprint) Compared() Fingerprint {
-	if width := f.Count >> CountBits; width != 0 {
-		f.Count, f.Type = f.Count%(1<<CountBits)*width, [8]byte{}
-		copy(f.Type[:], BytesType)
-	}
-	return f
-}
-
-// Progress says how far a rank has got in its collectives.
-type Progress struct {
-	// Call is the last call to have begun.
-	Call Fingerprint
-	// Builtin is the Sequence of the last call on VCCollective.
-	Builtin uint32
-	_       [4]byte
-}
-
 // Label is what a sender says of its next message. It fits the smallest slot.
 type Label struct {
 	Count uint64
 	Type  [8]byte
-}
-
-// FingerprintBuffer holds a peer's fingerprint. A pair of ranks alternates between two. Kernels
-// that map each other use it otherwise: see fingerprint.cuh.
-//
-//abigen:export
-type FingerprintBuffer struct {
-	Fingerprint Fingerprint
-	// Stamp numbers the next fingerprint that this box will get.
-	Stamp uint64
-	_     [Line - 64]byte
 }
 
 // State is what a communicator's kernels share across launches.
@@ -236,10 +179,11 @@ type FingerprintBuffer struct {
 //abigen:export
 type State struct {
 	// Failed is set by the first thread to find or hear of an error.
-	Failed   uint32
-	_        [4]byte
-	Progress Progress
-	_        [Line - 72]byte
+	Failed uint32
+	// History hashes all calls so far, and Last is the last of them.
+	History uint32
+	Last    LogEntry
+	_       [Line - 72]byte
 	// Blocks counts the thread blocks that have started, whether or not they may go ahead.
 	Blocks uint64
 	_      [Line - 8]byte
@@ -275,8 +219,8 @@ type Status struct {
 	_       [4]byte
 	Mine    Fingerprint
 	Theirs  Fingerprint
-	// Progress is the State's, as of the last wait that stalled.
-	Progress Progress
+	_       [56]byte
+	Log     CallLog
 }
 
 // PeerStatus is what the host and kernels tell each other of one peer.

@@ -41,16 +41,17 @@ func TestRangesAreApartAndInTheirRegions(t *testing.T) {
 			add(addr, uint64(n)*abi.Line, 0, control)
 		}
 		row := s.Row(here, there, false, 0)
-		require.Len(t, row, 2*s.Channels+1)
+		require.Len(t, row, 2*s.Channels+2)
 		require.Zero(t, control%(64<<10))
 		lines(here+abi.Probe, 1)
 		for i := range len(row) * s.Lanes {
 			add(here+s.LaneProbe(i/s.Lanes, i%s.Lanes), 8, 0, control)
 		}
 		lines(row[2*s.Channels][0].Ring, abi.FingerprintBuffers)
-		lines(row[2*s.Channels][0].Counter, abi.FingerprintBuffers)
+		lines(row[2*s.Channels][0].Counter, 1)
+		lines(row[2*s.Channels+1][0].Ring, abi.FingerprintBuffers)
 		if s.LL {
-			lines(row[2*s.Channels][0].Counter+uint64(abi.LLOffset), 2*abi.LLPackets*abi.SizeOf[abi.LLPacket]()/abi.Line)
+			lines(row[2*s.Channels+1][0].Ring+uint64(abi.LLOffset), 2*abi.LLPackets*abi.SizeOf[abi.LLPacket]()/abi.Line)
 		}
 		for ring := range s.VCs * s.Channels {
 			vc, ch := ring/s.Channels, ring%s.Channels
@@ -82,9 +83,9 @@ func TestEachEndWritesWhereTheOtherReads(t *testing.T) {
 					[]uint64{send.PeerRing, send.PeerCounter, send.Signal, send.Counter})
 				require.Equal(t, mapped, send.Ring == recv.Ring)
 			}
-			last := 2 * s.Channels
-			require.Equal(t, theirs[last][0].Counter, ours[last][0].PeerRing)
-			require.Equal(t, mapped, ours[last][0].Ring == theirs[last][0].Counter)
+			send, recv := ours[abi.Column(s.Channels, 0)][0], theirs[abi.Column(s.Channels, 1)][0]
+			require.Equal(t, []uint64{recv.Ring, recv.PeerCounter}, []uint64{send.PeerRing, send.Counter})
+			require.Equal(t, mapped, send.Ring == recv.Ring)
 		}
 	}
 }
@@ -105,8 +106,10 @@ func TestCountersStartAtTheOrigin(t *testing.T) {
 				require.Equal(t, slot, word(recv.Counter+slot%uint64(s.Lanes)*abi.Line))
 			}
 		}
-		for _, call := range []uint64{origin, origin + 1} {
-			require.Equal(t, call, word(row[2*s.Channels][0].Counter+call%2*abi.FingerprintBufferBytes+abi.FingerprintBytes))
+		require.Equal(t, origin, word(row[abi.Column(s.Channels, 0)][0].Counter))
+		inbox := row[abi.Column(s.Channels, 1)][0].Ring
+		for call := origin; call != origin+abi.FingerprintBuffers; call++ {
+			require.Equal(t, call, word(inbox+call%abi.FingerprintBuffers*abi.FingerprintBufferBytes+abi.FingerprintBytes))
 		}
 	}
 }

@@ -5,9 +5,17 @@ import (
 	"unsafe"
 )
 
-// Sizes of the fingerprint buffers of a pair of ranks.
+// A rank may send a peer FingerprintBuffers fingerprints that it has not read, and so
+// end that many calls ahead of it. The peer gives buffers back FingerprintCredit at a time.
+//
+//abigen:export
 const (
-	FingerprintBuffers     = 2
+	FingerprintBuffers = 16
+	FingerprintCredit  = 4
+)
+
+// Sizes of a fingerprint and its buffer.
+const (
 	FingerprintBufferBytes = uint64(unsafe.Sizeof(FingerprintBuffer{}))
 	FingerprintBytes       = uint64(unsafe.Sizeof(Fingerprint{}))
 )
@@ -20,7 +28,8 @@ const (
 	Probe = 0
 	// Sink takes the results of the fetch-adds that IBGDA posts.
 	Sink      = 8
-	inbox     = Line
+	inboxFree = Line // the SLOT_FREE of the peer's inbox
+	inbox     = 2 * Line
 	outbox    = inbox + FingerprintBuffers*FingerprintBufferBytes  // where a NIC reads this rank's fingerprints
 	llPackets = outbox + FingerprintBuffers*FingerprintBufferBytes // if the shape has them
 )
@@ -73,6 +82,7 @@ func (s Shape) LaneProbe(column, lane int) uint64 {
 func (s Shape) Control(origin uint64) []byte {
 	block := make([]byte, s.ControlBytes())
 	put := func(offset, value uint64) { binary.NativeEndian.PutUint64(block[offset:], value) }
+	put(inboxFree, origin)
 	for n := origin; n != origin+FingerprintBuffers; n++ {
 		put(inbox+n%FingerprintBuffers*FingerprintBufferBytes+FingerprintBytes, n)
 	}
@@ -87,7 +97,7 @@ func (s Shape) Control(origin uint64) []byte {
 }
 
 // Column is an endpoint's index in its peer's row. Direction is 0 to send and 1
-// to receive; the fingerprint endpoint is the sender of the channel past the last.
+// to receive. The channel past the last carries fingerprints.
 func Column(channel, direction int) int { return 2*channel + direction }
 
 // ChannelOf returns the channel of a [Column].
@@ -97,7 +107,7 @@ func ChannelOf(column int) int { return column / 2 }
 func DirectionOf(column int) int { return column % 2 }
 
 // Columns is the number of columns in a row.
-func Columns(channels int) int { return Column(channels, 0) + 1 }
+func Columns(channels int) int { return Column(channels+1, 0) }
 
 // Row returns the endpoints to one peer by column and VC, given the addresses of this rank's
 // memory for that peer and of the peer's for this rank. If the peer is not
@@ -125,11 +135,12 @@ func (s Shape) Row(local, remote uint64, mapped bool, origin uint64) [][VCs]Endp
 
 		row[Column(channel, 0)][vc], row[Column(channel, 1)][vc] = send, recv
 	}
-	fingerprints := fresh
-	fingerprints.Ring, fingerprints.PeerRing, fingerprints.Counter = local+outbox, remote+inbox, local+inbox
+	send, recv := fresh, fresh
+	send.Ring, send.PeerRing, send.Counter = local+outbox, remote+inbox, local+inboxFree
 	if mapped {
-		fingerprints.Ring = fingerprints.PeerRing
+		send.Ring = send.PeerRing
 	}
-	row[len(row)-1][0] = fingerprints
+	recv.Ring, recv.PeerCounter = local+inbox, remote+inboxFree
+	row[Column(s.Channels, 0)][0], row[Column(s.Channels, 1)][0] = send, recv
 	return row
 }

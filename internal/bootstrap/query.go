@@ -16,14 +16,14 @@ type query struct {
 	replied time.Time
 }
 
-// Query returns what a peer's OnQuery has lately replied, or nil, and asks it again. It
+// Query returns what a peer's OnQuery has lately replied and when, or nil, and asks it again. It
 // never waits, so call it repeatedly. It returns nil for a rank that this one has never dialled.
-func (m *Mesh) Query(peer int) []byte {
+func (m *Mesh) Query(peer int) (reply []byte, replied time.Time) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	p := m.peers[peer]
 	if p == nil || p.out == nil {
-		return nil
+		return nil, time.Time{}
 	}
 	age := time.Since(p.query.replied)
 	if !p.query.pending && age > queryEvery {
@@ -31,9 +31,9 @@ func (m *Mesh) Query(peer int) []byte {
 		p.out.post(frame{kind: frameQuery})
 	}
 	if age > replyLife {
-		return nil
+		return nil, time.Time{}
 	}
-	return p.query.reply
+	return p.query.reply, p.query.replied
 }
 
 func (l *link) heardQuery() {

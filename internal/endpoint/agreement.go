@@ -3,6 +3,7 @@ package endpoint
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/fault"
@@ -20,10 +21,19 @@ type Agreement struct {
 	owner owner
 	// first lists the peers of all of a user's calls, and peers those of the latest.
 	first, peers []int
-	headers      []*headerChannel
-	mine         abi.Fingerprint
-	builtin      uint32 // as in abi.Progress
-	pending      []*headerChannel
+	// to and from are the header channels of the call, and pending those of from that it has yet to read.
+	to, from, pending []*headerChannel
+	// mine is the call as it is sent, and history is as in abi.State.
+	mine    abi.Fingerprint
+	history uint32
+}
+
+// Peers are the ranks that a call is compared with: those that it sends to, and those that it receives from. Each
+// must list this rank on the other side.
+type Peers struct {
+	To, From []int
+	// OneWay says that some rank is in To and not in From.
+	OneWay bool
 }
 
 // withFirstPeers returns all peers that a user's call is compared with, and links those on first use.
@@ -51,39 +61,33 @@ func (a *Agreement) withFirstPeers(ctx context.Context, listed []int) ([]int, er
 	return a.peers, w.Prepare(ctx, listed...)
 }
 
-// open finds the header channels of a call.
-func (a *Agreement) open(ctx context.Context, vc abi.VC, peers []int) (err error) {
-	if vc == abi.VCUser {
-		if peers, err = a.withFirstPeers(ctx, peers); err != nil {
-			return err
-		}
-	}
-	a.headers = a.headers[:0]
+// appendHeaders appends the header channels to peers.
+func (s *Set) appendHeaders(headers []*headerChannel, peers []int) ([]*headerChannel, error) {
 	for _, peer := range peers {
-		if peer == a.set.self.Rank {
+		if peer == s.self.Rank {
 			continue
 		}
-		e, err := a.set.endsTo(peer)
+		e, err := s.endsTo(peer)
 		if err != nil {
-			return err
+			return nil, err
 		}
-		a.headers = append(a.headers, &e.header)
+		headers = append(headers, &e.header)
 	}
-	return nil
+	return headers, nil
 }
 
 // Agree numbers a user's own collective call and tells other ranks of it. Unless it fails,
 // the caller must call End; until then, other calls of Agree are refused.
 func (s *Set) Agree(ctx context.Context, call Fingerprint, peers []int) (*Agreement, error) {
-	return s.agree(ctx, abi.VCUser, call, peers)
+	return s.agree(ctx, abi.VCUser, call, Peers{To: peers})
 }
 
-// AgreeWith is Agree for a built-in collective. It tells only peers, which must have been prepared.
-func (s *Set) AgreeWith(ctx context.Context, call Fingerprint, peers []int) (*Agreement, error) {
+// AgreeWith is Agree for a built-in collective, whose peers must have been prepared.
+func (s *Set) AgreeWith(ctx context.Context, call Fingerprint, peers Peers) (*Agreement, error) {
 	return s.agree(ctx, abi.VCCollective, call, peers)
 }
 
-func (s *Set) agree(ctx context.Context, vc abi.VC, call Fingerprint, peers []int) (*Agreement, error) {
+func (s *Set) agree(ctx context.Context, vc abi.VC, call Fingerprint, peers Peers) (*Agreement, error) {
 	a, w := &s.agreement, s.self
 	switch {
 	case ctx == nil:
@@ -100,23 +104,63 @@ func (s *Set) agree(ctx context.Context, vc abi.VC, call Fingerprint, peers []in
 		}
 		return nil, fault.Invalid(opCall, w.Rank, "another collective is running on this communicator")
 	}
-	if err := a.open(ctx, vc, peers); err != nil {
+	if err := a.begin(ctx, vc, call.f.Compared(), peers); err != nil {
+		a.pending = nil
 		a.owner.leave()
 		return nil, err
 	}
-	a.mine, a.pending = call.f.Compared(), a.headers
-	a.mine.Sequence = w.Calls.Add(1)
-	if vc == abi.VCCollective {
-		a.builtin = a.mine.Sequence
+	return a, nil
+}
+
+func (a *Agreement) begin(ctx context.Context, vc abi.VC, call abi.Fingerprint, peers Peers) (err error) {
+	if vc == abi.VCUser {
+		if peers.To, err = a.withFirstPeers(ctx, peers.To); err != nil {
+			return err
+		}
+		peers.From = peers.To
 	}
-	for _, h := range a.pending {
-		if err := h.announce(ctx, vc, &a.mine); err != nil {
-			a.pending = nil
-			a.owner.leave()
-			return nil, err
+	if a.to, err = a.set.appendHeaders(a.to[:0], peers.To); err != nil {
+		return err
+	}
+	if a.from, err = a.set.appendHeaders(a.from[:0], peers.From); err != nil {
+		return err
+	}
+	a.number(vc, call, peers.OneWay)
+	a.pending = a.from
+	for _, h := range a.from {
+		h.expected = userSlots(vc, &h.received)
+	}
+	for _, h := range a.to {
+		if err := h.to.announce(ctx, &a.mine, userSlots(vc, &h.sent)); err != nil {
+			return err
 		}
 	}
-	return a, nil
+	return nil
+}
+
+// userSlots returns a count for the user's own collectives, since only those share rings with the user's messages.
+func userSlots(vc abi.VC, count *atomic.Uint64) uint64 {
+	if vc != abi.VCUser {
+		return 0
+	}
+	return count.Load()
+}
+
+// number gives the call its number and its history, and logs it.
+func (a *Agreement) number(vc abi.VC, call abi.Fingerprint, oneWay bool) {
+	w, entry := a.set.self, abi.LogEntry{Call: call}
+	entry.Call.Sequence = a.mine.Sequence + 1
+	if vc == abi.VCCollective {
+		entry.Builtin = 1
+	}
+	entry.Checksum = entry.Sum()
+	w.Log.add(&entry, oneWay)
+	if oneWay {
+		w.Watchdog.Alert()
+	}
+	a.mine = entry.Call
+	a.mine.Layout += a.history
+	a.history = a.history*abi.HashFactor + entry.Checksum
 }
 
 // Verify compares this rank's header with those that have not been read yet.
@@ -132,7 +176,7 @@ func (a *Agreement) Verify(ctx context.Context) error {
 
 // VerifyPeer is Verify for one peer, and is enough before the call takes that peer's data.
 func (a *Agreement) VerifyPeer(ctx context.Context, peer int) error {
-	i := slices.IndexFunc(a.pending, func(h *headerChannel) bool { return h.peer == peer })
+	i := slices.IndexFunc(a.pending, func(h *headerChannel) bool { return h.from.peer == peer })
 	if i < 0 {
 		return nil
 	}
@@ -147,31 +191,14 @@ func (a *Agreement) VerifyPeer(ctx context.Context, peer int) error {
 // Poll verifies the headers that have come, and gives missing the condition that each other one has.
 func (a *Agreement) Poll(ctx context.Context, missing func(Condition)) error {
 	for i := 0; i < len(a.pending); {
-		if arrived := When(&a.pending[i].end, abi.AwaitedCall); !arrived.Holds() {
+		if arrived := When(&a.pending[i].from, abi.AwaitedCall); !arrived.Holds() {
 			missing(arrived)
 			i++
-		} else if err := a.VerifyPeer(ctx, a.pending[i].peer); err != nil {
+		} else if err := a.VerifyPeer(ctx, a.pending[i].from.peer); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-// ask returns the mismatch with a peer that sends no header because its call has other peers.
-func (a *Agreement) ask(peer int) error {
-	w := a.set.self
-	if theirs := w.Ahead(peer); theirs != nil && theirs.Sequence == a.mine.Sequence && *theirs != a.mine {
-		return fault.Mismatch(w.Rank, peer, new(a.mine), theirs)
-	}
-	return nil
-}
-
-// publish lets peers find out which call this rank has stalled in.
-func (a *Agreement) publish() {
-	progress := &a.set.self.Progress
-	if last := progress.Load(); last == nil || last.Call != a.mine {
-		progress.Store(&abi.Progress{Call: a.mine, Builtin: a.builtin})
-	}
 }
 
 // End verifies the call, and frees the agreement for the next one.

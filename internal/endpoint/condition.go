@@ -38,7 +38,7 @@ func (c Condition) Holds() bool {
 	case abi.AwaitedData:
 		return abi.Reached(abi.Counter(e.dataReady()).Load(), s.Slot+1)
 	case abi.AwaitedCall:
-		return abi.Reached(abi.Counter(s.Counter+e.headerOffset()+abi.FingerprintBytes).Load(), s.Slot+1)
+		return abi.Reached(abi.Counter(e.headerStamp()).Load(), s.Slot+1)
 	}
 	return abi.Reached(abi.Counter(s.Signal).Load(), s.Signals+1)
 }

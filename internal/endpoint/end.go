@@ -260,15 +260,12 @@ func (e *End) checkWait(ctx context.Context, awaited abi.Awaited, waited time.Du
 	case waited > w.Timeout:
 		return fault.TimedOut(awaited, e.peer, w.Timeout)
 	case waited < abi.StallTime:
-	case awaited == abi.AwaitedCall || e.vc == abi.VCCollective:
-		e.set.agreement.publish()
-		if awaited == abi.AwaitedCall {
-			return e.set.agreement.ask(e.peer)
-		}
 	case abi.StallOf(e.vc, awaited) == abi.StallMessage:
-		if call := w.Ahead(e.peer); call != nil && int32(call.Sequence-w.Calls.Load()) > 0 {
+		if call := w.Watchdog.Ahead(e.peer); call != nil && int32(call.Sequence-w.Log.Latest().Call.Sequence) > 0 {
 			return fault.PeerAhead(awaited, e.peer, call)
 		}
+	case e.vc == abi.VCCollective:
+		return w.Watchdog.Compare(e.peer)
 	}
 	return nil
 }

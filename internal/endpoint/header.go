@@ -10,11 +10,9 @@ import (
 	"github.com/ibchan/ibchan/proxy"
 )
 
-// A headerChannel carries the header of each call, its fingerprint, to and from one peer. Its two
-// buffers need no credits: a rank refills one only after the peer's next header, which the peer
-// sends only after reading that buffer.
+// A headerChannel carries the header of each call, its fingerprint, to and from one peer.
 type headerChannel struct {
-	end
+	to, from End
 	// These count the slots of the user's channels, and expected is the value of received when the call began.
 	sent, received atomic.Uint64
 	expected       uint64
@@ -25,47 +23,58 @@ func (e *End) headerOffset() uint64 {
 	return e.state.Slot % abi.FingerprintBuffers * abi.FingerprintBufferBytes
 }
 
-func (h *headerChannel) announce(ctx context.Context, vc abi.VC, mine *abi.Fingerprint) error {
-	if err := h.awaitQueue(ctx, opCall, abi.FingerprintBuffers); err != nil {
+// headerStamp is the counter that says whether the next header has come.
+func (e *End) headerStamp() uint64 { return e.state.Ring + e.headerOffset() + abi.FingerprintBytes }
+
+// announce sends a header, which says that so many of the user's slots have gone before it.
+func (e *End) announce(ctx context.Context, mine *abi.Fingerprint, sent uint64) error {
+	s := &e.state
+	if err := e.awaitCached(ctx, opCall, s.Counter, s.Slot+1-abi.FingerprintBuffers, &s.Freed, abi.AwaitedCall); err != nil {
 		return err
 	}
-	// Only the user's own collectives share rings with the user's messages.
-	var sent uint64
-	h.expected = 0
-	if vc == abi.VCUser {
-		sent, h.expected = h.sent.Load(), h.received.Load()
+	if err := e.awaitQueue(ctx, opCall, e.set.geometry.QueueDepth); err != nil {
+		return err
 	}
-	buffer, remote := h.state.Ring+h.headerOffset(), h.state.PeerRing+h.headerOffset()
+	buffer, remote := s.Ring+e.headerOffset(), s.PeerRing+e.headerOffset()
 	posted := &abi.At[abi.FingerprintBuffer](buffer).Fingerprint
 	*posted = *mine
 	posted.Count = mine.Count | sent<<abi.CountBits
-	if h.mapped() {
-		abi.Counter(buffer + abi.FingerprintBytes).Store(h.state.Slot + abi.FingerprintBuffers) // The store orders the fingerprint before its counter.
-		return nil
+	if e.mapped() {
+		abi.Counter(e.headerStamp()).Store(s.Slot + abi.FingerprintBuffers) // The store orders the fingerprint before its counter.
+	} else {
+		keys := &e.keys[0]
+		e.post(&proxy.Descriptor{
+			Local: buffer, LocalKey: keys.LocalControl,
+			Remote: remote, RemoteKey: keys.RemoteControl, Bytes: abi.FingerprintBytes,
+			Signal: remote + abi.FingerprintBytes, SignalKey: keys.RemoteControl, Add: abi.FingerprintBuffers,
+		})
 	}
-	keys := &h.keys[0]
-	h.post(&proxy.Descriptor{
-		Local: buffer, LocalKey: keys.LocalControl,
-		Remote: remote, RemoteKey: keys.RemoteControl, Bytes: abi.FingerprintBytes,
-		Signal: remote + abi.FingerprintBytes, SignalKey: keys.RemoteControl, Add: abi.FingerprintBuffers,
-	})
+	s.Slot++
 	return nil
 }
 
 func (h *headerChannel) verify(ctx context.Context, mine *abi.Fingerprint) error {
+	e, s := &h.from, &h.from.state
 	if ctx == nil {
 		// This fails the communicator, since the peer has already been told of the call.
-		return h.fail(opCall, errors.New("the context is nil"))
+		return e.fail(opCall, errors.New("the context is nil"))
 	}
-	buffer := h.state.Counter + h.headerOffset()
-	if err := h.await(ctx, opCall, buffer+abi.FingerprintBytes, h.state.Slot+1, abi.AwaitedCall); err != nil {
+	if err := e.await(ctx, opCall, e.headerStamp(), s.Slot+1, abi.AwaitedCall); err != nil {
 		return err
 	}
-	h.state.Slot++
 	want := *mine
 	want.Count |= h.expected << abi.CountBits
-	if theirs := &abi.At[abi.FingerprintBuffer](buffer).Fingerprint; *theirs != want {
-		return h.fail(opCall, fault.Mismatch(h.set.self.Rank, h.peer, new(want), theirs))
+	if theirs := &abi.At[abi.FingerprintBuffer](s.Ring + e.headerOffset()).Fingerprint; *theirs != want {
+		return e.fail(opCall, &fault.MismatchError{Rank: e.set.self.Rank, Peer: e.peer, Mine: want, Theirs: *theirs})
 	}
+	s.Slot++
+	if s.Slot-s.Freed < abi.FingerprintCredit {
+		return nil
+	}
+	if err := e.awaitQueue(ctx, opCall, e.set.geometry.QueueDepth); err != nil {
+		return err
+	}
+	s.Freed = s.Slot
+	e.credit(abi.FingerprintCredit)
 	return nil
 }

@@ -30,12 +30,20 @@ type Rank struct {
 	Links   []atomic.Pointer[Link]
 	Prepare func(ctx context.Context, peers ...int) error
 
-	// Calls counts the collectives that goroutines have begun. Progress describes the last one that stalled.
-	Calls    atomic.Uint32
-	Progress atomic.Pointer[abi.Progress]
-	// Ahead is called when a wait for a message has stalled. It returns the built-in collective that
-	// the peer was lately found in, with all that it had sent delivered, or nil. It does not block.
-	Ahead func(peer int) *abi.Fingerprint
+	Log      CallLog
+	Watchdog Watchdog
+}
+
+// A Watchdog asks peers about their calls, where no fingerprint would show a mismatch. Its methods do not block.
+type Watchdog interface {
+	// Alert follows a call that has sent to a peer without reading its fingerprint.
+	Alert()
+	// Compare is for a collective that has long waited for peer. It returns the mismatch if their calls have lately
+	// been found to differ.
+	Compare(peer int) error
+	// Ahead is for a message that is long in coming. It returns the built-in collective that the peer
+	// had lately begun last, with all that it had sent delivered, or nil.
+	Ahead(peer int) *abi.Fingerprint
 }
 
 // Geometry is what the protocol needs of a channel.Geometry.

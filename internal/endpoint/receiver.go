@@ -114,14 +114,19 @@ func (r *Receiver) Acquire(ctx context.Context, n int) ([]byte, error) {
 // Release hands the slot back to the peer.
 func (r *Receiver) Release() {
 	r.advance()
-	if r.mapped() {
-		abi.Counter(r.state.PeerCounter).Store(r.state.Slot) // The store orders the reads of the slot before SLOT_FREE.
+	r.credit(1)
+}
+
+// credit raises the peer's SLOT_FREE by the n slots that have been read since the last time.
+func (e *End) credit(n uint64) {
+	if e.mapped() {
+		abi.Counter(e.state.PeerCounter).Store(e.state.Slot) // The store orders the reads of the slots before SLOT_FREE.
 		return
 	}
-	r.post(&proxy.Descriptor{Signal: r.state.PeerCounter, SignalKey: r.keys[0].RemoteControl, Add: 1})
+	e.post(&proxy.Descriptor{Signal: e.state.PeerCounter, SignalKey: e.keys[0].RemoteControl, Add: n})
 }
 
 // FailMismatch fails the communicator because the peer has announced another message than this rank expects.
 func (r *Receiver) FailMismatch(mine, theirs *abi.Fingerprint) error {
-	return r.fail("recv", fault.Mismatch(r.set.self.Rank, r.peer, mine, theirs))
+	return r.fail("recv", &fault.MismatchError{Rank: r.set.self.Rank, Peer: r.peer, Mine: *mine, Theirs: *theirs})
 }

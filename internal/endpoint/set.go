@@ -25,6 +25,7 @@ type Set struct {
 func NewSet(self *Rank) *Set {
 	s := &Set{self: self, geometry: self.Geometry, peers: make([]atomic.Pointer[ends], len(self.Links))}
 	s.agreement.set = s
+	self.Log.Use(new(abi.CallLog))
 	return s
 }
 
@@ -63,8 +64,11 @@ func (s *Set) newEnds(peer int) *ends {
 		}
 		e.senders[abi.VCUser][c].slots, e.receivers[abi.VCUser][c].slots = &e.header.sent, &e.header.received
 	}
-	last := len(row) - 1
-	e.header.end = End{column: newColumn(s, peer, fault.None, last), state: row[last][0]}
+	headerEnd := func(direction ib.Direction) End {
+		index := abi.Column(channels, int(direction))
+		return End{column: newColumn(s, peer, fault.None, index), state: row[index][0]}
+	}
+	e.header.to, e.header.from = headerEnd(ib.Send), headerEnd(ib.Recv)
 	return e
 }
 

@@ -85,8 +85,16 @@ func Invalid(op string, rank int, format string, args ...any) *Error {
 // NilContext returns the error for an op that was given no context.
 func NilContext(op string, rank int) *Error { return Invalid(op, rank, "the context is nil") }
 
-// Mismatch says how the calls of two ranks differ.
-func Mismatch(rank, peer int, mine, theirs *abi.Fingerprint) error {
+// A MismatchError is an [ErrMismatch] that says how the calls of two ranks differ.
+type MismatchError struct {
+	Rank, Peer   int
+	Mine, Theirs abi.Fingerprint
+}
+
+func (e *MismatchError) Unwrap() error { return ErrMismatch }
+
+func (e *MismatchError) Error() string {
+	rank, peer, mine, theirs := e.Rank, e.Peer, &e.Mine, &e.Theirs
 	a, b := describe(mine), describe(theirs)
 	var differences []string
 	for i := range a {
@@ -107,11 +115,11 @@ func Mismatch(rank, peer int, mine, theirs *abi.Fingerprint) error {
 	if mine.Sequence != 0 {
 		what = fmt.Sprint("call ", mine.Sequence)
 	}
-	return New(ErrMismatch, "%s differs between ranks: %s", what, strings.Join(differences, "; "))
+	return fmt.Sprintf("%s differs between ranks: %s", what, strings.Join(differences, "; "))
 }
 
-// PeerAhead is the cause of a wait for a message that cannot come, since the peer waits for this
-// rank in a collective.
+// PeerAhead is the cause of a wait for a message that cannot come, since the peer has begun a collective
+// that this rank has not.
 func PeerAhead(awaited abi.Awaited, peer int, call *abi.Fingerprint) error {
 	return New(ErrMismatch, "%v: rank %d has gone on to %s without sending or receiving what this rank waits for", awaited, peer, NameCall(call))
 }

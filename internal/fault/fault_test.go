@@ -38,7 +38,7 @@ func TestErrorMatchesItsKindAndItsCause(t *testing.T) {
 func TestMismatchListsWhatDiffersAndQuotesIt(t *testing.T) {
 	mine := abi.Fingerprint{Sequence: 7, Count: 3, Root: 1, Op: [4]byte{'s', 'u', 'm'}}
 	theirs := abi.Fingerprint{Sequence: 8, Count: 3, Root: 1, Op: [4]byte{'\n', 0, 0x1b}, Layout: 2}
-	err := fault.Mismatch(4, 5, &mine, &theirs)
+	err := &fault.MismatchError{Rank: 4, Peer: 5, Mine: mine, Theirs: theirs}
 	require.ErrorIs(t, err, fault.ErrMismatch)
 	require.EqualError(t, err, "call 7 differs between ranks: sequence is 7 on rank 4 and 8 on rank 5; "+
 		`operator is "sum" on rank 4 and "\n\x00\x1b" on rank 5; the digest of the plan, windows and uneven counts is 0x0 on rank 4 and 0x2 on rank 5`)

@@ -63,6 +63,8 @@ type Runtime struct {
 	watcher   sync.WaitGroup
 	// aheadCall is the last collective that kernels were told a peer has gone on to.
 	aheadCall atomic.Pointer[abi.Fingerprint]
+	// oneWay is the last one-way call that the watchdog has been told of.
+	oneWay uint32
 	// lastOverdue is when a wait was last found long enough to report.
 	lastOverdue time.Time
 }
@@ -93,6 +95,7 @@ func New(cfg Config) (*Runtime, error) {
 	if cfg.HoldStreams {
 		k.status.Hold = 1
 	}
+	self.Log.Use(&k.status.Log)
 	launches.add(k)
 	k.watcher.Go(k.watch)
 	return k, nil
@@ -147,7 +150,7 @@ func (k *Runtime) CollectFault() {
 	case abi.FaultPeerLeft:
 		err.Err = fault.PeerLeft(s.Awaited, err.Peer)
 	case abi.FaultMismatch:
-		err.Err = fault.Mismatch(self.Rank, err.Peer, &s.Mine, &s.Theirs)
+		err.Err = &fault.MismatchError{Rank: self.Rank, Peer: err.Peer, Mine: s.Mine, Theirs: s.Theirs}
 	case abi.FaultPeerAhead:
 		err.Err = fault.PeerAhead(s.Awaited, err.Peer, k.aheadCall.Load())
 	case abi.FaultUnlinked:
@@ -205,6 +208,7 @@ func (k *Runtime) Quiesce(limit time.Duration) {
 func (k *Runtime) Close() error {
 	close(k.stopWatch)
 	k.watcher.Wait()
+	k.self.Log.Use(nil)
 	k.open.Lock()
 	k.closed = true
 	k.open.Unlock()

@@ -15,12 +15,13 @@ func (k *Runtime) peerStatus(peer int) *abi.PeerStatus {
 	return abi.At[abi.PeerStatus](k.view.Status + uint64(abi.SizeOf[abi.Status]()+peer*abi.SizeOf[abi.PeerStatus]()))
 }
 
-// Progress returns the call that a kernel last stalled in. The status must not have been freed.
-func (k *Runtime) Progress() abi.Progress { return k.status.Progress }
-
 // pollPeers tells the kernels which peers have left or gone ahead, and takes their reports of
 // long waits. One goroutine calls it, and it does not block.
 func (k *Runtime) pollPeers() {
+	if _, oneWay := k.self.Log.Marks(); oneWay != k.oneWay {
+		k.oneWay = oneWay
+		k.self.Watchdog.Alert()
+	}
 	var overdue [abi.Stalls][]int
 	for peer := range len(k.self.Links) {
 		s := k.peerStatus(peer)
@@ -30,8 +31,12 @@ func (k *Runtime) pollPeers() {
 		var ahead *abi.Fingerprint
 		for kind := range abi.Stall(abi.Stalls) {
 			waited := time.Duration(atomic.SwapUint32(&s.Stalled[kind], 0)) * abi.StallTime
-			if waited > 0 && kind == abi.StallMessage {
-				ahead = k.self.Ahead(peer)
+			switch {
+			case waited == 0 || kind == abi.StallNIC:
+			case kind == abi.StallMessage:
+				ahead = k.self.Watchdog.Ahead(peer)
+			default:
+				k.compareWith(peer)
 			}
 			if k.cfg.ReportAfter > 0 && waited >= k.cfg.ReportAfter {
 				overdue[kind] = append(overdue[kind], peer)
@@ -42,13 +47,23 @@ func (k *Runtime) pollPeers() {
 	k.report(overdue)
 }
 
+func (k *Runtime) compareWith(peer int) {
+	if err := k.self.Watchdog.Compare(peer); err != nil {
+		// A failure waits until the peers have been told, which must not hold up the watch.
+		go func() {
+			_ = k.self.Word.Fail(&fault.Error{Op: "kernel", Rank: k.self.Rank, Peer: peer, Channel: fault.None, Err: err})
+		}()
+	}
+}
+
 func (k *Runtime) markAhead(s *abi.PeerStatus, call *abi.Fingerprint) {
 	if call == nil {
 		atomic.StoreUint32(&s.Ahead, 0)
 		return
 	}
 	// The peer may be several calls ahead. The kernel heeds the mark only until it has begun the next.
-	if next := k.Progress().Call.Sequence + 1; int32(call.Sequence-next) >= 0 {
+	latest, _ := k.self.Log.Marks()
+	if next := latest + 1; int32(call.Sequence-next) >= 0 {
 		k.aheadCall.Store(call)
 		atomic.StoreUint32(&s.Sequence, next)
 		atomic.StoreUint32(&s.Ahead, 1)
@@ -67,7 +82,7 @@ func (k *Runtime) report(overdue [abi.Stalls][]int) {
 		if time.Since(k.lastOverdue) > reportQuiet {
 			call := "a send or a receive"
 			if abi.Stall(kind) != abi.StallMessage {
-				call = fault.NameCall(new(k.Progress().Call))
+				call = fault.NameCall(new(k.self.Log.Latest().Call))
 			}
 			// A full pipe must not hold up the watch.
 			go fmt.Fprintf(os.Stderr, "ibchan: rank %d of %d: still waiting after %v for %s in %s\n",

@@ -7,6 +7,7 @@ import (
 
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/internal/abi"
+	"github.com/ibchan/ibchan/internal/endpoint"
 	"github.com/ibchan/ibchan/internal/fault"
 )
 
@@ -49,7 +50,7 @@ type Channels interface {
 	Sender(vc abi.VC, peer, channel int) (*channel.Sender, error)
 	Receiver(vc abi.VC, peer, channel int) (*channel.Receiver, error)
 	// AgreeWith is Agree for a built-in collective, which is compared only with the ranks that it lists.
-	AgreeWith(ctx context.Context, call channel.Call, peers []int) (*channel.Agreement, error)
+	AgreeWith(ctx context.Context, call channel.Call, peers endpoint.Peers) (*channel.Agreement, error)
 }
 
 // Handle returns the argument of a kernel that drives a virtual channel.

@@ -32,16 +32,11 @@ func (a *ibrcQueues) create() (err error) {
 		return 0 // The peer's NIC will refuse the address.
 	}
 	for column := range a.columns() {
-		var slack uint8
-		if isExpendable(column) {
-			// Credits wait for data to ride with, until half of the sender's ring is at stake.
-			slack = uint8(min(ls.self.Geometry.Depth/2-1, math.MaxUint8))
-		}
 		q, err := a.n.pool.NewQueue(proxy.QueueConfig{
 			Memory: a.descriptors.Part(column, a.columns()).Host, Depth: depth, Origin: ls.cfg.Origin,
 			Peer: a.peer, Routes: a.n.routes(column), Worker: a.worker(column), Kernel: ls.cfg.Device != nil,
 			Expendable: isExpendable(column), Flush: a.flush(column), Initial: initial,
-			First: a.n.isHeader(column), Slack: slack, Unawaited: a.unawaited(column),
+			First: a.n.isHeader(column), Slack: a.slack(column), Unawaited: a.unawaited(column),
 		})
 		if err != nil {
 			return err
@@ -49,6 +44,18 @@ func (a *ibrcQueues) create() (err error) {
 		a.queues, a.Queues = append(a.queues, q), append(a.Queues, q)
 	}
 	return nil
+}
+
+// slack lets credits wait for data to ride with, until half of the sender's ring is at stake.
+func (a *ibrcQueues) slack(column int) uint8 {
+	credits := a.ls.self.Geometry.Depth
+	switch {
+	case !isExpendable(column):
+		return 0
+	case a.n.isHeader(column):
+		credits = abi.FingerprintBuffers / abi.FingerprintCredit
+	}
+	return uint8(min(credits/2-1, math.MaxUint8))
 }
 
 // unawaited finds the descriptors whose acknowledgements can ride with the peer's next credit, data or fingerprint,

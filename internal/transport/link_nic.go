@@ -99,7 +99,7 @@ func (a *nicAttempt) worker(column int) int { return abi.ChannelOf(column) % a.s
 // flush is nil unless a column's owner reads what the NIC wrote, and must have it
 // flushed first.
 func (a *nicAttempt) flush(column int) func() error {
-	if a.n.flush && (direction(column) == ib.Recv || a.n.isHeader(column)) {
+	if a.n.flush && direction(column) == ib.Recv {
 		return (*cuda.Device)(a.ls.cfg.Device).FlushRDMAWrites
 	}
 	return nil

@@ -29,14 +29,16 @@ __device__ inline void count(const Comm& comm, Place place, u64 bytes, u64 posts
   add(&t->posts, posts);
 }
 
-// A peer has a column for each channel and direction, and a last one that carries fingerprints. This is the
+// A peer has a column for each channel and direction, and two more that carry fingerprints. This is the
 // endpoint of a column's first virtual channel, which the others follow.
 __device__ inline ibchan_endpoint* endpoint(const Comm& comm, u32 peer, u32 column) {
-  return at<ibchan_endpoint>(comm.endpoints) + (u64{2 * comm.channels + 1} * peer + column) * IBCHAN_VCS;
+  return at<ibchan_endpoint>(comm.endpoints) + (u64{2 * comm.channels + 2} * peer + column) * IBCHAN_VCS;
 }
 
-__device__ inline ibchan_endpoint* fingerprint_endpoint(const Comm& comm, u32 peer) {
-  return endpoint(comm, peer, 2 * comm.channels);
+constexpr u32 kToPeer = 0, kFromPeer = 1;
+
+__device__ inline ibchan_endpoint* fingerprint_endpoint(const Comm& comm, u32 peer, u32 direction) {
+  return endpoint(comm, peer, 2 * comm.channels + direction);
 }
 
 // A fault that the host, or another thread, has found.
@@ -94,21 +96,22 @@ __device__ inline u32 stall_of(const Comm& comm, int peer, u32 awaited) {
 
 // Tells the host of a long wait, and returns the fault if the host has found that it cannot end.
 __device__ __noinline__ inline u32 report_stall(u64 state_at, u64 status_at, u32 stall, u32 waited) {
-  const ibchan_progress* progress = &at<ibchan_state>(state_at)->progress;
+  const ibchan_log_entry* last = &at<ibchan_state>(state_at)->last;
+  const u32 sequence = load_relaxed(&last->call.sequence);
   ibchan_status* host = at<ibchan_status>(status_at);
-  // The host cannot read the progress for itself, since its copy might queue behind this kernel.
+  // The host cannot read the last call for itself, since its copy might queue behind this kernel.
   ibchan_peer_status* peer = reinterpret_cast<ibchan_peer_status*>(host + 1) + stall / IBCHAN_STALLS;
   if (load_relaxed(&peer->stalled[stall % IBCHAN_STALLS]) == 0) {
+    u32* entry = reinterpret_cast<u32*>(host->log.entries + sequence % IBCHAN_LOGGED_CALLS);
 #pragma unroll
-    for (u32 i = 0; i < sizeof *progress / sizeof(u32); ++i) {
-      store_relaxed(reinterpret_cast<u32*>(&host->progress) + i,
-                    load_relaxed(reinterpret_cast<const u32*>(progress) + i));
-    }
-    store_release(&peer->stalled[stall % IBCHAN_STALLS], waited);  // The progress before its announcement.
+    for (u32 i = 0; i < sizeof *last / sizeof(u32); ++i)
+      store_relaxed(entry + i, load_relaxed(reinterpret_cast<const u32*>(last) + i));
+    store_relaxed(&host->log.latest, sequence);
+    store_release(&peer->stalled[stall % IBCHAN_STALLS], waited);  // The log before the report.
   }
   // The acquires put what the peer has delivered before the wait's last poll.
   const bool ahead = stall % IBCHAN_STALLS == IBCHAN_STALL_MESSAGE && load_acquire(&peer->ahead) != 0 &&
-                     load_acquire(&peer->sequence) == load_relaxed(&progress->call.sequence) + 1;
+                     load_acquire(&peer->sequence) == sequence + 1;
   return ahead ? u32{IBCHAN_FAULT_PEER_AHEAD} : 0;
 }
 

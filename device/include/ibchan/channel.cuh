@@ -42,8 +42,7 @@ class Sender : detail::Held<detail::SendCursor> {
   __device__ bool announce(Label label) {
     return each_slot(sizeof label, [&](char* slot, u64, u32) {
       if (group_.leader()) *reinterpret_cast<Label*>(slot) = label;
-      if (group_.leader() && cursor_.fingerprint_endpoint() != nullptr)
-        ++cursor_.fingerprint_endpoint()->signals;
+      if (group_.leader()) cursor_.count_label(detail::kToPeer);
       return true;
     });
   }
@@ -132,8 +131,7 @@ class Receiver : detail::Held<detail::RecvCursor> {
   __device__ bool expect(Label mine) {
     return each_slot(sizeof mine, [&](const char* slot, u64, u32) {
       const Label theirs = {load<u64>(slot, Cache::keep()), load<u64>(slot + sizeof(u64), Cache::keep())};
-      if (group_.leader() && cursor_.fingerprint_endpoint() != nullptr)
-        ++cursor_.fingerprint_endpoint()->freed;
+      if (group_.leader()) cursor_.count_label(detail::kFromPeer);
       if (theirs.count == mine.count && theirs.type == mine.type) return true;
       detail::fail(comm_, IBCHAN_FAULT_MISMATCH, place_, [&](ibchan_status& status) {
         status.mine.count = mine.count;

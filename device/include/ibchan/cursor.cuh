@@ -41,10 +41,10 @@ class Cursor {
     e_.posted = mark.second;
   }
 
-  // The endpoint that carries fingerprints to the same peer, if this is the user's channel 0.
-  __device__ ibchan_endpoint* fingerprint_endpoint() const {
-    if (home_ == nullptr || place_.channel != 0 || comm_.vc != IBCHAN_VC_USER) return nullptr;
-    return detail::fingerprint_endpoint(comm_, place_.peer);
+  // Counts a label for the next fingerprint, if this is the user's channel 0.
+  __device__ void count_label(u32 direction) const {
+    if (home_ == nullptr || place_.channel != 0 || comm_.vc != IBCHAN_VC_USER) return;
+    ++fingerprint_endpoint(comm_, place_.peer, direction)->signals;
   }
 
   __device__ void advance() {
@@ -61,13 +61,7 @@ class Cursor {
 
   // Saves only what passing slots changes, so that the rest takes no registers meanwhile.
   __device__ void save_slots() const {
-    if (home_ == nullptr) return;
-    home_->slot = e_.slot;
-    if (mapped()) return;
-    ibchan_endpoint* first = home_ - comm_.vc;
-    first->posted = e_.posted;
-    first->completed = e_.completed;
-    first->flushes = e_.flushes;
+    if (home_ != nullptr) save_slots(home_ - comm_.vc);
   }
 
   // Lets the compiler drop all that only a NIC needs.
@@ -81,6 +75,15 @@ class Cursor {
   }
 
  protected:
+  // first is the column's first endpoint, which has the state of the queue.
+  __device__ void save_slots(ibchan_endpoint* first) const {
+    home_->slot = e_.slot;
+    if (mapped()) return;
+    first->posted = e_.posted;
+    first->completed = e_.completed;
+    first->flushes = e_.flushes;
+  }
+
   __device__ void open(Place place, u32 column, u32 vc) {
     place_ = place;
     const ibchan_endpoint* first = endpoint(comm_, place.peer, column);
@@ -164,6 +167,10 @@ class Cursor {
     store_release(&entry->stamp, e_.posted + 1);  // The payload and the descriptor before the proxy's cue.
   }
 
+  __device__ void post_credit(u64 slots) const {
+    post({0, 0, 0, e_.peer_counter, slots, 0, 0, keys(0).remote_control, 0});
+  }
+
   const Comm& comm_;
   ibchan_endpoint* home_ = nullptr;
   ibchan_endpoint e_ = {};
@@ -176,7 +183,7 @@ class SendCursor : public Cursor {
   using Cursor::await_queue;
   using Cursor::Cursor;
 
-  __device__ void open(int peer, int channel) { open_channel(peer, channel, 0); }
+  __device__ void open(int peer, int channel) { open_channel(peer, channel, kToPeer); }
 
   __device__ void save_slots() const {
     if (home_ != nullptr) home_->freed = e_.freed;
@@ -268,7 +275,7 @@ class RecvCursor : public Cursor {
  public:
   using Cursor::Cursor;
 
-  __device__ void open(int peer, int channel) { open_channel(peer, channel, 1); }
+  __device__ void open(int peer, int channel) { open_channel(peer, channel, kFromPeer); }
 
   // Whether wait would end without more from the peer.
   __device__ bool ready() const { return !ok_ || reached(load_relaxed(at<u64>(data_ready())), e_.slot + 1); }
@@ -282,10 +289,7 @@ class RecvCursor : public Cursor {
   __device__ static void store(Mark mark) { store_after_loads(at<u64>(mark.first), mark.second); }
 
   // Hands the slot back to the peer.
-  __device__ void publish(u32) const {
-    if (mapped()) return store(mark());
-    post({0, 0, 0, e_.peer_counter, 1, 0, 0, keys(0).remote_control, 0});
-  }
+  __device__ void publish(u32) const { mapped() ? store(mark()) : post_credit(1); }
 
   __device__ bool wait_for_signals(u64 n) {
     e_.signals += n;

@@ -10,7 +10,6 @@ enum {
   IBCHAN_VC_TRANSFER = 1,
   IBCHAN_VC_USER = 2,
   IBCHAN_VCS = 3,
-  IBCHAN_COUNT_BITS = 48,
   IBCHAN_STALL_SHIFT = 27,
   IBCHAN_STALL_CALL = 0,
   IBCHAN_STALL_MESSAGE = 1,
@@ -29,9 +28,14 @@ enum {
   IBCHAN_AWAITED_COMPLETION = 3,
   IBCHAN_AWAITED_SIGNAL = 4,
   IBCHAN_AWAITED_CALL = 5,
+  IBCHAN_COUNT_BITS = 48,
+  IBCHAN_HASH_FACTOR = 625341585,
+  IBCHAN_LOGGED_CALLS = 256,
+  IBCHAN_FINGERPRINT_BUFFERS = 16,
+  IBCHAN_FINGERPRINT_CREDIT = 4,
   IBCHAN_LL_RANKS = 8,
   IBCHAN_LL_PACKETS = 128,
-  IBCHAN_LL_OFFSET = 512,
+  IBCHAN_LL_OFFSET = 4096,
   IBCHAN_LAUNCH_TICKETS = 65536,
 };
 
@@ -117,22 +121,16 @@ struct ibchan_fingerprint {
   unsigned int layout;
 };
 
-struct ibchan_fingerprint_buffer {
-  struct ibchan_fingerprint fingerprint;
-  unsigned long long stamp;
-  unsigned char padding_64[64];
-};
-
-struct ibchan_progress {
+struct ibchan_log_entry {
   struct ibchan_fingerprint call;
   unsigned int builtin;
-  unsigned char padding_60[4];
+  unsigned int checksum;
 };
 
 struct ibchan_state {
   unsigned int failed;
-  unsigned char padding_4[4];
-  struct ibchan_progress progress;
+  unsigned int history;
+  struct ibchan_log_entry last;
   unsigned char padding_72[56];
   unsigned long long blocks;
   unsigned char padding_136[120];
@@ -144,6 +142,13 @@ struct ibchan_tally {
   unsigned long long posts;
   unsigned long long stalls;
   unsigned char padding_24[8];
+};
+
+struct ibchan_call_log {
+  unsigned int latest;
+  unsigned int one_way;
+  unsigned char padding_8[56];
+  struct ibchan_log_entry entries[256];
 };
 
 struct ibchan_status {
@@ -158,7 +163,8 @@ struct ibchan_status {
   unsigned char padding_148[4];
   struct ibchan_fingerprint mine;
   struct ibchan_fingerprint theirs;
-  struct ibchan_progress progress;
+  unsigned char padding_264[56];
+  struct ibchan_call_log log;
 };
 
 struct ibchan_peer_status {
@@ -167,6 +173,12 @@ struct ibchan_peer_status {
   unsigned int sequence;
   unsigned char padding_12[4];
   unsigned int stalled[4];
+};
+
+struct ibchan_fingerprint_buffer {
+  struct ibchan_fingerprint fingerprint;
+  unsigned long long stamp;
+  unsigned char padding_64[64];
 };
 
 struct ibchan_ll_packet {
@@ -287,15 +299,12 @@ static_assert(offsetof(struct ibchan_fingerprint, plan) == 32, "offset");
 static_assert(offsetof(struct ibchan_fingerprint, type) == 40, "offset");
 static_assert(offsetof(struct ibchan_fingerprint, op) == 48, "offset");
 static_assert(offsetof(struct ibchan_fingerprint, layout) == 52, "offset");
-static_assert(sizeof(struct ibchan_fingerprint_buffer) == 128, "size");
-static_assert(offsetof(struct ibchan_fingerprint_buffer, stamp) == 56, "offset");
-static_assert(offsetof(struct ibchan_fingerprint_buffer, padding_64) == 64, "offset");
-static_assert(sizeof(struct ibchan_progress) == 64, "size");
-static_assert(offsetof(struct ibchan_progress, builtin) == 56, "offset");
-static_assert(offsetof(struct ibchan_progress, padding_60) == 60, "offset");
+static_assert(sizeof(struct ibchan_log_entry) == 64, "size");
+static_assert(offsetof(struct ibchan_log_entry, builtin) == 56, "offset");
+static_assert(offsetof(struct ibchan_log_entry, checksum) == 60, "offset");
 static_assert(sizeof(struct ibchan_state) == 384, "size");
-static_assert(offsetof(struct ibchan_state, padding_4) == 4, "offset");
-static_assert(offsetof(struct ibchan_state, progress) == 8, "offset");
+static_assert(offsetof(struct ibchan_state, history) == 4, "offset");
+static_assert(offsetof(struct ibchan_state, last) == 8, "offset");
 static_assert(offsetof(struct ibchan_state, padding_72) == 72, "offset");
 static_assert(offsetof(struct ibchan_state, blocks) == 128, "offset");
 static_assert(offsetof(struct ibchan_state, padding_136) == 136, "offset");
@@ -304,7 +313,11 @@ static_assert(sizeof(struct ibchan_tally) == 32, "size");
 static_assert(offsetof(struct ibchan_tally, posts) == 8, "offset");
 static_assert(offsetof(struct ibchan_tally, stalls) == 16, "offset");
 static_assert(offsetof(struct ibchan_tally, padding_24) == 24, "offset");
-static_assert(sizeof(struct ibchan_status) == 328, "size");
+static_assert(sizeof(struct ibchan_call_log) == 16448, "size");
+static_assert(offsetof(struct ibchan_call_log, one_way) == 4, "offset");
+static_assert(offsetof(struct ibchan_call_log, padding_8) == 8, "offset");
+static_assert(offsetof(struct ibchan_call_log, entries) == 64, "offset");
+static_assert(sizeof(struct ibchan_status) == 16768, "size");
 static_assert(offsetof(struct ibchan_status, hold) == 4, "offset");
 static_assert(offsetof(struct ibchan_status, padding_8) == 8, "offset");
 static_assert(offsetof(struct ibchan_status, fault) == 128, "offset");
@@ -315,12 +328,16 @@ static_assert(offsetof(struct ibchan_status, failure) == 144, "offset");
 static_assert(offsetof(struct ibchan_status, padding_148) == 148, "offset");
 static_assert(offsetof(struct ibchan_status, mine) == 152, "offset");
 static_assert(offsetof(struct ibchan_status, theirs) == 208, "offset");
-static_assert(offsetof(struct ibchan_status, progress) == 264, "offset");
+static_assert(offsetof(struct ibchan_status, padding_264) == 264, "offset");
+static_assert(offsetof(struct ibchan_status, log) == 320, "offset");
 static_assert(sizeof(struct ibchan_peer_status) == 32, "size");
 static_assert(offsetof(struct ibchan_peer_status, ahead) == 4, "offset");
 static_assert(offsetof(struct ibchan_peer_status, sequence) == 8, "offset");
 static_assert(offsetof(struct ibchan_peer_status, padding_12) == 12, "offset");
 static_assert(offsetof(struct ibchan_peer_status, stalled) == 16, "offset");
+static_assert(sizeof(struct ibchan_fingerprint_buffer) == 128, "size");
+static_assert(offsetof(struct ibchan_fingerprint_buffer, stamp) == 56, "offset");
+static_assert(offsetof(struct ibchan_fingerprint_buffer, padding_64) == 64, "offset");
 static_assert(sizeof(struct ibchan_ll_packet) == 640, "size");
 static_assert(offsetof(struct ibchan_ll_packet, displaced) == 512, "offset");
 static_assert(offsetof(struct ibchan_ll_packet, padding_528) == 528, "offset");
