@@ -23,27 +23,30 @@ class LLExchange {
  public:
   __device__ LLExchange(const Comm& comm, u32 index) : comm_(comm), index_(index) {
     if (is_peer(lane_id())) {
-      const ibchan_endpoint* endpoint = detail::fingerprint_endpoint(comm, lane_id());
-      theirs_ = endpoint->ring;
-      ours_ = endpoint->counter;
+      theirs_ = detail::fingerprint_endpoint(comm, lane_id(), detail::kToPeer)->ring;
+      ours_ = detail::fingerprint_endpoint(comm, lane_id(), detail::kFromPeer)->ring;
     }
-    turn_ = *turns();
+    // The compiler would move a value that it knows to be uniform to another kind of register at once, and so
+    // wait for this load before it starts those of the data.
+    turn_ = turns()[unknown_zero()];
   }
 
   __device__ bool is_peer(u32 rank) const { return rank < comm_.size && rank != comm_.rank; }
 
-  // Sends each peer its word.
-  __device__ void send(const Word (&words)[kRanks]) const {
-#pragma unroll
-    for (int rank = 0; rank < kRanks; ++rank) {
-      if (rank == comm_.size) break;
-      if (rank == comm_.rank) continue;
-      const Word w = words[rank];
-      const u64 x = __ballot_sync(kAllLanes, w.x & 1), y = __ballot_sync(kAllLanes, w.y & 1);
-      ibchan_ll_packet* packet = copy(theirs_, rank);
-      detail::store_relaxed(packet->words + 2 * lane_id(), w.x & ~1ull | flag(), w.y & ~1ull | flag());
-      if (lane_id() == 0) detail::store_relaxed(packet->displaced, x << 32 | flag(), y << 32 | flag());
-    }
+  // Sends each peer its word, which is then of no more use. Lane r sends all the bits displaced for rank r.
+  __device__ void send(Word (&words)[kRanks]) const {
+    u64 x = 0, y = 0;
+    each_rank([&](int rank) {
+      Word& w = words[rank];
+      const u32 xs = __ballot_sync(kAllLanes, w.x & 1), ys = __ballot_sync(kAllLanes, w.y & 1);
+      if (lane_id() == rank) x = xs, y = ys;
+      u64* to = copy(theirs_, rank)->words + 2 * lane_id();
+      if (!is_peer(rank)) return;
+      w = {w.x & ~1ull | flag(), w.y & ~1ull | flag()};
+      detail::store_relaxed(to, w.x, w.y);
+    });
+    if (is_peer(lane_id()))
+      detail::store_relaxed(own(theirs_)->displaced, x << 32 | flag(), y << 32 | flag());
   }
 
   // Replaces each peer's word by the one that it sent, and ends the turn.
@@ -72,51 +75,56 @@ class LLExchange {
   }
 
  private:
+  __device__ static u32 unknown_zero() { return threadIdx.y; }
+
   __device__ unsigned char* turns() const { return detail::at<ibchan_state>(comm_.state)->turns + index_; }
 
   // New memory is all zeros.
-  __device__ u64 flag() const { return ~turn_ >> 1 & 1; }
+  __device__ u32 flag() const { return ~turn_ >> 1 & 1; }
 
   __device__ u32 offset(u32 turn) const {
     return IBCHAN_LL_OFFSET + (2 * index_ + turn % 2) * sizeof(ibchan_ll_packet);
   }
 
   // Lane r knows where rank r's fingerprint buffers are, and the packets lie at a fixed distance from them.
+  __device__ ibchan_ll_packet* own(u64 base) const {
+    return detail::at<ibchan_ll_packet>(base + offset(turn_));
+  }
+
   __device__ ibchan_ll_packet* copy(u64 base, u32 rank) const {
     return detail::at<ibchan_ll_packet>(__shfl_sync(kAllLanes, base + offset(turn_), rank));
   }
 
-  __device__ static void read(const ibchan_ll_packet* packet, Word& word, Word& displaced) {
-    detail::load_relaxed(packet->words + 2 * lane_id(), word.x, word.y);
-    detail::load_relaxed(packet->displaced, displaced.x, displaced.y);
+  // Calls f(rank) up to the next power of two. With few branches, the ranks' instructions overlap.
+  template <class F>
+  __device__ void each_rank(F f) const {
+#pragma unroll
+    for (int rank = 0; rank < kRanks; ++rank) {
+      if ((rank == 2 || rank == 4) && rank >= comm_.size) break;
+      f(rank);
+    }
   }
 
-  // The low half of a displaced word is its flag, and all of it is compared. Or the compiler would pick the
-  // bit out right after each peer's load, and the loads would not overlap.
-  __device__ bool stale(Word word, Word displaced) const {
-    const u32 want = flag();
-    return ((u32(word.x) ^ want | u32(word.y) ^ want) & 1 | u32(displaced.x) ^ want |
-            u32(displaced.y) ^ want) != 0;
-  }
+  __device__ bool stale(Word word) const { return (u32(word.x) ^ flag() | u32(word.y) ^ flag()) & 1; }
 
-  // Reads from a set of ranks, and returns those whose word for this lane has yet to arrive.
+  // Reads from a set of ranks, and returns those of which this lane has missed something.
   __device__ u32 poll(Word (&words)[kRanks], u32 ranks) const {
-    Word displaced[kRanks];
-#pragma unroll
-    for (int rank = 0; rank < kRanks; ++rank) {
-      if (rank == comm_.size) break;
-      if (ranks >> rank & 1) read(copy(ours_, rank), words[rank], displaced[rank]);
-    }
-    u32 late = 0;
-#pragma unroll
-    for (int rank = 0; rank < kRanks; ++rank) {
-      if (rank == comm_.size) break;
-      if (!(ranks >> rank & 1)) continue;
+    const bool mine = ranks >> lane_id() & 1;
+    Word displaced = {};
+    if (mine) detail::load_relaxed(own(ours_)->displaced, displaced.x, displaced.y);
+    each_rank([&](int rank) {
+      const u64* from = copy(ours_, rank)->words + 2 * lane_id();
+      if (ranks >> rank & 1) detail::load_relaxed(from, words[rank].x, words[rank].y);
+    });
+    u32 late = (mine && stale(displaced)) << lane_id();
+    each_rank([&](int rank) {
+      const u32 xs = __shfl_sync(kAllLanes, u32(displaced.x >> 32), rank),
+                ys = __shfl_sync(kAllLanes, u32(displaced.y >> 32), rank);
+      if (!(ranks >> rank & 1)) return;
       Word& w = words[rank];
-      late |= stale(w, displaced[rank]) << rank;
-      w.x = w.x & ~1ull | u32(displaced[rank].x >> 32) >> lane_id() & 1;
-      w.y = w.y & ~1ull | u32(displaced[rank].y >> 32) >> lane_id() & 1;
-    }
+      late |= stale(w) << rank;
+      w = {w.x & ~1ull | xs >> lane_id() & 1, w.y & ~1ull | ys >> lane_id() & 1};
+    });
     return late;
   }
 
@@ -126,8 +134,9 @@ class LLExchange {
     const int waiter = __ffs(__ballot_sync(kAllLanes, late >> peer & 1)) - 1;
     const auto arrived = [&] {
       Word word, displaced;
-      read(packet, word, displaced);
-      return !stale(word, displaced);
+      detail::load_relaxed(packet->words + 2 * lane_id(), word.x, word.y);
+      detail::load_relaxed(packet->displaced, displaced.x, displaced.y);
+      return !stale(word) && !stale(displaced);
     };
     const detail::Place place = {peer, static_cast<int>(blockIdx.x)};
     return __all_sync(kAllLanes,
