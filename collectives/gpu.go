@@ -50,7 +50,7 @@ func (k *byType) of(c *call) *gpu.Kernel {
 type gpuExecutor struct {
 	comm                                    *ibchan.Comm
 	direct, execute, ll, llRagged, zeroCopy byType
-	storeTable, transfer                    *gpu.Kernel
+	storeTable, transfer, relay             *gpu.Kernel
 
 	// Launches run one after another, so all programs share these, once one needs them.
 	scratch, gates, table gpu.Span
@@ -65,6 +65,7 @@ type gpuExecutor struct {
 func newGPUExecutor(comm *ibchan.Comm) (*gpuExecutor, error) {
 	l := loader{device: comm.Device()}
 	e := &gpuExecutor{comm: comm, storeTable: l.load(executorImage, "store_table"), transfer: l.load(transferImage, "transfer")}
+	e.relay = l.load(transferImage, "relay")
 	for typ := range ibchan.DataType(len(byType{})) {
 		l.loadType(e, typ, directImage, executorImage, llImage)
 		e.zeroCopy[typ] = l.load(zeroCopyImage, "zero_copy_"+elementName(typ))

@@ -44,7 +44,7 @@ const (
 
 // runTransfers carries out all transfers in one launch, so that a call either sends nothing
 // or goes ahead whole.
-func (e *gpuExecutor) runTransfers(call *channel.Call, vc abi.VC, s *schedule, launch gpu.Launch) error {
+func (e *gpuExecutor) runTransfers(call *channel.Call, vc abi.VC, s *schedule, launch gpu.Launch) (err error) {
 	blocks := e.encodeTransfers(s)
 	flows := len(e.flows)
 	if flows == 0 && vc != abi.VCCollective {
@@ -59,15 +59,22 @@ func (e *gpuExecutor) runTransfers(call *channel.Call, vc abi.VC, s *schedule, l
 		sends = len(s.flows)
 	}
 	args.assignFlows(sends, flows-sends)
-	if copy(abi.AsBytes(args.words[:]), e.entries) < len(e.entries) {
-		if err := e.store(e.entries, launch.Stream); err != nil {
-			return err
-		}
-		args.table = e.table.Ptr
+	if args.table, err = e.place(e.entries, args.words[:], launch.Stream); err != nil {
+		return err
 	}
 	// The rounding keeps the shapes of launches few.
 	launch.Blocks, launch.Threads, launch.SharedBytes = blocks, transferThreads, roundUp(flows*positionBytes, 1<<10)
 	return e.comm.Launch(e.transfer, launch, gpu.Arg(&args))
+}
+
+// place copies a call's table to the words of its argument, and returns zero. If it does not fit, place
+// stores it on the GPU and returns where.
+func (e *gpuExecutor) place(table []byte, words []uint64, stream gpu.Stream) (gpu.Ptr, error) {
+	if copy(abi.AsBytes(words), table) == len(table) {
+		return 0, nil
+	}
+	err := e.store(table, stream)
+	return e.table.Ptr, err
 }
 
 // encodeTransfers fills e.entries with the kernel's table, and returns how many blocks it needs.

@@ -56,6 +56,8 @@ type engine struct {
 	recentKey builtinKey
 	transfers []Transfer
 	schedule  schedule
+	// relays is made by the first two-level AllToAllV.
+	relays *relaySchedule
 }
 
 // New returns a group on comm. For GPU memory it loads the kernels, which can

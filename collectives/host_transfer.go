@@ -53,18 +53,23 @@ func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, vc abi.
 				return err
 			}
 		}
-		blocked := len(e.blocked) == len(e.flows)
-		if blocked || e.batch.Unstarted() >= hotRingBytes {
-			e.batch.Start()
-		}
-		if blocked {
-			if err := channel.AwaitAny(ctx, e.blocked); err != nil {
-				return err
-			}
+		if err := e.endPass(ctx, len(e.blocked) == len(e.flows)); err != nil {
+			return err
 		}
 		e.flows = slices.DeleteFunc(e.flows, func(f hostFlow) bool { return len(f.indexes) == 0 })
 	}
 	return nil
+}
+
+// endPass follows a turn for each flow. If all were blocked, it waits until one can go on.
+func (e *hostExecutor) endPass(ctx context.Context, blocked bool) error {
+	if blocked || e.batch.Unstarted() >= hotRingBytes {
+		e.batch.Start()
+	}
+	if !blocked {
+		return nil
+	}
+	return channel.AwaitAny(ctx, e.blocked)
 }
 
 // advance moves the label or the next slot of a flow's first transfer, if that need not wait.

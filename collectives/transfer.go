@@ -1,7 +1,6 @@
 package collectives
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -47,7 +46,7 @@ func (g *Group) SendRecv(ctx context.Context, transfers ...Transfer) error {
 	if err := g.checkTransfers(); err != nil {
 		return g.invalid(op, err)
 	}
-	return g.transfer(ctx, &channel.Call{Collective: op}, abi.VCTransfer)
+	return g.transfer(ctx, &channel.Call{Collective: op, Protocol: channel.Simple}, abi.VCTransfer)
 }
 
 // checkTransfers also makes the schedule.
@@ -70,19 +69,28 @@ func (g *Group) checkTransfers() error {
 
 // AllToAllV is AllToAll with uneven parts: sendCounts[r] elements of src go to rank
 // r, and recvCounts[r] of dst come from it. Parts lie end to end in rank order. It
-// does not work in place, and its only algorithm is [Direct].
+// does not work in place. Its algorithms are [Direct] and [TwoLevel]. [Auto] chooses by the job
+// alone, since a rank knows only its own counts.
 func (g *Group) AllToAllV(ctx context.Context, dst, src ibchan.Buffer, recvCounts, sendCounts []int) error {
 	const op = "alltoallv"
 	if err := g.enter(ctx, op); err != nil {
 		return err
 	}
 	defer g.running.Unlock()
-	if _, err := entryOf(plan.AllToAll, true).row(cmp.Or(g.algorithm, Direct)); err != nil {
+	c := call{entry: entryOf(plan.AllToAll, true), typ: src.Type()}
+	if err := g.choose(&c); err != nil {
 		return g.invalid(op, err)
 	}
 	defer g.held.Release()
 	if err := checkAllToAllV(g.comm, &g.held, &dst, &src, recvCounts, sendCounts); err != nil {
 		return g.invalid(op, err)
+	}
+	description := channel.Call{
+		Collective: op, Algorithm: c.algorithm.String(), Type: c.typ.String(), ElementBytes: uint8(c.typ.Size()), Protocol: channel.Simple,
+	}
+	if c.algorithm == TwoLevel {
+		c.dst, c.src = dst, src
+		return g.relay(ctx, &description, &c, recvCounts, sendCounts)
 	}
 	g.transfers = g.transfers[:0]
 	defer func() { clear(g.transfers) }() // They would keep the caller's buffers alive.
@@ -92,7 +100,7 @@ func (g *Group) AllToAllV(ctx context.Context, dst, src ibchan.Buffer, recvCount
 		received, sent = received+recvCounts[peer], sent+sendCounts[peer]
 	}
 	g.schedule.make(g.transfers, g.comm.Rank(), g.comm.Size())
-	return g.transfer(ctx, &channel.Call{Collective: op, Type: src.Type().String(), ElementBytes: uint8(src.Type().Size())}, abi.VCCollective)
+	return g.transfer(ctx, &description, abi.VCCollective)
 }
 
 func checkAllToAllV(comm *ibchan.Comm, held *ibchan.Hold, dst, src *ibchan.Buffer, recvCounts, sendCounts []int) error {
@@ -119,7 +127,6 @@ func (g *Group) transfer(ctx context.Context, call *channel.Call, vc abi.VC) err
 	if err := g.comm.Prepare(ctx, g.schedule.peers...); err != nil {
 		return err
 	}
-	call.Protocol = channel.Simple
 	return g.began(ctx, call.Collective, func() error {
 		if g.host != nil {
 			return g.host.transfer(ctx, call, vc, &g.schedule)

@@ -17,6 +17,7 @@ constexpr int kPacketBytes = 512;
 constexpr int kLLWorkers = 16;
 constexpr int kExecutorWarps = 20;
 constexpr int kGroupBytes = 21504;
+constexpr int kFlowThreads = 128;
 constexpr int kTransferThreads = 512;
 constexpr int kSideGroups = 4;
 constexpr int kPositionBytes = 16;
@@ -25,6 +26,11 @@ constexpr int kMaxGroups = 4;
 constexpr int kWholeExtent = -1;
 constexpr int kCachedInstructions = 16;
 constexpr int kCachedLanes = 64;
+constexpr int kFlowUp = 0;
+constexpr int kFlowAcross = 1;
+constexpr int kFlowDown = 2;
+constexpr int kRelayFlows = 3;
+constexpr int kHeaderBytes = 16;
 
 enum class Op : unsigned char {
   kSum = 1,
@@ -118,6 +124,19 @@ struct Job {
   unsigned int misalignment;
   Op op;
   WarpGroup warp_groups[4];
+};
+
+struct RelayArgs {
+  Comm comm;
+  Fingerprint call;
+  char* dst;
+  char* src;
+  const struct RelayedMessage* messages;
+  const u32* peers;
+  const u64* table;
+  unsigned int peer_count;
+  unsigned int first_message[4];
+  unsigned long long words[256];
 };
 
 struct TableArgs {
@@ -255,6 +274,15 @@ struct alignas(16) Lane {
   unsigned int weight;
 };
 
+struct RelayedMessage {
+  unsigned int source;
+  unsigned int target;
+  unsigned int from;
+  unsigned int to;
+  bool in_shared;
+  bool out_shared;
+};
+
 // Calls X(name, Element) for each data type.
 #define IBCHAN_EACH_ELEMENT(X) \
   X(int8, Int8) \
@@ -329,6 +357,16 @@ static_assert(offsetof(Job, scratch_depth) == 316, "offset");
 static_assert(offsetof(Job, misalignment) == 320, "offset");
 static_assert(offsetof(Job, op) == 324, "offset");
 static_assert(offsetof(Job, warp_groups) == 328, "offset");
+static_assert(sizeof(RelayArgs) == 2232, "size");
+static_assert(offsetof(RelayArgs, call) == 64, "offset");
+static_assert(offsetof(RelayArgs, dst) == 120, "offset");
+static_assert(offsetof(RelayArgs, src) == 128, "offset");
+static_assert(offsetof(RelayArgs, messages) == 136, "offset");
+static_assert(offsetof(RelayArgs, peers) == 144, "offset");
+static_assert(offsetof(RelayArgs, table) == 152, "offset");
+static_assert(offsetof(RelayArgs, peer_count) == 160, "offset");
+static_assert(offsetof(RelayArgs, first_message) == 164, "offset");
+static_assert(offsetof(RelayArgs, words) == 184, "offset");
 static_assert(sizeof(TableArgs) == 2064, "size");
 static_assert(offsetof(TableArgs, count) == 8, "offset");
 static_assert(offsetof(TableArgs, words) == 16, "offset");
@@ -394,5 +432,11 @@ static_assert(offsetof(Lane, move_extent) == 56, "offset");
 static_assert(offsetof(Lane, nic_source) == 60, "offset");
 static_assert(offsetof(Lane, nic_target) == 72, "offset");
 static_assert(offsetof(Lane, weight) == 76, "offset");
+static_assert(sizeof(RelayedMessage) == 20, "size");
+static_assert(offsetof(RelayedMessage, target) == 4, "offset");
+static_assert(offsetof(RelayedMessage, from) == 8, "offset");
+static_assert(offsetof(RelayedMessage, to) == 12, "offset");
+static_assert(offsetof(RelayedMessage, in_shared) == 16, "offset");
+static_assert(offsetof(RelayedMessage, out_shared) == 17, "offset");
 
 }  // namespace ibchan::kernels

@@ -2,7 +2,8 @@
 //
 // A flow is all transfers with one peer in one direction, in order. A group that has several takes whichever
 // can go on, so no transfer waits for another peer's.
-#include "kernel.cuh"
+#include "header.cuh"
+#include "relay.cuh"
 
 namespace ibchan::kernels {
 
@@ -21,10 +22,7 @@ struct Position {
 };
 static_assert(sizeof(Position) == kPositionBytes);
 
-// A transfer's first slot on channel 0 opens with its length, for the receiver to check.
-constexpr u32 kHeaderBytes = sizeof(uint4);
-
-// What one slot carries of a transfer.
+// What one slot carries of a transfer. The first on channel 0 opens with a header, for the receiver to check.
 struct Piece {
   u64 offset;
   u32 bytes, header;
@@ -85,17 +83,6 @@ class HeldEnd : detail::Held<Cursor> {
     return this->lead(wait) ? cursor.slot() : nullptr;
   }
 };
-
-// Reports whether the peer's transfer has the length of this rank's, and otherwise fails the communicator.
-__device__ inline bool check_header(const Comm& comm, int peer, const char* slot, u64 mine) {
-  const u64 theirs = load<u64>(slot, Cache::keep());
-  if (theirs == mine) return true;
-  detail::fail(comm, IBCHAN_FAULT_MISMATCH, {peer, 0}, [&](ibchan_status& status) {
-    detail::count_bytes(status.mine, mine);
-    detail::count_bytes(status.theirs, theirs);
-  });
-  return false;
-}
 
 // Carries a flow on from a position, as far as it can.
 template <class Cursor, bool kReceives>
