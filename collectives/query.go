@@ -104,7 +104,7 @@ func (q query) fitsPAT() bool {
 
 // fitsTwoLevel reports whether a slot holds a word from each rank of a host, if the call combines their messages.
 func (q query) fitsTwoLevel() bool {
-	combines := q.collective == plan.Gather || q.collective == plan.Scatter || q.collective == plan.AllToAll
+	combines := q.collective == plan.Gather || q.collective == plan.Scatter || q.collective == plan.AllToAll && !q.uneven
 	return !combines || q.hosts == 1 || q.geometry.SlotBytes() >= q.most*wordBytes
 }
 

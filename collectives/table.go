@@ -54,8 +54,8 @@ var table = []entry{
 
 	{collective: plan.ReduceScatter, uneven: true, reduces: true, rows: unevenRows},
 	{collective: plan.AllGather, uneven: true, rows: unevenRows},
-	// AllToAllV has no plan, but runs as a SendRecv with every rank.
-	{collective: plan.AllToAll, uneven: true, rows: []row{{Direct, always, (*model).direct, nil}}},
+	// AllToAllV has no plan. It runs as a SendRecv with every rank, or through relays.
+	{collective: plan.AllToAll, uneven: true, rows: []row{{Direct, always, (*model).direct, nil}, {TwoLevel, nil, (*model).forwarded, nil}}},
 }
 
 // These serve a collective and its mirror image.
