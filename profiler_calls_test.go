@@ -131,7 +131,7 @@ func tracedCalls(t *testing.T, j *profiledJob) []tracedCall {
 				err := b.Group.AllToAllV(t.Context(), b.Arena.Buffer(0, n, ibchan.Uint8), b.Arena.Buffer(n, n, ibchan.Uint8), received, sent)
 				return cmp.Or(err, b.Wait(t.Context()))
 			},
-			want: trace.Call{Collective: "alltoallv", Type: "uint8"}, channels: 2,
+			want: trace.Call{Collective: "alltoallv", Algorithm: "direct", Type: "uint8"}, channels: 2,
 		},
 	}
 	if j.ranks[0].Device() == nil {
