@@ -109,13 +109,15 @@ func TestSendRecvWithLargeTiles(t *testing.T) {
 	})
 }
 
+// unevenCounts give the elements that one rank sends another, up to 1,500.
+var unevenCounts = []func(from, to int) int{
+	func(int, int) int { return 0 },
+	func(from, to int) int { return (3*from + 5*to) % 4 },
+	func(from, to int) int { return 301 + 17*from + to },
+	func(from, to int) int { return []int{1500, 0, 0, 1}[(from*from+2*to)%4] },
+}
+
 func TestAllToAllV(t *testing.T) {
-	counts := []func(from, to int) int{
-		func(int, int) int { return 0 },
-		func(from, to int) int { return (3*from + 5*to) % 4 },
-		func(from, to int) int { return 301 + 17*from + to },
-		func(from, to int) int { return []int{1500, 0, 0, 1}[(from*from+2*to)%4] },
-	}
 	for _, s := range shapes {
 		paths := []ranktest.Path{ranktest.HostNVL, ranktest.HostSim}
 		s.cfg.HostOf = s.hostOf
@@ -127,7 +129,7 @@ func TestAllToAllV(t *testing.T) {
 		for _, path := range briefly(slices.Concat(paths, s.gpu)) {
 			t.Run(fmt.Sprint(path.Name, "-", s.ranks), func(t *testing.T) {
 				j := start(t, ranktest.Job{Path: path, Ranks: s.ranks, Config: s.cfg}, 4*1500)
-				for _, count := range counts {
+				for _, count := range unevenCounts {
 					j.must(t, func(b *ranktest.Bench) error { return tryAllToAllV(t, b, count) })
 				}
 			})
@@ -136,6 +138,12 @@ func TestAllToAllV(t *testing.T) {
 }
 
 func tryAllToAllV(t *testing.T, b *ranktest.Bench, count func(from, to int) int) error {
+	call, check := stageAllToAllV(t, b, count)
+	return check(call)
+}
+
+// stageAllToAllV returns a rank's call, and a function that fills its buffers, has run make it, and checks all around them.
+func stageAllToAllV(t *testing.T, b *ranktest.Bench, count func(from, to int) int) (call func() error, check func(run func() error) error) {
 	part := func(from, to int) []byte { return ranktest.PatternOf(from*b.Size() + to).Bytes(4 * count(from, to)) }
 	var src, dst []byte
 	var sendCounts, recvCounts []int
@@ -144,15 +152,20 @@ func tryAllToAllV(t *testing.T, b *ranktest.Bench, count func(from, to int) int)
 		dst, recvCounts = append(dst, part(peer, rank)...), append(recvCounts, count(peer, rank))
 	}
 	guard := ranktest.Sentinels(64)
-	b.Arena.Write(0, slices.Concat(src, guard, ranktest.Sentinels(len(dst)), guard))
-	err := b.Group.AllToAllV(t.Context(), b.Arena.Buffer(len(src)+len(guard), len(dst), ibchan.Float32), b.Arena.Buffer(0, len(src), ibchan.Float32), recvCounts, sendCounts)
-	if err == nil {
-		err = verify(t, b, slices.Concat(src, guard, dst, guard))
+	call = func() error {
+		return b.Group.AllToAllV(t.Context(), b.Arena.Buffer(len(src)+len(guard), len(dst), ibchan.Float32), b.Arena.Buffer(0, len(src), ibchan.Float32), recvCounts, sendCounts)
 	}
-	if err != nil {
-		return fmt.Errorf("sending %d and receiving %d: %w", sendCounts, recvCounts, err)
+	return call, func(run func() error) error {
+		b.Arena.Write(0, slices.Concat(src, guard, ranktest.Sentinels(len(dst)), guard))
+		err := run()
+		if err == nil {
+			err = verify(t, b, slices.Concat(src, guard, dst, guard))
+		}
+		if err != nil {
+			return fmt.Errorf("sending %d and receiving %d: %w", sendCounts, recvCounts, err)
+		}
+		return nil
 	}
-	return nil
 }
 
 func TestMessagesThatDifferFailEveryRank(t *testing.T) {
@@ -299,6 +312,6 @@ func TestAllToAllVRefusesAnAlgorithmThatItLacks(t *testing.T) {
 	call := func(a collectives.Algorithm) error {
 		return b.Group.Using(a).AllToAllV(t.Context(), b.Arena.Buffer(0, 8, ibchan.Uint8), b.Arena.Buffer(8, 8, ibchan.Uint8), []int{8}, []int{8})
 	}
-	ranktest.RequireError(t, call(collectives.Ring), ibchan.ErrInvalid, "this call has no ring algorithm; it has direct")
+	ranktest.RequireError(t, call(collectives.Ring), ibchan.ErrInvalid, "this call has no ring algorithm; it has direct, two_level")
 	require.NoError(t, call(collectives.Direct))
 }
