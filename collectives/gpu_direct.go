@@ -35,7 +35,7 @@ func (e *gpuExecutor) runDirect(c *call, launch gpu.Launch) error {
 	}
 	description := c.describe(tiling.replicas)
 	args := directArgs{
-		comm: e.handle(abi.VCCollective), call: description.Fingerprint(),
+		comm: e.handle(), call: description.Fingerprint(),
 		dst: c.dst.Ptr(), src: c.src.Ptr(), shardBytes: uint64(c.shard),
 		tileBytes: uint32(tiling.tile), op: c.op,
 	}

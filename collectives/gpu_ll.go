@@ -41,7 +41,7 @@ func (e *gpuExecutor) runLL(c *call, launch gpu.Launch) error {
 	launch.Blocks, launch.Threads = blocks, (min(ceilDiv(packets, blocks), llWorkers)+1)*warpThreads
 	description := c.describe(blocks)
 	args := llArgs{
-		comm: e.handle(abi.VCCollective), call: description.Fingerprint(), dst: c.dst.Ptr(), src: c.src.Ptr(),
+		comm: e.handle(), call: description.Fingerprint(), dst: c.dst.Ptr(), src: c.src.Ptr(),
 		shardBytes: uint32(shard), stride: uint32(stride), wholeBytes: uint32(whole), op: c.op,
 	}
 	kernels := &e.ll

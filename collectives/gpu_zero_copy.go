@@ -29,7 +29,7 @@ func (e *gpuExecutor) runZeroCopy(c *call, launch gpu.Launch) error {
 	c.digest.add(zeroCopyWorkers) // A peer whose GPU takes the executor must not seem to agree.
 	description, own := c.describe(c.tiling.replicas), e.comm.Rank()
 	args := zeroCopyArgs{
-		comm: e.handle(abi.VCCollective), call: description.Fingerprint(), input: bufferOnGPU(&c.src), output: bufferOnGPU(&c.dst),
+		comm: e.handle(), call: description.Fingerprint(), input: bufferOnGPU(&c.src), output: bufferOnGPU(&c.dst),
 		first: uint64(c.tiling.start(own)), tileBytes: uint32(c.tiling.tile), team: 1, op: c.op,
 	}
 	args.bytes = uint64(c.tiling.length(own))

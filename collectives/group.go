@@ -6,7 +6,6 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/gpu"
-	"github.com/ibchan/ibchan/internal/endpoint"
 	"github.com/ibchan/ibchan/internal/private"
 )
 
@@ -54,6 +53,8 @@ type engine struct {
 	recentKey builtinKey
 	transfers []Transfer
 	schedule  schedule
+	// relays is made by the first two-level AllToAllV.
+	relays *relaySchedule
 }
 
 // New returns a group on comm. For GPU memory it loads the kernels, which can
@@ -75,7 +76,7 @@ func New(comm *ibchan.Comm) (*Group, error) {
 	}
 	g.shortlists = shortlistsOf(&g.job, preferences)
 	if comm.Device() == nil {
-		g.host = &hostExecutor{comm: comm, channels: private.Of(comm).Channels, firstPeers: endpoint.FirstPeers(comm.Rank(), g.ranks)}
+		g.host = &hostExecutor{comm: comm, channels: private.Of(comm).Channels}
 		return g, nil
 	}
 	g.launch = gpu.Launch{Stream: comm.Device().Stream(0), Prompt: true}

@@ -1,6 +1,7 @@
 package collectives
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -20,8 +21,8 @@ import (
 type hostExecutor struct {
 	comm     *ibchan.Comm
 	channels private.Channels
-	// firstPeers are those that a call without a plan is compared with.
-	firstPeers []int
+	// agreement compares the collective under way with the peers' calls.
+	agreement *endpoint.Agreement
 
 	// meter times the call under way.
 	meter ibchan.Meter
@@ -102,23 +103,43 @@ func (e *ends) open(channels private.Channels, s *step, firstChannel int) (err e
 	return err
 }
 
+// begin opens a collective. Unless it fails, end must follow.
+func (e *hostExecutor) begin(ctx context.Context, call *channel.Call, peers endpoint.Peers) error {
+	agreement, err := e.channels.AgreeWith(ctx, *call, peers)
+	e.agreement = (*endpoint.Agreement)(agreement)
+	return err
+}
+
+func (e *hostExecutor) end(ctx context.Context) error {
+	e.batch.End()
+	agreement := e.agreement
+	e.agreement = nil
+	return agreement.End(ctx)
+}
+
+// pollFingerprints verifies those that have come, and reports whether all have. A peer that has yet to call must not hold up
+// what the others have sent. So the missing ones only join the blocked conditions, in front, where a timeout blames them.
+func (e *hostExecutor) pollFingerprints(ctx context.Context) (all bool, err error) {
+	missing := 0
+	err = e.agreement.Poll(ctx, func(c endpoint.Condition) {
+		e.blocked = slices.Insert(e.blocked, missing, channel.Condition(c))
+		missing++
+	})
+	return missing == 0, err
+}
+
 func (e *hostExecutor) runPlan(ctx context.Context, c *call) (err error) {
 	p := c.program
 	description := c.describe(c.tiling.replicas * p.channels)
 	e.meter = e.comm.Meter(&description, description.Channels)
 	defer func() { e.meter.End(err) }()
-	agreement, err := e.channels.AgreeWith(ctx, description, p.peers)
-	if err != nil {
+	if err := e.begin(ctx, &description, p.peers); err != nil {
 		return err
 	}
 	defer func() {
-		e.batch.End()
 		e.brief = e.brief[:0]
 		clear(e.sources[:cap(e.sources)]) // They would keep the caller's buffers alive.
-		endErr := agreement.End(ctx)
-		if err == nil {
-			err = endErr
-		}
+		err = cmp.Or(err, e.end(ctx))
 	}()
 	if c.uneven {
 		e.offsets = c.offsets(e.offsets[:0])
@@ -127,7 +148,7 @@ func (e *hostExecutor) runPlan(ctx context.Context, c *call) (err error) {
 	if n := c.tiling.replicas * p.scratchDepth() * p.scratchChunks * c.tiling.tile; n > len(e.scratch) {
 		e.scratch = make([]byte, n)
 	}
-	r := hostRun{hostExecutor: e, call: c, agreement: (*endpoint.Agreement)(agreement), tiles: c.tiles()}
+	r := hostRun{hostExecutor: e, call: c, tiles: c.tiles()}
 	r.lending = r.lends()
 	if r.lending {
 		e.lookahead.shrink()
@@ -139,8 +160,7 @@ func (e *hostExecutor) runPlan(ctx context.Context, c *call) (err error) {
 type hostRun struct {
 	*hostExecutor
 	*call
-	agreement *endpoint.Agreement
-	tiles     int
+	tiles int
 	// No buffer is lent for a peer's data until the call has been verified.
 	lending, verified bool
 }
@@ -201,14 +221,8 @@ func (r *hostRun) run(ctx context.Context) error {
 // awaitPeers waits until a blocked coroutine may go on. limited says that others are waiting for the lookahead.
 func (r *hostRun) awaitPeers(ctx context.Context, limited bool) error {
 	if !r.verified {
-		// A peer that has yet to call must not hold up what the others have sent. The missing
-		// fingerprints go first, so that a timeout blames such a peer.
-		missing := 0
-		err := r.agreement.Poll(ctx, func(c endpoint.Condition) {
-			r.blocked = slices.Insert(r.blocked, missing, channel.Condition(c))
-			missing++
-		})
-		r.verified = missing == 0
+		var err error
+		r.verified, err = r.pollFingerprints(ctx)
 		// A call that lends goes round once more, to lend its targets before it waits for their data.
 		if err != nil || r.verified && r.lending {
 			return err

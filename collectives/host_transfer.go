@@ -1,6 +1,7 @@
 package collectives
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -31,13 +32,10 @@ func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, vc abi.
 	e.meter = e.comm.Meter(call, min(ceilDiv(longest, g.SlotBytes()), g.Channels))
 	defer func() { e.meter.End(err) }()
 	if vc == abi.VCCollective {
-		agreement, err := e.channels.AgreeWith(ctx, *call, endpoint.Peers{To: e.firstPeers, From: e.firstPeers})
-		if err == nil {
-			err = agreement.End(ctx)
-		}
-		if err != nil {
+		if err := e.begin(ctx, call, endpoint.Peers{To: s.peers, From: s.peers}); err != nil {
 			return err
 		}
+		defer func() { err = cmp.Or(err, e.end(ctx)) }()
 	}
 	for n, i := range s.ownRecvs {
 		began := e.meter.Now()
@@ -53,18 +51,28 @@ func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, vc abi.
 				return err
 			}
 		}
-		blocked := len(e.blocked) == len(e.flows)
-		if blocked || e.batch.Unstarted() >= hotRingBytes {
-			e.batch.Start()
-		}
-		if blocked {
-			if err := channel.AwaitAny(ctx, e.blocked); err != nil {
-				return err
-			}
+		if err := e.endPass(ctx, len(e.blocked) == len(e.flows)); err != nil {
+			return err
 		}
 		e.flows = slices.DeleteFunc(e.flows, func(f hostFlow) bool { return len(f.indexes) == 0 })
 	}
 	return nil
+}
+
+// endPass follows a turn for each flow. If all were blocked, it waits until one can go on.
+func (e *hostExecutor) endPass(ctx context.Context, blocked bool) error {
+	if blocked || e.batch.Unstarted() >= hotRingBytes {
+		e.batch.Start()
+	}
+	if !blocked {
+		return nil
+	}
+	if e.agreement != nil {
+		if _, err := e.pollFingerprints(ctx); err != nil {
+			return err
+		}
+	}
+	return channel.AwaitAny(ctx, e.blocked)
 }
 
 // advance moves the label or the next slot of a flow's first transfer, if that need not wait.
@@ -115,8 +123,13 @@ func (e *hostExecutor) receive(ctx context.Context, f *hostFlow, ch int, label c
 		}
 		return false, nil
 	}
-	if !f.labelled {
-		return true, from.Expect(ctx, label)
+	if f.labelled {
+		return true, from.Recv(ctx, slot)
 	}
-	return true, from.Recv(ctx, slot)
+	if e.agreement != nil {
+		if err := e.agreement.VerifyPeer(ctx, f.peer); err != nil {
+			return false, err
+		}
+	}
+	return true, from.Expect(ctx, label)
 }

@@ -66,6 +66,8 @@ func (s *schedule) make(transfers []Transfer, rank, size int) {
 		}
 		rest = rest[n:]
 	}
+	slices.Sort(s.peers)
+	s.peers = slices.Compact(s.peers)
 }
 
 // checkOwn refuses transfers of the rank with itself that do not form matching pairs.

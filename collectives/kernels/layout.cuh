@@ -17,6 +17,7 @@ constexpr int kPacketBytes = 512;
 constexpr int kLLWorkers = 16;
 constexpr int kExecutorWarps = 20;
 constexpr int kGroupBytes = 21504;
+constexpr int kFlowThreads = 128;
 constexpr int kTransferThreads = 512;
 constexpr int kSideGroups = 4;
 constexpr int kPositionBytes = 16;
@@ -25,6 +26,11 @@ constexpr int kMaxGroups = 4;
 constexpr int kWholeExtent = -1;
 constexpr int kCachedInstructions = 16;
 constexpr int kCachedLanes = 64;
+constexpr int kFlowUp = 0;
+constexpr int kFlowAcross = 1;
+constexpr int kFlowDown = 2;
+constexpr int kRelayFlows = 3;
+constexpr int kHeaderBytes = 16;
 
 enum class Op : unsigned char {
   kSum = 1,
@@ -122,6 +128,20 @@ struct Job {
   WarpGroup warp_groups[4];
 };
 
+struct RelayArgs {
+  Comm comm;
+  Fingerprint call;
+  char* dst;
+  char* src;
+  const struct RelayedMessage* messages;
+  const u32* peers;
+  const u64* table;
+  unsigned int peer_count;
+  unsigned int near_peers;
+  unsigned int first_message[4];
+  unsigned long long words[256];
+};
+
 struct TableArgs {
   u64* to;
   unsigned long long count;
@@ -132,7 +152,6 @@ struct TransferArgs {
   Comm comm;
   Fingerprint call;
   const u64* table;
-  unsigned int agrees;
   unsigned int groups;
   unsigned int flows;
   unsigned int first_flow[9];
@@ -258,6 +277,15 @@ struct alignas(16) Lane {
   unsigned int weight;
 };
 
+struct RelayedMessage {
+  unsigned int source;
+  unsigned int target;
+  unsigned int from;
+  unsigned int to;
+  bool in_shared;
+  bool out_shared;
+};
+
 // Calls X(name, Element) for each data type.
 #define IBCHAN_EACH_ELEMENT(X) \
   X(int8, Int8) \
@@ -334,16 +362,26 @@ static_assert(offsetof(Job, op) == 332, "offset");
 static_assert(offsetof(Job, one_way) == 333, "offset");
 static_assert(offsetof(Job, logs) == 334, "offset");
 static_assert(offsetof(Job, warp_groups) == 336, "offset");
+static_assert(sizeof(RelayArgs) == 2232, "size");
+static_assert(offsetof(RelayArgs, call) == 64, "offset");
+static_assert(offsetof(RelayArgs, dst) == 120, "offset");
+static_assert(offsetof(RelayArgs, src) == 128, "offset");
+static_assert(offsetof(RelayArgs, messages) == 136, "offset");
+static_assert(offsetof(RelayArgs, peers) == 144, "offset");
+static_assert(offsetof(RelayArgs, table) == 152, "offset");
+static_assert(offsetof(RelayArgs, peer_count) == 160, "offset");
+static_assert(offsetof(RelayArgs, near_peers) == 164, "offset");
+static_assert(offsetof(RelayArgs, first_message) == 168, "offset");
+static_assert(offsetof(RelayArgs, words) == 184, "offset");
 static_assert(sizeof(TableArgs) == 2064, "size");
 static_assert(offsetof(TableArgs, count) == 8, "offset");
 static_assert(offsetof(TableArgs, words) == 16, "offset");
 static_assert(sizeof(TransferArgs) == 2224, "size");
 static_assert(offsetof(TransferArgs, call) == 64, "offset");
 static_assert(offsetof(TransferArgs, table) == 120, "offset");
-static_assert(offsetof(TransferArgs, agrees) == 128, "offset");
-static_assert(offsetof(TransferArgs, groups) == 132, "offset");
-static_assert(offsetof(TransferArgs, flows) == 136, "offset");
-static_assert(offsetof(TransferArgs, first_flow) == 140, "offset");
+static_assert(offsetof(TransferArgs, groups) == 128, "offset");
+static_assert(offsetof(TransferArgs, flows) == 132, "offset");
+static_assert(offsetof(TransferArgs, first_flow) == 136, "offset");
 static_assert(offsetof(TransferArgs, words) == 176, "offset");
 static_assert(sizeof(Flow) == 16, "size");
 static_assert(offsetof(Flow, receives) == 4, "offset");
@@ -399,5 +437,11 @@ static_assert(offsetof(Lane, move_extent) == 56, "offset");
 static_assert(offsetof(Lane, nic_source) == 60, "offset");
 static_assert(offsetof(Lane, nic_target) == 72, "offset");
 static_assert(offsetof(Lane, weight) == 76, "offset");
+static_assert(sizeof(RelayedMessage) == 20, "size");
+static_assert(offsetof(RelayedMessage, target) == 4, "offset");
+static_assert(offsetof(RelayedMessage, from) == 8, "offset");
+static_assert(offsetof(RelayedMessage, to) == 12, "offset");
+static_assert(offsetof(RelayedMessage, in_shared) == 16, "offset");
+static_assert(offsetof(RelayedMessage, out_shared) == 17, "offset");
 
 }  // namespace ibchan::kernels

@@ -2,7 +2,8 @@
 //
 // A flow is all transfers with one peer in one direction, in order. A group that has several takes whichever
 // can go on, so no transfer waits for another peer's.
-#include "kernel.cuh"
+#include "header.cuh"
+#include "relay.cuh"
 
 namespace ibchan::kernels {
 
@@ -21,10 +22,7 @@ struct Position {
 };
 static_assert(sizeof(Position) == kPositionBytes);
 
-// A transfer's first slot on channel 0 opens with its length, for the receiver to check.
-constexpr u32 kHeaderBytes = sizeof(uint4);
-
-// What one slot carries of a transfer.
+// What one slot carries of a transfer. The first on channel 0 opens with a header, for the receiver to check.
 struct Piece {
   u64 offset;
   u32 bytes, header;
@@ -85,17 +83,6 @@ class HeldEnd : detail::Held<Cursor> {
     return this->lead(wait) ? cursor.slot() : nullptr;
   }
 };
-
-// Reports whether the peer's transfer has the length of this rank's, and otherwise fails the communicator.
-__device__ inline bool check_header(const Comm& comm, int peer, const char* slot, u64 mine) {
-  const u64 theirs = load<u64>(slot, Cache::keep());
-  if (theirs == mine) return true;
-  detail::fail(comm, IBCHAN_FAULT_MISMATCH, {peer, 0}, [&](ibchan_status& status) {
-    detail::count_bytes(status.mine, mine);
-    detail::count_bytes(status.theirs, theirs);
-  });
-  return false;
-}
 
 // Carries a flow on from a position, as far as it can.
 template <class Cursor, bool kReceives>
@@ -250,12 +237,17 @@ extern "C" __global__ __launch_bounds__(kTransferThreads) void transfer(
   __shared__ Meter meter;
   enter(args.comm);
   meter.start(args.comm);
+  const u32 threads = blockDim.x / args.groups, mine = threadIdx.x / threads;
+  const Group group(mine * threads, threads, 1 + mine);
   bool ok = true;
   // A call that differs is named as such, before a header is taken for the difference.
-  if (args.agrees && blockIdx.x == 0)
-    ok = __syncthreads_and(threadIdx.x >= kWarp || agree(args.comm, args.call));
-  const u32 threads = blockDim.x / args.groups, mine = threadIdx.x / threads;
-  ok = ok && serve(args, meter, Group(mine * threads, threads, 1 + mine), mine);
+  if (args.comm.vc == IBCHAN_VC_COLLECTIVE && blockIdx.x == 0) {
+    const Flow* own = flows(args) + args.first_flow[mine];
+    const u32 count = args.first_flow[mine + 1] - args.first_flow[mine];
+    ok = detail::agree_by_group(args.comm, args.call, group, count != 0 && own->receives, count,
+                                [&](u32 i) { return own[i].peer; });
+  }
+  ok = ok && serve(args, meter, group, mine);
   meter.end(args.comm, args.call, gridDim.x, blockDim.x / kWarp, ok);
 }
 

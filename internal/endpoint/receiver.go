@@ -130,3 +130,11 @@ func (e *End) credit(n uint64) {
 func (r *Receiver) FailMismatch(mine, theirs *abi.Fingerprint) error {
 	return r.fail("recv", &fault.MismatchError{Rank: r.set.self.Rank, Peer: r.peer, Mine: *mine, Theirs: *theirs})
 }
+
+// FailLength is FailMismatch for a count of bytes. It blames the message's source, for which the peer may be a relay.
+func (r *Receiver) FailLength(source int, mine, theirs uint64) error {
+	e := &fault.MismatchError{Rank: r.set.self.Rank, Peer: source, Mine: abi.Fingerprint{Count: mine}, Theirs: abi.Fingerprint{Count: theirs}}
+	copy(e.Mine.Type[:], abi.BytesType)
+	e.Theirs.Type = e.Mine.Type
+	return r.fail("recv", e)
+}

@@ -53,12 +53,9 @@ type Channels interface {
 	AgreeWith(ctx context.Context, call channel.Call, peers endpoint.Peers) (*channel.Agreement, error)
 }
 
-// Handle returns the argument of a kernel that drives a virtual channel.
+// Handle returns the argument of a kernel that drives a virtual channel, and may call ibchan::agree.
 func (c *Comm) Handle(vc abi.VC) abi.Comm {
-	// Only transfers are not compared with the first peers.
-	if vc != abi.VCTransfer {
-		c.NeedsFirstPeers.Store(true)
-	}
+	c.NeedsFirstPeers.Store(true)
 	return c.PreparedHandle(vc)
 }
 

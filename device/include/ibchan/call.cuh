@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ibchan/fingerprint.cuh>
+#include <ibchan/group.cuh>
 
 namespace ibchan {
 namespace detail {
@@ -92,6 +93,19 @@ class Comparison {
   Fingerprint sent_;
   const u32 history_;
 };
+
+// Compares a call in a block whose groups each either send or receive, so that no sender waits for a peer's
+// fingerprint. A group passes the peers that it sends to or receives from. All threads of the block call
+// this.
+template <class Peer>
+__device__ inline bool agree_by_group(const Comm& comm, const Fingerprint& call, Group group, bool receives,
+                                      u32 count, Peer peer) {
+  const Comparison<> comparison(comm, call);
+  __syncthreads();  // All have read the state that begin rewrites.
+  if (threadIdx.x < kWarp) comparison.begin();
+  return group.all(group.warp() != 0 ||
+                   (receives ? comparison.verify(count, peer) : comparison.announce(count, peer)));
+}
 
 // Does what agree does, for up to 32 ranks that all map each other.
 __device__ inline bool agree_among_mapped(const Comm& comm, const Fingerprint& call) {
