@@ -44,11 +44,11 @@ func (c *Comm) withControl(ctx context.Context, op string, step func(context.Con
 		return cmp.Or(c.Err(), c.invalid(op, "another Exchange, NewWindow, Register or Split is running on this communicator"))
 	}
 	defer c.control.Unlock()
-	c.watchdog.Step.Store(&op)
-	defer c.watchdog.Step.Store(nil)
 	if err := c.Err(); err != nil {
 		return err
 	}
+	c.watchdog.Step.Store(&op)
+	defer c.watchdog.Step.Store(nil)
 	ctx, release := c.working.bound(ctx)
 	defer release()
 	bounded, cancel := context.WithTimeout(ctx, c.cfg.Timeout)

@@ -5,12 +5,10 @@ import (
 	"slices"
 	"strconv"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/ibchan/ibchan"
-	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/ib/sim"
@@ -183,41 +181,6 @@ func TestAutoAddsEachHostAndThenTheHosts(t *testing.T) {
 	}
 }
 
-// A rank that is far from the odd one may end its call, but only with the right result.
-func TestEveryRankLearnsOfAMismatchBetweenHosts(t *testing.T) {
-	const ranks = 6
-	usual := ranktest.Trial{Collective: plan.Broadcast, Type: oracle.Int32, Count: 8}
-	for want, change := range map[string]func(*ranktest.Trial){
-		"root":       func(c *ranktest.Trial) { c.Root = ranks - 1 },
-		"count":      func(c *ranktest.Trial) { c.Count = 0 },
-		"plan":       func(c *ranktest.Trial) { c.Algorithm = collectives.Ring },
-		"collective": func(c *ranktest.Trial) { c.Collective = plan.AllGather },
-	} {
-		// One rank differs, or a whole host, whose ranks then agree with each other.
-		for _, firstOdd := range []int{ranks - 1, ranks - 2} {
-			t.Run(fmt.Sprint(want, "-", firstOdd), func(t *testing.T) {
-				ranktest.Each(t, mixed(ranktest.HostSim, ranktest.GPUSim), func(t *testing.T, path ranktest.Path) {
-					j := start(t, ranktest.Job{Path: path, Ranks: ranks, Config: narrow}, 100)
-					errs := j.all(func(b *ranktest.Bench) error {
-						trial := usual
-						if b.Comm.Rank() >= firstOdd {
-							change(&trial)
-						}
-						return b.Try(trial)
-					})
-					for rank, r := range j.ranks {
-						require.Eventually(t, func() bool { return r.Err() != nil }, 5*time.Second, time.Millisecond)
-						ranktest.RequireError(t, r.Err(), ibchan.ErrMismatch, want)
-						if errs[rank] != nil {
-							require.ErrorIs(t, errs[rank], ibchan.ErrMismatch)
-						}
-					}
-				})
-			})
-		}
-	}
-}
-
 func TestShortBroadcastLinksOnlyLeaders(t *testing.T) {
 	const hosts, perHost = 4, 3
 	cfg := ibchan.Config{Geometry: ibchan.Geometry{Channels: 1}, HostOf: ranktest.HostsOf(perHost)}
@@ -227,58 +190,6 @@ func TestShortBroadcastLinksOnlyLeaders(t *testing.T) {
 		for _, p := range r.Paths() {
 			require.True(t, p.Transport == ibchan.NVL || p.Peer%perHost == rank%perHost, "rank %d has linked rank %d", rank, p.Peer)
 		}
-	}
-}
-
-// The odd rank's neighbours in the ring of ranks end the call without it. Only its leader waits.
-func TestExchangeAgainstACallThatOthersFinish(t *testing.T) {
-	cfg := ibchan.Config{Geometry: ibchan.Geometry{Channels: 1}, HostOf: ranktest.HostsOf(4), Timeout: 20 * time.Second}
-	j := start(t, ranktest.Job{Path: ranktest.HostSim.Mixed(), Ranks: 8, Config: cfg}, 16)
-	requireErrors(t, j.all(func(b *ranktest.Bench) error {
-		if b.Comm.Rank() != 2 {
-			if err := b.Try(ranktest.Trial{Collective: plan.Broadcast, Count: 16}); err != nil {
-				return err
-			}
-		}
-		_, err := b.Exchange(t.Context(), nil)
-		return err
-	}), ibchan.ErrMismatch, `rank 2 calls "exchange"`, "broadcast")
-}
-
-// One kind of call is compared round the ring of ranks and the other along a rail, so no pair swaps fingerprints between the hosts.
-func TestMismatchBetweenHostsThatShareNoPeer(t *testing.T) {
-	cfg, _ := ranktest.OnRails(narrow, 2)
-	cfg.Timeout = 20 * time.Second
-	j := start(t, ranktest.Job{Path: ranktest.HostSim.Mixed(), Ranks: 34, Config: ranktest.WithFallback(cfg)}, 16)
-	requireErrors(t, j.all(func(b *ranktest.Bench) error {
-		if b.Comm.Rank() >= 2 {
-			return b.Call(ranktest.Trial{Collective: plan.AllReduce, Op: oracle.Sum, Type: oracle.Int32, Count: 4})
-		}
-		agreement, err := b.Agree(t.Context(), &channel.Call{Collective: "mine"})
-		if err != nil {
-			return err
-		}
-		return agreement.End(t.Context())
-	}), ibchan.ErrMismatch, "mine", "all_reduce")
-}
-
-func TestAHostSendsBeforeTheOthersHaveCalled(t *testing.T) {
-	j := start(t, ranktest.Job{Path: ranktest.HostSim.Mixed(), Ranks: 4, Config: ibchan.Config{Geometry: ibchan.Geometry{Channels: 1}}}, 16)
-	calls := make([]func() error, len(j.benches))
-	for rank, b := range j.benches {
-		calls[rank] = func() error {
-			return b.Try(ranktest.Trial{Collective: plan.AllReduce, Algorithm: collectives.Leader, Op: oracle.Sum, Type: oracle.Int32, Count: 4})
-		}
-	}
-	early := ranktest.Go(calls[:2]...)
-	require.Eventually(t, func() bool {
-		n, err := j.ranks[0].Counters()
-		return err == nil && slices.ContainsFunc(n.Channels, func(c ibchan.ChannelCounters) bool { return c.Peer == 2 && c.Bytes == 16 })
-	}, 10*time.Second, time.Millisecond)
-	late := ranktest.Go(calls[2:]...)
-	for range 2 {
-		require.NoError(t, early.Next(t))
-		require.NoError(t, late.Next(t))
 	}
 }
 

@@ -57,9 +57,9 @@ func TestRingOf256RanksLinksOnlyNeighbours(t *testing.T) {
 		trial.Type, trial.Algorithm = oracle.Int32, collectives.Ring
 		j.run(t, trial)
 	}
-	// Toward each neighbour: a channel's data, its credits, and fingerprints.
-	require.Equal(t, ranks*2*3, j.requireLinks(t, nobody))
-	require.Equal(t, ranks*2*3, fabric.Stats().QPs)
+	// Toward each neighbour: a channel's data and its credits, and the same for fingerprints.
+	require.Equal(t, ranks*2*4, j.requireLinks(t, nobody))
+	require.Equal(t, ranks*2*4, fabric.Stats().QPs)
 }
 
 func TestLargeJobsLinkOnlyThePeersOfTheirAlgorithm(t *testing.T) {

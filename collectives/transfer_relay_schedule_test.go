@@ -101,7 +101,7 @@ func TestRelaySchedulesEndOnThePlansLinks(t *testing.T) {
 		for rank := range uint32(j.ranks) {
 			s, err := j.scheduleRelays(int(rank))
 			require.NoError(t, err)
-			require.ElementsMatch(t, peersOf(p, int(rank)), s.peers, "hosts %v, rails %v", j.hostOf, j.rails)
+			require.ElementsMatch(t, j.peersOf(p, int(rank), true).To, s.peers, "hosts %v, rails %v", j.hostOf, j.rails)
 			for _, messages := range s.flows {
 				flows = append(flows, &abstractFlow{rank: rank, messages: messages})
 			}
