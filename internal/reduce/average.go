@@ -48,14 +48,22 @@ func average[F float](acc, spare []F, srcs [][]byte, off int, o *operation) {
 		} else if o.weights == nil {
 			continue
 		}
-		switch {
-		case clamps && x < least[i]:
-			x = least[i]
-		case clamps && x > greatest[i]:
-			x = greatest[i]
+		if clamps {
+			x = clamp(x, least[i], greatest[i])
 		}
 		acc[i] = x
 	}
+}
+
+// clamp keeps the sign of a zero, as min and max would not.
+func clamp[F float](x, least, greatest F) F {
+	switch {
+	case x < least:
+		return least
+	case x > greatest:
+		return greatest
+	}
+	return x
 }
 
 // quotients sets acc to the weighted sums, times scale, over the divisor.

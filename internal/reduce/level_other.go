@@ -10,6 +10,8 @@ func (level) run(dst []byte, srcs [][]byte, off int, o *operation, _ bool) int {
 
 func (level) streamBlock(_, _ []byte) int { return 0 }
 
+func (level) widenFirst(_, _ []byte, _ Type) int { return 0 }
+
 func fence() {}
 
 func hasSplitCache() bool { return false }

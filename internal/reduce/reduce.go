@@ -71,7 +71,7 @@ func Mean(dst []byte, srcs [][]byte, weights []int, t Type, divisor int, stores 
 	best.into(dst, srcs, &operation{t, Avg, divisor, weights[:len(srcs):len(weights)]}, stores)
 }
 
-// An operation is how sources are combined. Only Mean's has weights.
+// An operation is how sources are combined. Those of Into have no weights.
 type operation struct {
 	t       Type
 	op      Op
