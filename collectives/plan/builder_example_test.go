@@ -69,3 +69,14 @@ func ExampleBuiltin() {
 	//   ]}
 	// ]}
 }
+
+// Rank 1 passes on its partial result unrounded, so the root's has the bits of one reduction of all three inputs.
+func ExamplePlan_wide() {
+	b := plan.NewBuilder(plan.Plan{Name: "in order", Collective: plan.ReduceToRoot, Root: 2, Wide: true}, 3)
+	b.Group(0).Step().Send(1, plan.In(0))
+	b.Group(1).Step().Accumulate(plan.Peer(2), plan.Peer(0), plan.In(0))
+	b.Group(2).Step().Reduce(plan.Out(0), plan.Peer(1), plan.In(0))
+	p, err := b.Build()
+	fmt.Println(err, plan.Check(p, plan.Options{}).Err())
+	// Output: <nil> <nil>
+}

@@ -12,10 +12,10 @@ type Job struct {
 	// Root matters only to collectives that have one.
 	Ranks, Root int
 	// Hosts has, by rank, a number that the ranks of one host share. Nil means one
-	// host. It matters only to two-level, leader, hierarchical and zero-copy plans.
+	// host. It matters only to two-level, leader, chain, hierarchical and zero-copy plans.
 	Hosts []int
 	// Rails has, by rank, a number that ranks share if their NICs can reach each other. Nil means
-	// that all can. Two-level and leader plans keep to the rails that all hosts have, if there are any.
+	// that all can. Two-level, leader and chain plans keep to the rails that all hosts have, if there are any.
 	Rails []int
 	// Balance cuts the shards of a two-level reduce-scatter or allgather into chunks if hosts differ
 	// in size, so that all NICs of a host carry as much. It takes more steps, and shards of one size.
@@ -40,6 +40,7 @@ var recipes = map[string]recipe{
 	"reduce_scatter/pat":                  {steps: author.patReduceScatter},
 	"reduce_scatter/two_level":            {steps: author.twoLevelReduceScatter},
 	"reduce_scatter/registered_two_level": {steps: author.twoLevelReduceScatter, zeroCopy: true},
+	"reduce_scatter/chain":                {steps: author.chainReduceScatter},
 	"reduce_scatter/hierarchical":         {steps: author.hierarchicalReduceScatter},
 	"reduce_scatter/zero_copy":            {steps: author.zeroCopyReduceScatter},
 	"all_gather/direct":                   {steps: author.directAllGather},
@@ -57,6 +58,7 @@ var recipes = map[string]recipe{
 	"all_reduce/two_level":                {steps: author.twoLevelAllReduce},
 	"all_reduce/registered_two_level":     {steps: author.twoLevelAllReduce, zeroCopy: true},
 	"all_reduce/leader":                   {steps: author.leaderAllReduce},
+	"all_reduce/chain":                    {steps: author.chainAllReduce},
 	"all_reduce/hierarchical":             {steps: author.hierarchicalAllReduce, split: true},
 	"all_reduce/zero_copy":                {steps: author.zeroCopyAllReduce, split: true},
 	"broadcast/direct":                    {steps: broadcastAlong(star)},
@@ -69,6 +71,7 @@ var recipes = map[string]recipe{
 	"reduce/tree":                         {steps: reduceAlong(binomial)},
 	"reduce/two_level":                    {steps: author.twoLevelReduce},
 	"reduce/leader":                       {steps: author.leaderReduce},
+	"reduce/chain":                        {steps: author.chainReduce},
 	"gather/direct":                       {steps: author.directGather},
 	"gather/leader":                       {steps: author.leaderGather},
 	"scatter/direct":                      {steps: author.directScatter},
@@ -108,6 +111,9 @@ type Needs struct {
 	Part *Plan
 	// Weights is what [Plan.Weights] would return for the rank.
 	Weights Weights
+	// Shards says which shard of the larger buffer a move of a reduce-scatter or allgather carries, which
+	// gives its length if shards are uneven. It lists at least the moves that name neither buffer.
+	Shards map[MoveRef]int
 	// No rank has more scratch or lag, or more chunks in a slot. Zero means that all parts have as much.
 	Scratch, Lag, SlotChunks int
 }
@@ -166,7 +172,7 @@ type author struct {
 	rank, size, root  int
 	layout            *layout
 	zeroCopy, balance bool
-	// needs gets weights only if weighs is set.
+	// needs gets weights and shards only if weighs is set.
 	needs  *Needs
 	weighs bool
 }
@@ -176,11 +182,26 @@ func (a author) group() *GroupBuilder { return a.builder.Group(a.rank) }
 // weigh notes the weights of the first sources of the last move of s. A part does not show
 // what its slots carry, so a recipe says so wherever it combines a partial result.
 func (a author) weigh(s *StepBuilder, weights ...int) *StepBuilder {
-	last := len(s.step.Moves) - 1
 	if a.weighs {
-		a.needs.Weights.note(MoveRef{Ref{s.group.index, s.index}, last}, &s.step.Moves[last], weights)
+		at := s.lastMove()
+		a.needs.Weights.note(at, &s.step.Moves[at.Move], weights)
 	}
 	return s
+}
+
+// measure notes the shard that the last move of s carries for a route.
+func (a author) measure(s *StepBuilder, r route) {
+	if c := a.builder.header.Collective; !a.weighs || c != ReduceScatter && c != AllGather {
+		return
+	}
+	if a.needs.Shards == nil {
+		a.needs.Shards = make(map[MoveRef]int)
+	}
+	a.needs.Shards[s.lastMove()] = r.owner.rank
+}
+
+func (s *StepBuilder) lastMove() MoveRef {
+	return MoveRef{Ref{s.group.index, s.index}, len(s.step.Moves) - 1}
 }
 
 // at returns the rank at a distance round the ring.

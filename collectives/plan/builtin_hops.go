@@ -108,7 +108,7 @@ func (w *hopWriter) send(stepFor func(peer int) *StepBuilder, hops []hop) {
 		if i > 0 && hops[i-1].route == h.route && stepFor(hops[i-1].to[0]) == s {
 			s.Also(target)
 		} else {
-			s.Copy(target, w.read(s, h.route))
+			w.measure(s.Copy(target, w.read(s, h.route)), h.route)
 		}
 	}
 }
@@ -130,6 +130,7 @@ func (w *hopWriter) receive(stepFor func(peer int) *StepBuilder, hops []hop) {
 		switch target := w.store(s, h.route); {
 		case h.by == byPut:
 			s.Wait(h.from[0])
+			continue
 		case h.ends:
 			w.weigh(s.Reduce(target, sources...), weights...)
 		case len(sources) > 1:
@@ -137,6 +138,7 @@ func (w *hopWriter) receive(stepFor func(peer int) *StepBuilder, hops []hop) {
 		default:
 			s.Copy(target, sources[0])
 		}
+		w.measure(s, h.route)
 	}
 }
 

@@ -76,6 +76,17 @@ func onCommonRails(hosts [][]int, rails []int) (relays [][]int) {
 	return relays
 }
 
+// onHost lists the ranks of a host that a route's source or target stands for.
+func (l *layout) onHost(host, rank int) []int {
+	switch {
+	case rank == everyRank:
+		return l.hosts[host]
+	case l.hostOf[rank] == host:
+		return []int{rank}
+	}
+	return nil
+}
+
 // An owner is a rank whose host a chunk goes through. A shard that is cut has several parts.
 type owner struct{ rank, part, parts int }
 

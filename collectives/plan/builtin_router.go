@@ -34,19 +34,10 @@ func (r router) write() {
 	r.needs.Scratch, r.needs.SlotChunks, r.needs.Lag = r.scratch, r.slotChunks, 1
 	w := newHopWriter(r.author, r.slotChunks)
 	inside, between := r.group(), r.group()
-	onHost := func(rank int) []int {
-		switch {
-		case rank == everyRank:
-			return l.hosts[host]
-		case l.hostOf[rank] == host:
-			return []int{rank}
-		}
-		return nil
-	}
 
 	var direct, up, toOwner, fromOwner, down []hop
 	for _, route := range r.routes {
-		sources, targets := onHost(route.source), without(onHost(route.target), route.source)
+		sources, targets := l.onHost(host, route.source), without(l.onHost(host, route.target), route.source)
 		if route.source != everyRank && route.target != everyRank && l.hostOf[route.source] == l.hostOf[route.target] {
 			direct = append(direct, hop{route: route, from: sources, to: targets})
 			continue

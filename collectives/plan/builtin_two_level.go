@@ -66,15 +66,19 @@ func (a author) leaderAllReduce() { a.routeChunks(everyRank, everyRank, []int{a.
 func (a author) leaderBroadcast() { a.routeChunks(a.root, everyRank, []int{a.root}, false) }
 func (a author) leaderReduce()    { a.routeChunks(everyRank, a.root, []int{a.root}, false) }
 
-// routeChunks cuts the shard into a chunk for each owner.
-func (a author) routeChunks(source, target int, owners []int, oneHop bool) {
-	r := router{author: a, slotChunks: 1, oneHop: oneHop}
+// chunkRoutes cuts the shard into a chunk for each owner.
+func (a author) chunkRoutes(source, target int, owners []int) (routes []route) {
 	for chunk, rank := range owners {
-		r.routes = append(r.routes, route{source, chunk, target, chunk, whole(rank)})
+		routes = append(routes, route{source, chunk, target, chunk, whole(rank)})
 	}
 	if len(owners) > 1 {
 		a.builder.header.Chunks = len(owners)
 	}
+	return routes
+}
+
+func (a author) routeChunks(source, target int, owners []int, oneHop bool) {
+	r := router{author: a, routes: a.chunkRoutes(source, target, owners), slotChunks: 1, oneHop: oneHop}
 	if target != everyRank {
 		r.scratch = min(a.layout.mostCarried(), len(owners))
 	}

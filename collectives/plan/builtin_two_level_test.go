@@ -29,20 +29,38 @@ func shrunk(random *rand.Rand) plan.Job {
 	return job
 }
 
+// hostByHost numbers each host's ranks in a row.
+func hostByHost(job plan.Job) plan.Job {
+	job.Hosts, job.Rails = slices.Clone(job.Hosts), slices.Clone(job.Rails)
+	for rank := range job.Hosts {
+		next := rank + slices.Index(job.Hosts[rank:], slices.Min(job.Hosts[rank:]))
+		job.Hosts[rank], job.Hosts[next] = job.Hosts[next], job.Hosts[rank]
+		if job.Rails != nil {
+			job.Rails[rank], job.Rails[next] = job.Rails[next], job.Rails[rank]
+		}
+	}
+	return job
+}
+
 func isTwoLevel(name string) bool {
 	return strings.HasSuffix(name, "two_level") || strings.HasSuffix(name, "/leader")
 }
 
-// eachTwoLevel calls f with the two-level and leader plans whose names have a part, in many layouts.
+func isChain(name string) bool { return strings.HasSuffix(name, "/chain") }
+
+// eachTwoLevel calls f with the two-level, leader and chain plans whose names have a part, in many layouts.
 func eachTwoLevel(t *testing.T, part string, f func(t *testing.T, p *plan.Plan, job plan.Job)) {
 	for _, name := range plan.Builtins() {
-		if !strings.Contains(name, part) || !isTwoLevel(name) {
+		if !strings.Contains(name, part) || !isTwoLevel(name) && !isChain(name) {
 			continue
 		}
 		t.Run(name, func(t *testing.T) {
 			random := rand.New(rand.NewPCG(19, 0))
 			for i := range 40 {
 				job := shrunk(random)
+				if isChain(name) && i%2 == 0 {
+					job = hostByHost(job)
+				}
 				p, err := plan.Builtin(name, job)
 				require.NoError(t, err)
 				if !t.Run(fmt.Sprint(i), func(t *testing.T) { f(t, p, job) }) {
@@ -92,6 +110,9 @@ func TestTwoLevelWeightsAreThoseOfTheWholePlan(t *testing.T) {
 // The sums are named by the hosts of their sources, so the test follows no data.
 func TestTwoLevelPlansAddRanksAndThenHosts(t *testing.T) {
 	eachTwoLevel(t, "reduce", func(t *testing.T, p *plan.Plan, job plan.Job) {
+		if isChain(p.Name) {
+			return
+		}
 		var hosts []int
 		ranksOf := make(map[int][]int)
 		for rank, host := range job.Hosts {
@@ -121,13 +142,16 @@ func TestTwoLevelPlansAddRanksAndThenHosts(t *testing.T) {
 }
 
 func TestEveryNICCarriesItsShare(t *testing.T) {
-	for _, name := range []string{"reduce_scatter", "all_gather", "all_reduce", "broadcast", "reduce", "alltoall"} {
-		jobs := []plan.Job{dealt(8, 2), dealt(8, 4), dealt(32, 4)}
-		if name == "reduce_scatter" {
+	for _, name := range plan.Builtins() {
+		if !strings.HasSuffix(name, "/two_level") && !isChain(name) {
+			continue
+		}
+		jobs := []plan.Job{dealt(8, 2), dealt(8, 4), dealt(32, 4), hostByHost(dealt(32, 4))}
+		if name == "reduce_scatter/two_level" {
 			jobs = append(jobs, plan.Job{Ranks: 6, Hosts: []int{0, 0, 0, 0, 1, 1}, Balance: true}, plan.Job{Ranks: 15, Hosts: dealt(15, 2).Hosts, Balance: true})
 		}
 		for _, job := range jobs {
-			p, err := plan.Builtin(name+"/two_level", job)
+			p, err := plan.Builtin(name, job)
 			require.NoError(t, err)
 			chunks := make(map[int][]int) // that each rank of a host sends to other hosts
 			for rank, r := range p.Ranks {

@@ -76,6 +76,9 @@ func (f *dataFlow) move(m *Move) {
 	value := f.sources[0]
 	if m.Action == Accumulate || m.Action == Reduce {
 		value = f.symbols.combine(f.sources, m.Action == Reduce, f.at.step)
+	} else if f.plan.Wide && f.symbols.nodes[value].stage == partialStage && !f.report.full(WrongChunk) {
+		at := f.locate(f.at.step)
+		f.problem(WrongChunk, fmt.Sprintf("(%v) copies a wide partial result, which only a reduction can read", at), at)
 	}
 	for _, o := range m.Targets {
 		switch o.Place {

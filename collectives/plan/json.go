@@ -63,10 +63,8 @@ func (p Plan) MarshalJSON() ([]byte, error) {
 	w.number("outputs", p.Outputs, 0)
 	w.number("chunks", p.Chunks, 1)
 	w.number("channels", p.Channels, 1)
-	if p.InPlace {
-		w.key("in_place")
-		w.WriteString("true")
-	}
+	w.flag("in_place", p.InPlace)
+	w.flag("wide", p.Wide)
 	w.key("ranks")
 	writeLines(w, 0, p.Ranks, w.rank)
 	w.WriteByte('}')
@@ -92,6 +90,14 @@ func (w *jsonWriter) text(key, value string) {
 	quoted, _ := json.Marshal(value) // A string always can be.
 	w.key(key)
 	w.Write(quoted)
+}
+
+// flag leaves out a value that is false.
+func (w *jsonWriter) flag(key string, value bool) {
+	if value {
+		w.key(key)
+		w.WriteString("true")
+	}
 }
 
 // number leaves out a value that is zero, or what zero stands for.

@@ -34,6 +34,7 @@ type (
 		Chunks     int        `json:"chunks"`
 		Channels   int        `json:"channels"`
 		InPlace    bool       `json:"in_place"`
+		Wide       bool       `json:"wide"`
 		Ranks      []Rank     `json:"ranks"`
 	}
 	rankJSON struct {

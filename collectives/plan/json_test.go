@@ -67,7 +67,7 @@ func TestJSONVersion1(t *testing.T) {
 	assert.Equal(t, text, string(written)+"\n")
 }
 
-// The sample is a custom collective, so another frozen file has a root and works in place.
+// The sample is a custom collective, so another frozen file has a root and works in place. A third is wide.
 func TestJSONVersion1WithARoot(t *testing.T) {
 	text, err := os.ReadFile("testdata/version1_root.json")
 	require.NoError(t, err)
@@ -79,7 +79,16 @@ func TestJSONVersion1WithARoot(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, string(text), string(written)+"\n")
 
-	frozen := sampleText(t) + string(text)
+	wide, err := os.ReadFile("testdata/version1_wide.json")
+	require.NoError(t, err)
+	p, err = plan.Read(bytes.NewReader(wide))
+	require.NoError(t, err)
+	assert.True(t, p.Wide)
+	written, err = p.MarshalJSON()
+	require.NoError(t, err)
+	assert.Equal(t, string(wide), string(written)+"\n")
+
+	frozen := sampleText(t) + string(text) + string(wide)
 	keys, actions, places := plan.JSONWords()
 	for _, key := range keys {
 		assert.Contains(t, frozen, `"`+key+`":`)

@@ -25,7 +25,11 @@ type Plan struct {
 	// InPlace claims that the plan also works if its buffers overlap as the
 	// collective allows.
 	InPlace bool
-	Ranks   []Rank
+	// Wide keeps the result of each [Accumulate] unrounded, in up to 4 times the bytes. A sum that
+	// is passed on and added to from the right then has the bits of one [Reduce] of all its inputs.
+	// Such a result is of two sources or more, lies in a slot or in scratch, and cannot be copied.
+	Wide  bool
+	Ranks []Rank
 }
 
 // A Rank is one rank's part in a plan.
@@ -85,7 +89,7 @@ const (
 	Copy Action = iota
 	// Accumulate applies the operator to the sources, from left to right, for a
 	// partial result. That of a floating-point average is the mean of the inputs in it,
-	// which cannot overflow; see [Weights].
+	// which cannot overflow, unless the plan is Wide; see [Weights].
 	Accumulate
 	// Reduce is the last Accumulate of a chunk, which divides an average by the number of ranks.
 	Reduce

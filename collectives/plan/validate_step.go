@@ -69,6 +69,8 @@ func (v *validator) checkMove(m *Move) error {
 		return errors.New("the source of a post must be in the input or the output")
 	case m.Action == Post && (len(m.Targets) > 1 || m.Targets[0].Place != Slot):
 		return errors.New("the target of a post must be one slot")
+	case v.Wide && m.Action == Accumulate && len(m.Sources) == 1:
+		return errors.New("a wide partial result needs two sources or more")
 	}
 	if err := v.count(len(m.Sources) + len(m.Targets)); err != nil {
 		return err
@@ -104,6 +106,8 @@ func (v *validator) checkTarget(m *Move, o Operand) error {
 		return errors.New("an input cannot be written")
 	case put && (m.Action != Copy || m.Sources[0].Place > Output):
 		return errors.New("only a copy from the input or the output can write to a peer's output")
+	case o.Place == Output && v.Wide && m.Action == Accumulate:
+		return errors.New("a wide partial result does not fit the output")
 	case o.Place == AllOutputs && len(m.Targets) > 1:
 		return errors.New("a multicast store must be the only target")
 	}

@@ -16,6 +16,7 @@ type MoveRef struct {
 //
 // An executor needs them for a floating-point average. It multiplies each source by
 // its weight, and divides an Accumulate by their sum, so a partial result is a mean.
+// In a Wide plan they tell it which sources are wide: those with a weight above 1.
 type Weights map[MoveRef][]int
 
 // note records the weights of the first sources of m. The other sources have weight 1.
