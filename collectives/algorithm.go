@@ -6,7 +6,7 @@ import (
 	"github.com/ibchan/ibchan/collectives/plan"
 )
 
-// An Algorithm is a way to run a collective. Direct, OneShot, TwoShot and ZeroCopy
+// An Algorithm is a way to run a collective. Direct, OneShot, TwoShot, Chain and ZeroCopy
 // reduce in rank order and round once, so their results are the same bits at every
 // size, on every transport, and on CPU and GPU. The two-level algorithms do that for each host's
 // ranks, and then for the hosts. The others round at each hop.
@@ -45,6 +45,9 @@ const (
 	// RegisteredTwoLevel is TwoLevel on registered buffers where they are, for up to 32 ranks. The
 	// ranks of each host must map each other.
 	RegisteredTwoLevel
+	// Chain reduces in rank order in any layout, and on any number of GPUs. Each host adds its ranks to
+	// the partial result of those before them, and passes it on unrounded.
+	Chain
 )
 
 // traits hold for an algorithm in every collective that has it.
@@ -72,6 +75,7 @@ var traitsOf = [...]traits{
 	NVLS:               {name: "nvls", registered: true},
 	TwoLevel:           {name: "two_level", twoLevel: true, fits: query.fitsTwoLevel},
 	Leader:             {name: "leader", twoLevel: true, fits: query.fitsTwoLevel},
+	Chain:              {name: "chain", rankOrder: true, fits: query.fitsChain},
 	RegisteredTwoLevel: {name: "registered_two_level", twoLevel: true, registered: true},
 }
 
@@ -95,7 +99,7 @@ func (a Algorithm) KeepsRankOrder() bool { return int(a) < len(traitsOf) && trai
 // NeedsRegistered reports whether a runs only on buffers from [ibchan.Registered].
 func (a Algorithm) NeedsRegistered() bool { return int(a) < len(traitsOf) && traitsOf[a].registered }
 
-// Algorithms lists those that a collective has. Uneven shards have Direct, Ring and TwoLevel.
+// Algorithms lists those that a collective has. Uneven shards have Direct, Ring and TwoLevel, and Chain to reduce.
 func Algorithms(c plan.Collective) []Algorithm {
 	if e := entryOf(c, false); e != nil {
 		return e.algorithms()

@@ -48,7 +48,7 @@ func (q query) bestRows() (best []*row) {
 		if q.allMapped && r.mapped != nil {
 			best = append(best, r)
 		}
-		if q.allMapped || r.traffic == nil || traitsOf[r.algorithm].twoLevel && q.hosts == 1 {
+		if q.allMapped || r.traffic == nil || !q.considers(r.algorithm) {
 			continue
 		}
 		switch d := q.drawbacks(r); {
@@ -59,6 +59,15 @@ func (q query) bestRows() (best []*row) {
 		}
 	}
 	return best
+}
+
+// considers reports whether a has anything to offer in the job.
+func (q query) considers(a Algorithm) bool {
+	if a == Chain {
+		// On one host it sends as much as Direct, and only stands in for it.
+		return q.deterministic && (q.hosts > 1 || !q.canRun(Direct))
+	}
+	return q.hosts > 1 || !traitsOf[a].twoLevel
 }
 
 // drawbacks are what rules a row out at any size, the gravest first.
@@ -77,7 +86,7 @@ func (q query) drawbacks(r *row) drawbacks {
 	return drawbacks{
 		count(!q.canRun(r.algorithm)),
 		count(q.reduces && q.deterministic && !t.rankOrder),
-		count(q.rails != nil && !t.twoLevel && r.algorithm != Hierarchical),
+		count(q.rails != nil && !t.twoLevel && r.algorithm != Hierarchical && r.algorithm != Chain),
 		max(r.traffic(&q.model, 0).peers, smallJob-1), // Each peer costs rings and queue pairs.
 		count(q.reduces && !q.deterministic && !inOrder),
 	}
@@ -106,7 +115,7 @@ func (q query) fastest(rows []*row) (best *row) {
 	}
 	least := math.Inf(1)
 	for _, r := range rows {
-		if time := q.model.time(r.traffic(&q.model, q.shard)); time < least && q.hasBuffersFor(r) {
+		if time := q.model.time(r.traffic(&q.model, q.shard).widened(q.width)); time < least && q.hasBuffersFor(r) {
 			best, least = r, time
 		}
 	}

@@ -62,7 +62,7 @@ func TestAutoChooses(t *testing.T) {
 		{"two hosts", jobOn(tcpLink, 4, 4), false, twoLevels},
 		{"unequal hosts", jobOn(tcpLink, 4, 3), false, twoLevels},
 		{"four hosts", hostsOf8(rdmaLink, 4), false, twoLevels},
-		{"deterministic", hostsOf8(rdmaLink, 4), true, "direct two_level one_shot/two_shot leader/two_level direct leader/direct leader/direct two_level/direct leader"},
+		{"deterministic", hostsOf8(rdmaLink, 4), true, "chain two_level one_shot/chain leader/two_level chain leader/direct leader/direct two_level/direct leader"},
 		{"rails", with(hostsOf8(rdmaLink, 4), onRails), false, "two_level two_level leader/two_level leader/two_level leader/two_level leader leader two_level leader"},
 		{"the most hosts in order", hostsOf8(rdmaLink, 32), false, "two_level pat/two_level leader/two_level leader/two_level leader/two_level leader leader two_level leader"},
 		{"more hosts", hostsOf8(rdmaLink, 128), false, "pat/hierarchical pat/hierarchical pat/hierarchical tree/ring tree/ring leader leader two_level pat"},
@@ -79,6 +79,49 @@ func TestAutoChooses(t *testing.T) {
 				names = append(names, lists[callKind{entryOf(e.collective, false), c.deterministic}].choose(queryFor(&c.job, e.collective, size)).algorithm.String())
 			}
 			got = append(got, strings.Join(slices.Compact(names), "/"))
+		}
+		assert.Equal(t, c.want, strings.Join(got, " "), c.name)
+	}
+}
+
+func TestDeterministicChooses(t *testing.T) {
+	inTurn := func(ranks, hosts int) job {
+		hostOf := make([]int, ranks)
+		for rank := range hostOf {
+			hostOf[rank] = rank % hosts
+		}
+		return newJob(hostOf, defaultGeometry, rdmaLink)
+	}
+	onGPU := func(j job) job {
+		j.onGPU = true
+		return j
+	}
+	onRails := inTurn(8, 2)
+	onRails.rails = []int{0, 0, 1, 1, 2, 2, 3, 3}
+	const direct, chain = "direct two_shot direct direct", "chain chain chain chain"
+	// Each is for 256 MiB of ReduceScatter, AllReduce, Reduce and ReduceScatterV.
+	for _, c := range []struct {
+		name  string
+		job   job
+		width int
+		want  string
+	}{
+		{"two hosts", jobOn(tcpLink, 4, 4), 1, chain},
+		{"unequal hosts", jobOn(rdmaLink, 8, 7, 8), 2, chain},
+		{"wide partial results", jobOn(rdmaLink, 2, 2), 4, direct},
+		{"a rank a host", jobOn(rdmaLink, 1, 1, 1, 1), 1, "direct two_shot chain direct"},
+		{"ranks in turn", inTurn(16, 2), 1, "direct two_shot chain direct"},
+		{"ranks in turn on rails", onRails, 1, chain},
+		{"a large host", jobOn(rdmaLink, 40), 1, direct},
+		{"a large host of GPUs", onGPU(jobOn(rdmaLink, 40)), 1, chain},
+		{"many hosts of GPUs", onGPU(hostsOf8(rdmaLink, 128)), 4, chain},
+	} {
+		lists := shortlistsOf(&c.job, nil)
+		var got []string
+		for i, collective := range []plan.Collective{plan.ReduceScatter, plan.AllReduce, plan.ReduceToRoot, plan.ReduceScatter} {
+			q := queryFor(&c.job, collective, 256<<20)
+			q.entry, q.width = entryOf(collective, i == 3), c.width
+			got = append(got, lists[callKind{q.entry, true}].choose(q).algorithm.String())
 		}
 		assert.Equal(t, c.want, strings.Join(got, " "), c.name)
 	}

@@ -109,9 +109,9 @@ func TestHostsSendTheFewestBytes(t *testing.T) {
 	}
 }
 
-// sim fails a link between rails, and the job has no other NIC to fall back on.
-func TestEveryCollectiveKeepsToRails(t *testing.T) {
-	const perHost, n = 3, 700
+// railJobs returns a job on a fabric with rails, and a part of it, for shards of n bytes.
+func railJobs(t *testing.T, n int) []*job {
+	const perHost = 3
 	cfg, _ := ranktest.OnRails(shallow, perHost)
 	whole := start(t, ranktest.Job{Path: ranktest.HostSim.Mixed(), Ranks: 3 * perHost, Config: cfg}, n)
 	// Only the first rail is left on all hosts, and the ranks are no longer numbered host by host.
@@ -128,8 +128,13 @@ func TestEveryCollectiveKeepsToRails(t *testing.T) {
 	})
 	part.benches = ranktest.Benches(t, part.ranks, n)
 	part.must(t, (*ranktest.Bench).Register)
+	return []*job{whole, part}
+}
 
-	for _, j := range []*job{whole, part} {
+// sim fails a link between rails, and the job has no other NIC to fall back on.
+func TestEveryCollectiveKeepsToRails(t *testing.T) {
+	const n = 700
+	for _, j := range railJobs(t, n) {
 		d := dealer{ranks: len(j.ranks)}
 		for _, m := range methods(collectives.Auto, collectives.TwoLevel, collectives.Leader, collectives.RegisteredTwoLevel) {
 			for _, bytes := range []int{24, n, n, n} {
@@ -290,7 +295,7 @@ func TestTwoLevelPlansLoadOnGPUs(t *testing.T) {
 	cfg := shallow
 	cfg.HostOf = onHosts(0, 0, 0, 1, 1, 2)
 	working, d := restarts(t, ranktest.Job{Path: ranktest.GPUSim.Mixed(), Ranks: 6, Config: cfg}, 400), dealer{ranks: 6}
-	for _, m := range methods(collectives.TwoLevel, collectives.Leader, collectives.RegisteredTwoLevel) {
+	for _, m := range methods(collectives.TwoLevel, collectives.Leader, collectives.RegisteredTwoLevel, collectives.Chain) {
 		require.ErrorContains(t, working().benches[0].Try(d.deal(m, bytesOf(400))), "cuLaunchKernelEx", m)
 	}
 }

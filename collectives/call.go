@@ -7,6 +7,7 @@ import (
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/internal/quick"
+	"github.com/ibchan/ibchan/internal/reduce"
 )
 
 // A call is one call's arguments, and what follows from them.
@@ -36,6 +37,14 @@ type call struct {
 
 func (c *call) reduces() bool {
 	return c.entry != nil && c.entry.reduces || c.program != nil && c.program.reduces
+}
+
+// width is how many times as large as its elements the call's wide partial results are.
+func (c *call) width() int {
+	if !c.reduces() {
+		return 1
+	}
+	return reduce.Width(reduce.Type(c.typ), reduce.Op(c.op))
 }
 
 func (c *call) protocol() channel.Protocol {
@@ -152,7 +161,11 @@ func (c *call) fit(e *engine) error {
 			g.Channels = min(g.Channels, max(quick.Div(hotRingBytes, g.ChannelBytes), p.channels))
 		}
 	}
-	c.tiling = p.tiling(g, c.shard, grain, !e.allMapped)
+	n := p.needs
+	if n.width > 1 {
+		n.width = c.width()
+	}
+	c.tiling = n.tiling(g, c.shard, grain, !e.allMapped)
 	if p.whole && c.tiling.chunk*c.tiling.chunks != c.shard {
 		return fmt.Errorf("the plan %q needs shards that are multiples of %d bytes, not of %d", p.name, p.chunks*wordBytes, c.shard)
 	}

@@ -10,7 +10,7 @@ import (
 
 // AlgorithmFor returns the algorithm that the group would run for a collective on
 // these buffers, as rank 0 passes them with itself as the root or any rank passes
-// them if there is none.
+// them if there is none. A reduction is taken to be a Sum.
 func (g *Group) AlgorithmFor(collective plan.Collective, dst, src ibchan.Buffer) (Algorithm, error) {
 	c := call{collective: collective, dst: dst, src: src}
 	err := g.dryRun(&c)
@@ -49,7 +49,7 @@ func (g *Group) dryRun(c *call) error {
 
 // choose sets the algorithm and the kernel of a call that has been checked.
 func (g *Group) choose(c *call) (err error) {
-	q := query{job: &g.job, entry: c.entry, shard: c.shard, deterministic: g.deterministic}
+	q := query{job: &g.job, entry: c.entry, shard: c.shard, width: c.width(), deterministic: g.deterministic}
 	dst, _ := c.dst.Window()
 	src, _ := c.src.Window()
 	if dst != nil && src != nil {
@@ -100,7 +100,7 @@ func (q query) refuse(a Algorithm) error {
 		return fmt.Errorf("the %v algorithm serves up to %d ranks, not %d", a, smallJob, q.ranks)
 	case t.registered && t.twoLevel && !q.hostsMapped:
 		return fmt.Errorf("the %v algorithm needs the ranks of each host to map each other", a)
-	case q.onGPU && q.reduces && t.rankOrder && q.ranks > warpThreads:
+	case q.onGPU && q.reduces && t.rankOrder && a != Chain && q.ranks > warpThreads:
 		// Making the plan would tell only the ranks that reduce, and leave the others waiting.
 		return fmt.Errorf("on a GPU the %v algorithm reduces up to %d ranks, not %d", a, warpThreads, q.ranks)
 	case q.onGPU && q.reduces && t.twoLevel && max(q.hosts, q.most) > warpThreads:

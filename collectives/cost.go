@@ -36,6 +36,8 @@ type traffic struct {
 	steps, local int
 	// hops and bytes are the same between hosts, where it sends so many messages.
 	hops, messages, bytes int
+	// wide is how many of those bytes are wide partial results, counted at a width of 1.
+	wide int
 	// senders is how many ranks of a host send that much.
 	senders int
 	// chunk is set if a rank waits for each window before it sends the next. It is the bytes that
@@ -43,6 +45,14 @@ type traffic struct {
 	chunk int
 	// peers is how many ranks it links, inside its host or outside.
 	peers int
+}
+
+// widened is the traffic of a call whose wide partial results have that width.
+func (t traffic) widened(width int) traffic {
+	if t.wide > 0 && width > 1 {
+		t.bytes, t.chunk = t.bytes+(width-1)*t.wide, width*t.chunk
+	}
+	return t
 }
 
 // time is the latency, and the time of the bytes on the slower level.
@@ -80,13 +90,13 @@ func (m *model) direct(shard int) traffic {
 }
 
 func (m *model) ring(shard int) traffic {
-	t := m.chain(shard)
+	t := m.rootedRing(shard)
 	t.local, t.bytes, t.messages, t.chunk = (m.ranks-1)*shard, (m.ranks-1)*shard, m.ranks-1, shard
 	return t
 }
 
-// chain is a ring that starts or ends at a root. Each hop holds back one slot.
-func (m *model) chain(shard int) traffic {
+// rootedRing is a ring that starts or ends at a root. Each hop holds back one slot.
+func (m *model) rootedRing(shard int) traffic {
 	hops := min(m.crossings, m.ranks-1)
 	return traffic{
 		steps: m.ranks - 1 - hops, local: shard,
@@ -138,6 +148,41 @@ func (m *model) twoLevelRooted(shard int) traffic {
 	t := m.relayed(ceilDiv(shard, m.fewest*(m.hosts-1)), m.hosts)
 	if m.hosts > 2 {
 		t.hops, t.messages = 2, 2*t.messages
+	}
+	return t
+}
+
+// chainReduce takes a partial result through the hosts, and the result to one of them. Each hop holds back one slot.
+func (m *model) chainReduce(size int) traffic {
+	share, visits := ceilDiv(size, m.fewest), ceilDiv(m.crossings, m.hosts)
+	t := traffic{
+		steps: visits * min(m.most-1, 1), local: size - size/m.most,
+		hops: m.crossings, messages: visits * (m.hosts - 1), wide: visits*share + (m.crossings-2)*min(size/m.ranks, m.slot),
+		senders: m.fewest, peers: max(m.most-1, 3),
+	}
+	t.bytes = t.wide
+	if visits > 1 {
+		t.chunk = share // A host that the chain comes back to waits for it.
+	}
+	return t
+}
+
+// chainReduceScatter has the last host deal out the results. A host in the middle takes them in beside a partial result.
+func (m *model) chainReduceScatter(shard int) traffic {
+	t := m.chainReduce(m.ranks * shard)
+	t.peers = max(m.most-1, min(m.hosts, smallJob)-1)
+	if m.hosts > 2 {
+		t.bytes += shard
+	}
+	return t
+}
+
+// chainAllReduce takes the result back through the hosts. One in the middle sends both ways.
+func (m *model) chainAllReduce(size int) traffic {
+	t := m.chainReduce(size)
+	t.steps, t.local, t.hops = t.steps+min(m.most-1, 1), 2*t.local, t.hops+m.hosts-2
+	if m.hosts > 2 {
+		t.messages, t.bytes = t.messages+m.hosts, t.bytes+ceilDiv(size, m.fewest)
 	}
 	return t
 }

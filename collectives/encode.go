@@ -166,14 +166,14 @@ func (b *batch) laneOf(peer int, receives bool) int {
 func (b *batch) addEnds() {
 	for _, from := range b.step.from {
 		i := b.laneOf(from.peer, true)
-		b.lanes[i].from, b.ends = gpuEnd{peer: uint32(from.peer), extent: int32(from.extent), usage: gpuUsage{signal: from.signal}}, max(b.ends, i+1)
+		b.lanes[i].from, b.ends = gpuEnd{peer: uint16(from.peer), extent: int32(from.extent), usage: gpuUsage{signal: from.signal}}, max(b.ends, i+1)
 		if !from.signal {
 			b.lanes[i].from.usage.use = useSlot
 		}
 	}
 	for _, to := range b.step.to {
 		i := b.laneOf(to.peer, false)
-		b.lanes[i].to, b.ends = gpuEnd{uint32(to.peer), int32(to.extent), uint16(to.parts), gpuUsage{to.use, to.signal}}, max(b.ends, i+1)
+		b.lanes[i].to, b.ends = gpuEnd{uint16(to.peer), to.wide, int32(to.extent), uint16(to.parts), gpuUsage{to.use, to.signal}}, max(b.ends, i+1)
 		b.lanes[i].nicSource, b.lanes[i].nicTarget = b.operand(to.source, true), uint32(to.target)
 	}
 }
@@ -190,11 +190,11 @@ func (b *batch) add(m *move) bool {
 		position: uint8(b.moves), action: actionOf(m),
 	}
 	b.moves++
-	for i, weight := range m.weights {
-		b.lanes[b.sources+i].weight = uint32(weight)
-	}
-	for _, o := range m.sources {
-		b.lanes[b.sources].source = b.operand(o, true)
+	for i, o := range m.sources {
+		b.lanes[b.sources].source, b.lanes[b.sources].weight = b.operand(o, true), 1
+		if m.weights != nil {
+			b.lanes[b.sources].weight = uint32(m.weights[i])
+		}
 		b.sources++
 	}
 	for _, o := range m.targets {

@@ -57,13 +57,13 @@ func (t *tile) run(ctx context.Context) error {
 	slots.To, slots.From = slots.To[:0], slots.From[:0]
 	for i := range t.step.from {
 		if from := &t.step.from[i]; !from.signal && !t.tiling.skips(from.extent, t.offset) {
-			slots.From, n = append(slots.From, t.ends.from[i]), max(n, t.tiling.slotBytes(from.parts, from.extent, t.offset))
+			slots.From, n = append(slots.From, t.ends.from[i]), max(n, t.tiling.slotBytes(from.parts, from.extent, t.offset, from.wide))
 		}
 		t.fromSlot = append(t.fromSlot[:i], len(slots.From)-1)
 	}
 	for i := range t.step.to {
 		if to := &t.step.to[i]; to.use == useSlot && !t.tiling.skips(to.extent, t.offset) {
-			slots.To, n = append(slots.To, t.ends.to[i]), max(n, t.tiling.slotBytes(to.parts, to.extent, t.offset))
+			slots.To, n = append(slots.To, t.ends.to[i]), max(n, t.tiling.slotBytes(to.parts, to.extent, t.offset, to.wide))
 		}
 		t.toSlot = append(t.toSlot[:i], len(slots.To)-1)
 	}
@@ -167,6 +167,15 @@ func (t *tile) move(m *move, out, in [][]byte) {
 func (t *tile) combine(m *move, target []byte, stores reduce.Stores) {
 	// Package reduce numbers types and operators as they are numbered here.
 	typ, op, divisor := reduce.Type(t.typ), reduce.Op(t.op), t.comm.Size()
+	switch {
+	case t.tiling.width == 1 || m.weights == nil && m.action == plan.Reduce:
+	case m.action == plan.Accumulate:
+		reduce.Accumulate(target, t.sources, m.weights, typ, op)
+		return
+	default:
+		reduce.Finish(target, t.sources, m.weights, typ, op, divisor)
+		return
+	}
 	if op == reduce.Avg && m.weights != nil && typ.IsFloat() {
 		if m.action == plan.Accumulate {
 			divisor = 0
@@ -184,13 +193,14 @@ func (t *tile) combine(m *move, target []byte, stores reduce.Stores) {
 }
 
 func (t *tile) locate(o *operand, n int, slots [][]byte, slotOf []int) []byte {
+	n = t.tiling.widen(n, o.wide)
 	switch o.Place {
 	case plan.Slot:
-		return slots[slotOf[o.end]][o.Chunk*t.tiling.tile:][:n]
+		return slots[slotOf[o.end]][o.Chunk*t.tiling.stride:][:n]
 	case plan.Scratch:
 		p := t.program
 		set := t.replica*p.scratchDepth() + t.round%p.scratchDepth()
-		return t.scratch[(set*p.scratchChunks+o.Chunk)*t.tiling.tile:][:n]
+		return t.scratch[(set*p.scratchChunks+o.Chunk)*t.tiling.stride:][:n]
 	case plan.PeerInput, plan.PeerOutput:
 		return t.parts[o.Place-plan.PeerInput][o.Rank][t.tiling.start(o.Chunk)+t.offset:][:n]
 	}

@@ -45,7 +45,8 @@ type gpuOperand struct {
 
 // A gpuEnd is an instruction's use of a sender or a receiver.
 type gpuEnd struct {
-	peer   uint32
+	peer   uint16
+	wide   bool // The last part of a slot to fill is a wide partial result.
 	extent int32
 	parts  uint16
 	usage  gpuUsage

@@ -168,9 +168,12 @@ func TestLimitsOfTheGPUOnTheStandIn(t *testing.T) {
 	buffer := ranks[0].NewArena(t, 16).Buffer(0, 16, ibchan.Int32)
 	// Only the root reduces, and yet no rank may launch.
 	for root := range 2 {
-		err = groups[0].Deterministic().Reduce(ctx, buffer, buffer, collectives.Sum, root)
+		err = groups[0].Using(collectives.Direct).Reduce(ctx, buffer, buffer, collectives.Sum, root)
 		ranktest.RequireError(t, err, ibchan.ErrInvalid, "on a GPU the direct algorithm reduces up to 32 ranks, not 34")
 	}
+	algorithm, err := groups[0].Deterministic().AlgorithmFor(plan.ReduceToRoot, buffer, buffer)
+	require.NoError(t, err)
+	require.Equal(t, collectives.Chain, algorithm)
 	wide, err := plan.Builtin("reduce/direct", plan.Job{Ranks: 34})
 	require.NoError(t, err)
 	_, err = groups[0].Load(ctx, wide)

@@ -1,16 +1,21 @@
 package collectives
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/reduce"
 )
 
 // needsOf returns what the steps of p need, which may be those of only some ranks.
 func needsOf(p *plan.Plan) needs {
 	n := needs{chunks: max(p.Chunks, 1), channels: max(p.Channels, 1), parts: 1}
+	if p.Wide {
+		n.width = reduce.MaxWidth
+	}
 	parts := make(map[int]int)
 	for _, rank := range p.Ranks {
 		n.scratchChunks = max(n.scratchChunks, rank.Scratch)
@@ -93,25 +98,8 @@ type lowering struct {
 	*Program
 	rank, size int
 	mapped     map[int]bool
-	weights    plan.Weights
-	// scratchExtents has, for uneven shards, the shard that each chunk of scratch holds.
-	scratchExtents map[int]int
-}
-
-// findScratchExtents lets a move from scratch to a slot know its length, as the slot's receiver does.
-// The plans that serve uneven shards keep one shard in each chunk of scratch, and first fill it from the input.
-func (l *lowering) findScratchExtents(groups [][]plan.Step) {
-	if !l.uneven {
-		return
-	}
-	l.scratchExtents = make(map[int]int)
-	for _, s := range slices.Concat(groups...) {
-		for _, m := range s.Moves {
-			if extent := l.extent(m.Sources); m.Targets[0].Place == plan.Scratch && extent != whole {
-				l.scratchExtents[m.Targets[0].Chunk] = extent
-			}
-		}
-	}
+	// stated has the weights and the shards of moves.
+	stated plan.Needs
 }
 
 func (l *lowering) group(group int, steps []plan.Step) (lowered []step, err error) {
@@ -144,7 +132,7 @@ func (l *lowering) group(group int, steps []plan.Step) (lowered []step, err erro
 func (l *lowering) step(at plan.Ref, p *plan.Step) (step, error) {
 	s := step{channel: p.Channel, lag: p.Lag, after: slices.Clone(p.After)}
 	for i := range p.Moves {
-		if err := l.move(&s, &p.Moves[i], l.weights[plan.MoveRef{Ref: at, Move: i}]); err != nil {
+		if err := l.move(&s, &p.Moves[i], plan.MoveRef{Ref: at, Move: i}); err != nil {
 			return s, err
 		}
 	}
@@ -160,14 +148,20 @@ func (l *lowering) step(at plan.Ref, p *plan.Step) (step, error) {
 	return s, nil
 }
 
-func (l *lowering) move(s *step, p *plan.Move, weights []int) error {
+func (l *lowering) move(s *step, p *plan.Move, at plan.MoveRef) error {
 	targets := expand(p.Targets, l.rank, l.size)
-	m := move{action: p.Action, weights: weights, extent: l.extent(slices.Concat(p.Sources, targets))}
+	m := move{action: p.Action, weights: l.stated.Weights[at], extent: l.extent(slices.Concat(p.Sources, targets))}
+	if shard, ok := l.stated.Shards[at]; ok && l.uneven {
+		m.extent = shard
+	}
 	if m.action == plan.Post {
 		m.action = plan.Copy
 	}
-	for _, o := range p.Sources {
-		source := operand{Operand: o}
+	for i, o := range p.Sources {
+		source := operand{Operand: o, wide: l.width > 1 && m.weights != nil && m.weights[i] > 1}
+		if source.wide && o.Place != plan.Slot && o.Place != plan.Scratch {
+			return errors.New("it reads a wide partial result from a buffer, which cannot hold one")
+		}
 		if o.Place == plan.Slot {
 			source.end = slices.IndexFunc(s.from, func(f fromPeer) bool { return f.peer == o.Rank })
 			if source.end < 0 {
@@ -175,13 +169,14 @@ func (l *lowering) move(s *step, p *plan.Move, weights []int) error {
 			}
 			source.Chunk = s.from[source.end].parts
 			s.from[source.end].parts++
+			s.from[source.end].wide = source.wide
 		} else if o.Place > plan.Slot && !l.mapped[o.Rank] {
 			return fmt.Errorf("it reads the memory of rank %d, which only nvl can", o.Rank)
 		}
 		m.sources = append(m.sources, source)
 	}
 	for _, o := range targets {
-		target := operand{Operand: o}
+		target := operand{Operand: o, wide: l.width > 1 && m.action == plan.Accumulate}
 		if byNIC := !l.mapped[o.Rank]; byNIC && (o.Place == plan.PeerOutput || p.Action == plan.Post) {
 			to := s.sender(o.Rank)
 			to.use, to.source, to.target, to.extent = usePut, m.sources[0], o.Chunk, m.extent
@@ -193,7 +188,7 @@ func (l *lowering) move(s *step, p *plan.Move, weights []int) error {
 		if o.Place == plan.Slot {
 			to := s.sender(o.Rank)
 			target.end, target.Chunk = slices.IndexFunc(s.to, func(t toPeer) bool { return t.peer == o.Rank }), to.parts
-			to.use, to.parts, to.extent = useSlot, to.parts+1, m.extent
+			to.use, to.parts, to.extent, to.wide = useSlot, to.parts+1, m.extent, target.wide
 		}
 		m.targets = append(m.targets, target)
 	}
@@ -209,9 +204,6 @@ func (l *lowering) move(s *step, p *plan.Move, weights []int) error {
 func (l *lowering) extent(operands []plan.Operand) int {
 	extent, rank := whole, func(chunk int) int { return chunk%l.chunks<<32 | chunk }
 	for _, o := range operands {
-		if known, ok := l.scratchExtents[o.Chunk]; ok && o.Place == plan.Scratch {
-			return known
-		}
 		if o.Place == plan.Slot || o.Place == plan.Scratch {
 			continue
 		}

@@ -36,6 +36,8 @@ type needs struct {
 	// parts is the most chunks in one slot, and scratchChunks the most scratch.
 	parts, scratchChunks int
 	lag                  int
+	// width is how many times as large as a tile a partial result may be. Zero means 1.
+	width int
 	// bounded says that a tile must fit a slot.
 	bounded bool
 	reduces bool
@@ -71,9 +73,9 @@ const whole = -1
 type toPeer struct {
 	peer int
 	use  use
-	// parts counts the chunks in a slot.
-	parts  int
-	signal bool
+	// parts counts the chunks in a slot, and wide is that of the last one's operand.
+	parts        int
+	wide, signal bool
 	// A NIC posts or puts source, and puts it at this chunk of the peer's output.
 	source operand
 	target int
@@ -93,10 +95,10 @@ const (
 
 // A fromPeer is a step's use of a receiver, for a slot or for a signal.
 type fromPeer struct {
-	peer   int
-	signal bool
-	parts  int
-	extent int
+	peer int
+	// These are as in a toPeer.
+	parts, extent int
+	wide, signal  bool
 }
 
 // A move is work for the rank's own processor. All its operands are mapped.
@@ -104,7 +106,8 @@ type move struct {
 	action           plan.Action // never Post
 	sources, targets []operand
 	// weights is by source, for a move that makes or reads a partial result. Partial
-	// results of a floating-point average are means, of as many inputs as their weight.
+	// results of a floating-point average are means, of as many inputs as their weight,
+	// unless they are wide.
 	weights []int
 	// multicast says that the targets are one chunk of every rank's output.
 	multicast bool
@@ -117,4 +120,6 @@ type move struct {
 type operand struct {
 	plan.Operand
 	end int
+	// wide says that it holds a partial result of a Wide plan, whose size goes by the call's width.
+	wide bool
 }

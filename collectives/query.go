@@ -7,6 +7,7 @@ import (
 	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/private"
+	"github.com/ibchan/ibchan/internal/reduce"
 )
 
 // A job is what stays the same for all calls of a communicator.
@@ -65,7 +66,9 @@ type query struct {
 	*job
 	*entry
 	// shard is the bytes of the largest shard.
-	shard         int
+	shard int
+	// width is that of the call's wide partial results. Zero means 1.
+	width         int
 	deterministic bool
 	// registered says that both buffers are in windows, and multicast that dst's window has it.
 	registered, multicast bool
@@ -107,6 +110,9 @@ func (q query) fitsTwoLevel() bool {
 	combines := q.collective == plan.Gather || q.collective == plan.Scatter || q.collective == plan.AllToAll
 	return !combines || q.hosts == 1 || q.geometry.SlotBytes() >= q.most*wordBytes
 }
+
+// fitsChain reports whether a slot holds a word of the widest partial result.
+func (q query) fitsChain() bool { return q.geometry.SlotBytes() >= reduce.MaxWidth*wordBytes }
 
 // fitsHierarchical reports whether one step can take all ranks of a host, which a GPU limits.
 func (q query) fitsHierarchical() bool { return !q.onGPU || q.most < smallJob }

@@ -29,7 +29,7 @@ func refuseOtherCollectives(t *testing.T, g *collectives.Group, ints intsAt, ref
 	refuse("src has 20 elements and dst has 21, but they must be 1 and 1 parts of one size", g.AllReduce(ctx, ints(0, 21), b, sum))
 	refuse("they must be 4 and 4 parts of one size", g.AllToAll(ctx, ints(0, 21), ints(100, 21)), g.AllToAll(ctx, ints(0, 24), b))
 	refuse("dst overlaps src at byte 4", g.AllReduce(ctx, ints(101, 20), b, sum), g.AllToAll(ctx, ints(101, 20), b))
-	refuse("this call has no tree algorithm; it has one_shot, two_shot, ring, pat, hierarchical", g.Using(collectives.Tree).AllReduce(ctx, a, b, sum))
+	refuse("this call has no tree algorithm; it has one_shot, two_shot, chain, ring, pat, hierarchical", g.Using(collectives.Tree).AllReduce(ctx, a, b, sum))
 	refuse("this call has no ring algorithm; it has direct", g.Using(collectives.Ring).AllToAll(ctx, a, b), g.Using(collectives.Ring).Barrier(ctx))
 	refuse("the group is deterministic", g.Deterministic().Using(collectives.PAT).AllReduce(ctx, a, b, sum), g.Deterministic().Using(collectives.Tree).Reduce(ctx, a, b, sum, 0))
 	refuse("needs dst and src in windows; see ibchan.Registered",
@@ -53,7 +53,8 @@ func refuseUnevenCalls(t *testing.T, r ranktest.Rank, g *collectives.Group, ints
 	}
 	refuse(fmt.Sprintf("has 6 elements, but counts gives rank %d 5", r.Rank()), bothCalls(g, ints(100, 6), even)...)
 	refuse(fmt.Sprintf("at byte 4; in place, rank %d's part starts at byte %d", r.Rank(), 20*r.Rank()), bothCalls(g, ints(1, 5), even)...)
-	refuse("this call has no pat algorithm; it has direct, ring", bothCalls(g.Using(collectives.PAT), part, even)...)
+	refuse("this call has no pat algorithm; it has direct, chain, ring", g.Using(collectives.PAT).ReduceScatterV(ctx, part, whole, even, collectives.Sum))
+	refuse("this call has no pat algorithm; it has direct, ring", g.Using(collectives.PAT).AllGatherV(ctx, whole, part, even))
 	refuse("sends itself 5 elements and receives 4", g.AllToAllV(ctx, other, whole, []int{6, 4, 6, 4}, even))
 	refuse("cannot be exchanged in place", g.AllToAllV(ctx, whole, whole, even, even))
 }

@@ -45,6 +45,7 @@ func methods(only ...collectives.Algorithm) (all []method) {
 	for _, c := range []plan.Collective{plan.ReduceScatter, plan.AllGather} {
 		all = append(all, method{c, collectives.Direct, true}, method{c, collectives.Ring, true}, method{c, collectives.TwoLevel, true}, method{c, collectives.Auto, true})
 	}
+	all = append(all, method{plan.ReduceScatter, collectives.Chain, true})
 	return slices.DeleteFunc(all, func(m method) bool { return only != nil && !slices.Contains(only, m.algorithm) })
 }
 

@@ -2,6 +2,7 @@ package collectives
 
 import (
 	"context"
+	"slices"
 
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives/plan"
@@ -19,6 +20,7 @@ var table = []entry{
 		{Ring, nil, (*model).ring, nil},
 		{Hierarchical, nil, (*model).hierarchical, nil},
 		{PAT, nil, (*model).pat, nil},
+		{Chain, nil, (*model).chainReduceScatter, nil},
 	}},
 	{collective: plan.AllGather, rows: []row{
 		{NVLS, query.shardsMulticast, nil, nil},
@@ -40,9 +42,10 @@ var table = []entry{
 		{Ring, nil, twice((*model).ring), nil},
 		{Hierarchical, nil, twice((*model).hierarchical), nil},
 		{PAT, nil, twice((*model).pat), nil},
+		{Chain, nil, (*model).chainAllReduce, nil},
 	}},
 	{collective: plan.Broadcast, rows: rootedRows},
-	{collective: plan.ReduceToRoot, reduces: true, rows: rootedRows},
+	{collective: plan.ReduceToRoot, reduces: true, rows: slices.Concat(rootedRows, []row{{Chain, nil, (*model).chainReduce, nil}})},
 	{collective: plan.Gather, rows: gatherRows},
 	{collective: plan.Scatter, rows: gatherRows},
 	{collective: plan.AllToAll, rows: []row{{Direct, always, (*model).direct, nil}, {TwoLevel, nil, (*model).combined, nil}}},
@@ -52,7 +55,7 @@ var table = []entry{
 		{PAT, nil, (*model).pat, nil},
 	}},
 
-	{collective: plan.ReduceScatter, uneven: true, reduces: true, rows: unevenRows},
+	{collective: plan.ReduceScatter, uneven: true, reduces: true, rows: slices.Concat(unevenRows, []row{{Chain, nil, (*model).chainReduceScatter, nil}})},
 	{collective: plan.AllGather, uneven: true, rows: unevenRows},
 	// AllToAllV has no plan, but runs as a SendRecv with every rank.
 	{collective: plan.AllToAll, uneven: true, rows: []row{{Direct, always, (*model).direct, nil}}},
@@ -65,7 +68,7 @@ var (
 		{Leader, nil, (*model).leader, nil},
 		{TwoLevel, nil, (*model).twoLevelRooted, nil},
 		{Tree, nil, (*model).tree, nil},
-		{Ring, nil, (*model).chain, nil},
+		{Ring, nil, (*model).rootedRing, nil},
 	}
 	gatherRows = []row{{Direct, always, atRoot((*model).direct), nil}, {Leader, nil, atRoot((*model).combined), nil}}
 	unevenRows = []row{{Direct, always, (*model).direct, nil}, {TwoLevel, nil, (*model).twoLevel, nil}, {Ring, nil, (*model).ring, nil}}

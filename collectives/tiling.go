@@ -27,6 +27,8 @@ type tiling struct {
 	chunks, chunk int
 	// Copy r of the plan takes tiles r, r+replicas, and so on.
 	tile, replicas int
+	// A wide operand has width times the bytes of its tile. The chunks in a slot or in scratch are stride apart.
+	width, stride int
 }
 
 // tiling spreads a call over the channels, in tiles that are multiples of grain if
@@ -40,6 +42,8 @@ func (n *needs) tiling(g ibchan.Geometry, shard, grain int, byNIC bool) tiling {
 	// Every tile costs a fence or a message, so they are as large as they can be.
 	c.tile = min(roundUp(max(ceilDiv(c.chunk, replicas), 1), grain), roundUp(max(c.chunk, 1), wordBytes), limit)
 	c.replicas = max(min(ceilDiv(c.chunk, c.tile), replicas), 1)
+	c.width = max(n.width, 1)
+	c.stride = c.width * c.tile
 	return c
 }
 
@@ -53,8 +57,11 @@ func (n *needs) tileLimit(g ibchan.Geometry, byNIC bool) int {
 	if n.scratchChunks > 0 {
 		limit = min(limit, scratchBytes/(n.scratchChunks*n.scratchDepth()*(g.Channels/n.channels)))
 	}
-	return limit / wordBytes * wordBytes
+	return quick.Div(limit, n.leastBytes()) * wordBytes
 }
+
+// leastBytes is the room that a chunk takes in a slot or in scratch with the smallest tile.
+func (n *needs) leastBytes() int { return max(n.width, 1) * wordBytes }
 
 // scratchDepth is how many copies of its scratch a replica has.
 func (n *needs) scratchDepth() int { return scratchCopies + n.lag }
@@ -92,12 +99,20 @@ func (c *tiling) skips(chunk, offset int) bool {
 	return c.offsets != nil && c.bytes(chunk, offset) == 0
 }
 
-// slotBytes is how much of a slot its parts take.
-func (c *tiling) slotBytes(parts, chunk, offset int) int {
-	if parts == 1 {
-		return c.bytes(chunk, offset)
+// slotBytes is how much of a slot its parts take. wide is that of the last.
+func (c *tiling) slotBytes(parts, chunk, offset int, wide bool) int {
+	if parts > 1 {
+		chunk = whole
 	}
-	return (parts-1)*c.tile + c.bytes(whole, offset)
+	return (parts-1)*c.stride + c.widen(c.bytes(chunk, offset), wide)
+}
+
+// widen returns the size of an operand for n bytes of a tile.
+func (c *tiling) widen(n int, wide bool) int {
+	if wide {
+		return n * c.width
+	}
+	return n
 }
 
 func ceilDiv(a, b int) int { return quick.Div(a+b-1, b) }

@@ -108,7 +108,7 @@ func (c *checker) layouts(algorithm string, ranks int) (subjects []subject) {
 	inBlocks := func(hosts int) { add("", func(rank int) int { return rank * hosts / ranks }) }
 
 	switch {
-	case !slices.Contains([]string{"two_level", "leader", "hierarchical", "zero_copy", "registered_two_level"}, algorithm):
+	case !slices.Contains([]string{"two_level", "leader", "chain", "hierarchical", "zero_copy", "registered_two_level"}, algorithm):
 		return []subject{{}}
 	case c.builtin != "all" || c.given("hosts"):
 		inBlocks(max(c.hosts, 1))

@@ -49,21 +49,22 @@ struct alignas(16) Resolved {
   u64 source, target;  // An address in a buffer, or an offset.
   u64 move_bytes, from_bytes, to_bytes;
   Move move;
-  u32 from_peer, to_peer;
+  u32 before_last;  // The bytes of the slot to fill that come before its last part.
+  unsigned short from_peer, to_peer;
   Usage from, to;
-  unsigned short whole_parts;  // Of the slot to fill: all but the last.
+  unsigned short last_width;  // Of that part.
   unsigned char source_kind, target_kind;
 };
 static_assert(sizeof(Resolved) == 64);
 
 __device__ inline u64 resolve(const Job& job, const Operand& o, unsigned char& kind) {
-  const u64 tile = job.tiling.tile;
+  const u64 stride = job.tiling.stride;
   kind = o.place == Place::kScratch ? Resolved::kScratch
          : o.place == Place::kSlot  ? o.rank
                                     : Resolved::kBuffer;
-  if (o.place == Place::kSlot) return o.chunk * tile;
+  if (o.place == Place::kSlot) return o.chunk * stride;
   if (o.place == Place::kScratch)
-    return (u64{blockIdx.x} * job.scratch_depth * job.scratch_chunks + o.chunk) * tile;
+    return (u64{blockIdx.x} * job.scratch_depth * job.scratch_chunks + o.chunk) * stride;
   const bool input = o.place == Place::kInput || o.place == Place::kPeerInput;
   u64 data = reinterpret_cast<u64>(input ? job.input.data : job.output.data);
   if (o.place > Place::kSlot) {
@@ -82,7 +83,8 @@ __device__ inline Resolved resolve(const Job& job, const Lane& lane) {
   r.move_bytes = chunk_length(job.tiling, lane.move_extent);
   r.from_bytes = chunk_length(job.tiling, lane.from.extent);
   r.to_bytes = chunk_length(job.tiling, lane.to.parts > 1 ? kWholeExtent : lane.to.extent);
-  r.whole_parts = max(lane.to.parts, 1) - 1;
+  r.before_last = (max(lane.to.parts, 1) - 1) * job.tiling.stride;
+  r.last_width = lane.to.wide ? job.tiling.width : 1;
   r.from_peer = lane.from.peer;
   r.to_peer = lane.to.peer;
   r.from = lane.from.usage;

@@ -152,7 +152,7 @@ class Waiter {
     }
     stage.from[me].kind = stage.to[me].kind = PendingPost::kNone;
     const u32 bytes = stage.to[me].bytes =
-        lane.whole_parts * job_.tiling.tile + tile_bytes(job_.tiling, lane.to_bytes, offset);
+        lane.before_last + lane.last_width * tile_bytes(job_.tiling, lane.to_bytes, offset);
 
     bool ok = lane.source_kind != Resolved::kLost && lane.target_kind != Resolved::kLost;
     ok = ok && (!sends || send(lane.to, in, bytes, stage.to[me]));
@@ -204,7 +204,7 @@ class Waiter {
     if (kind == Resolved::kBuffer) return {reinterpret_cast<char*>(base + offset), Cache::stream()};
     if (kind == Resolved::kScratch) {
       slot = job_.scratch +
-             u64{detail::modulo(round, job_.scratch_depth)} * job_.scratch_chunks * job_.tiling.tile;
+             u64{detail::modulo(round, job_.scratch_depth)} * job_.scratch_chunks * job_.tiling.stride;
     }
     return {slot + base, Cache::keep()};
   }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "stage.cuh"
+#include "wide.cuh"
 
 namespace ibchan::kernels {
 
@@ -46,6 +47,13 @@ struct WeightedReduction : PlannedReduction {
 
   __device__ u32 weight(u32 i) const { return __shfl_sync(kAllLanes, own_weight, i); }
 };
+
+// Few calls need weights, so the waiter spends no registers or shared memory on them.
+__device__ inline WeightedReduction weigh(const Job& job, const PlannedReduction& r) {
+  const Lane* lanes = job.lanes + r.stage.first_lane + r.work.move.first_source;
+  const u32 weight = lane_id() < r.count ? lanes[lane_id()].weight : 0;
+  return {r, weight, __reduce_add_sync(kAllLanes, weight)};
+}
 
 // The distance from the output to its multicast address, or zero if it has none.
 __device__ inline u64 to_multicast(const Job& job) {
@@ -117,34 +125,40 @@ __device__ inline void copy(const Job& job, const Stage& stage, const Heading& h
   }
 }
 
-// kAverages says that the call is an average of floats.
-template <class Element, bool kAverages>
+// A call has wide partial results, or else is an average of floats, or else is plain.
+enum class Arithmetic { kPlain, kAverage, kWide };
+
+template <class Element, Arithmetic kArithmetic>
 __device__ inline void reduce(const Job& job, const Stage& stage, const Work& work, Worker& worker,
                               uint4* staging) {
   const Action action = work.move.action;
   const bool last = action == Action::kReduce || action == Action::kWeightedReduce;
-  const bool divides = kAverages || (!Element::kFloat && job.op == Op::kAvg);
+  constexpr bool kWide = kArithmetic == Arithmetic::kWide, kAverages = kArithmetic == Arithmetic::kAverage;
+  const bool divides = kAverages || ((kWide || !Element::kFloat) && job.op == Op::kAvg);
   const u32 divisor = divides && last ? job.comm.size : 1;
   const PlannedReduction r = {
       stage, work, staging, work.move.sources, work.bytes, divisor, job.misalignment == 0};
-  if constexpr (!kAverages) {
+  if constexpr (kWide) {
+    const WeightedReduction weighted = weigh(job, r);
+    const u32 wide_sources = __ballot_sync(kAllLanes, weighted.own_weight > 1);
+    with_wide_fold<Element>(
+        job.op, [&](auto fold) { reduce_wide<decltype(fold)>(worker, weighted, wide_sources, !last); });
+  } else if constexpr (!kAverages) {
     reduce_tile<Element>(job.op, worker, r);
   } else if (action < Action::kWeightedAccumulate) {
     reduce_tile<Fold<Element, Op::kSum>>(worker, r);
   } else {
-    // Nothing else needs weights, so the waiter spends no registers or shared memory on them.
-    const Lane* lanes = job.lanes + stage.first_lane + work.move.first_source;
-    const u32 weight = lane_id() < r.count ? lanes[lane_id()].weight : 0;
-    WeightedReduction weighted = {r, weight, __reduce_add_sync(kAllLanes, weight)};
+    WeightedReduction weighted = weigh(job, r);
     if (!last) weighted.divisor = weighted.total_weight;
     reduce_tile<Mean<Element, true>>(worker, weighted);
   }
 }
 
 template <>
-__device__ inline void reduce<Bytes, false>(const Job&, const Stage&, const Work&, Worker&, uint4*) {}
+__device__ inline void reduce<Bytes, Arithmetic::kPlain>(const Job&, const Stage&, const Work&, Worker&,
+                                                         uint4*) {}
 
-template <class Element, bool kAverages>
+template <class Element, Arithmetic kArithmetic>
 __device__ inline void take_stages(const Job& job, Meter& meter, Stages stages, Worker worker,
                                    uint4* staging) {
   // Stages mostly repeat, so the move that the warp would start at in another like the last is read beside
@@ -170,29 +184,33 @@ __device__ inline void take_stages(const Job& job, Meter& meter, Stages stages, 
     for (u32 m = 0; m < heading.moves; ++m) {
       if (m != 0 || guess != 0) work = whole(stage.work[m]);
       meter.time(job.comm, Meter::kReducing,
-                 [&] { reduce<Element, kAverages>(job, stage, work, worker, staging); });
+                 [&] { reduce<Element, kArithmetic>(job, stage, work, worker, staging); });
     }
     stage.worked.arrive();
     guess = 0;
   }
 }
 
-// Averages of floats need more registers than there are. Out of line, their spills stay out of a sum's loop.
-template <class Element>
-__device__ __noinline__ void take_averages(const Job& job, Meter& meter, Stage* stages, Worker worker,
-                                           uint4* staging) {
+// Averages of floats need more registers than there are. Out of line, their spills stay out of a sum's loop,
+// and so do those of wide partial results.
+template <class Element, Arithmetic kArithmetic>
+__device__ __noinline__ void take_apart(const Job& job, Meter& meter, Stage* stages, Worker worker,
+                                        uint4* staging) {
   __builtin_assume(__isShared(&meter));
   __builtin_assume(__isShared(stages));
   __builtin_assume(__isShared(staging));
-  take_stages<Element, true>(job, meter, Stages(stages), worker, staging);
+  take_stages<Element, kArithmetic>(job, meter, Stages(stages), worker, staging);
 }
 
 template <class Element>
 __device__ inline void work(const Job& job, Meter& meter, Stage* stages, Worker worker, uint4* staging) {
   if constexpr (Element::kFloat) {
-    if (job.op == Op::kAvg) return take_averages<Element>(job, meter, stages, worker, staging);
+    if (job.tiling.width > 1)
+      return take_apart<Element, Arithmetic::kWide>(job, meter, stages, worker, staging);
+    if (job.op == Op::kAvg)
+      return take_apart<Element, Arithmetic::kAverage>(job, meter, stages, worker, staging);
   }
-  take_stages<Element, false>(job, meter, Stages(stages), worker, staging);
+  take_stages<Element, Arithmetic::kPlain>(job, meter, Stages(stages), worker, staging);
 }
 
 }  // namespace ibchan::kernels

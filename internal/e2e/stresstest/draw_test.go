@@ -232,7 +232,7 @@ var methods = func() (all []method) {
 	for _, a := range []collectives.Algorithm{collectives.Direct, collectives.Ring, collectives.TwoLevel, collectives.Auto} {
 		all = append(all, method{plan.ReduceScatter, a, true}, method{plan.AllGather, a, true})
 	}
-	return all
+	return append(all, method{plan.ReduceScatter, collectives.Chain, true})
 }()
 
 func (m method) String() string {
@@ -249,6 +249,8 @@ func (j *job) allows(m method) bool {
 	switch m.algorithm {
 	case collectives.PAT:
 		return m.collective == plan.Barrier || j.geometry.SlotBytes() >= 16*j.ranks
+	case collectives.Chain:
+		return j.geometry.SlotBytes() >= 64
 	case collectives.Hierarchical:
 		return j.evenHosts()
 	case collectives.TwoLevel, collectives.Leader:
