@@ -49,6 +49,8 @@ type gpuTiling struct {
 	offsets      gpu.Ptr `cuda:"const u64*"`
 	shard, chunk uint64
 	chunks, tile uint32
+	width        uint32
+	stride       uint32
 }
 
 //abigen:export
@@ -154,6 +156,7 @@ func (e *gpuExecutor) runPlan(c *call, launch gpu.Launch) error {
 	job := p.gpu.job
 	job.call, job.input, job.output = description.Fingerprint(), bufferOnGPU(&c.src), bufferOnGPU(&c.dst)
 	job.tiling = gpuTiling{shard: uint64(tiling.shard), chunk: uint64(tiling.chunk), chunks: uint32(tiling.chunks), tile: uint32(tiling.tile)}
+	job.tiling.width, job.tiling.stride = uint32(tiling.width), uint32(tiling.stride)
 	job.fullRounds, job.lastTiles, job.op = uint32(c.tiles()/tiling.replicas), uint32(c.tiles()%tiling.replicas), c.op
 	// Peers' parts of a window are aligned as this rank's is.
 	bits := int(job.input.data | job.output.data)

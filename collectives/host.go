@@ -124,7 +124,7 @@ func (e *hostExecutor) runPlan(ctx context.Context, c *call) (err error) {
 		e.offsets = c.offsets(e.offsets[:0])
 		c.tiling.offsets = e.offsets
 	}
-	if n := c.tiling.replicas * p.scratchDepth() * p.scratchChunks * c.tiling.tile; n > len(e.scratch) {
+	if n := c.tiling.replicas * p.scratchDepth() * p.scratchChunks * c.tiling.stride; n > len(e.scratch) {
 		e.scratch = make([]byte, n)
 	}
 	r := hostRun{hostExecutor: e, call: c, agreement: (*endpoint.Agreement)(agreement), tiles: c.tiles()}

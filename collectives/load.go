@@ -33,7 +33,7 @@ func (g *Group) Load(ctx context.Context, p *plan.Plan) (*Program, error) {
 	if err != nil {
 		return nil, g.invalid(opLoad, err)
 	}
-	program, err := g.load(ctx, opLoad, p, n, p.Weights(g.comm.Rank()))
+	program, err := g.load(ctx, opLoad, p, n, plan.Needs{Weights: p.Weights(g.comm.Rank())})
 	if err != nil {
 		return nil, err
 	}
@@ -114,7 +114,7 @@ func (g *Group) loadBuiltin(ctx context.Context, c *call) error {
 		// One rank's part need not show what its peers do.
 		n.registered, n.shared = true, [...]bool{plan.Input: c.reduces(), plan.Output: c.collective != plan.ReduceScatter}
 	}
-	c.program, err = g.load(ctx, op, stated.Part, n, stated.Weights)
+	c.program, err = g.load(ctx, op, stated.Part, n, stated)
 	if err == nil {
 		g.builtins[key], g.recent = c.program, c.program
 	}
@@ -140,7 +140,7 @@ func (g *Group) mapped() map[int]bool {
 	return mapped
 }
 
-func (g *Group) load(ctx context.Context, op string, p *plan.Plan, n needs, weights plan.Weights) (*Program, error) {
+func (g *Group) load(ctx context.Context, op string, p *plan.Plan, n needs, stated plan.Needs) (*Program, error) {
 	rank, geometry := g.comm.Rank(), g.comm.Geometry()
 	program := &Program{
 		owner: g.engine, name: p.Name, collective: p.Collective, shape: p.Shape(rank), root: p.Root, inPlace: p.InPlace,
@@ -152,13 +152,12 @@ func (g *Group) load(ctx context.Context, op string, p *plan.Plan, n needs, weig
 	}
 	if n.tileLimit(geometry, !g.allMapped) == 0 {
 		return nil, refuse(fmt.Errorf("%d chunks in a slot of %d bytes, or %d in %d bytes of scratch, leave less than %d bytes for each",
-			n.parts, geometry.SlotBytes(), n.scratchChunks, scratchBytes, wordBytes))
+			n.parts, geometry.SlotBytes(), n.scratchChunks, scratchBytes, n.leastBytes()))
 	}
 	if err := g.comm.Prepare(ctx, program.peers...); err != nil {
 		return nil, err
 	}
-	l := lowering{Program: program, rank: rank, size: g.comm.Size(), mapped: g.mapped(), weights: weights}
-	l.findScratchExtents(p.Ranks[rank].Groups)
+	l := lowering{Program: program, rank: rank, size: g.comm.Size(), mapped: g.mapped(), stated: stated}
 	program.mappedPeers = slices.DeleteFunc(slices.Clone(program.peers), func(peer int) bool { return !l.mapped[peer] })
 	for i, steps := range p.Ranks[rank].Groups {
 		lowered, err := l.group(i, steps)
