@@ -80,7 +80,7 @@ func TestEachPeerGetsItsBestPath(t *testing.T) {
 						nics, lanes = 2, 4
 					}
 					require.Len(t, got.NICs, nics)
-					want.NICs, want.QPs = got.NICs, 2*lanes+3
+					want.NICs, want.QPs = got.NICs, 2*lanes+4
 				}
 				require.Equal(t, want, got)
 			}
@@ -129,7 +129,7 @@ func TestFailedConnectsSayWhyEverywhereAndLeakNothing(t *testing.T) {
 	}{
 		{"nvl to another host", "nvl cannot reach rank", ibchan.NVL, sim.New(sim.Config{})},
 		{"a NIC that does not open", "ibrc on sim: sim: NICs is -1", ibchan.IBRC, sim.New(sim.Config{NICs: -1})},
-		{"too few queue pairs", "need 10 queue pairs on sim0, whose limit is 7", ibchan.IBRC, sim.New(sim.Config{MaxQPs: 7})},
+		{"too few queue pairs", "need 12 queue pairs on sim0, whose limit is 7", ibchan.IBRC, sim.New(sim.Config{MaxQPs: 7})},
 		{"a round trip that fails", ib.RemoteAccessError.Error(), ibchan.IBRC, broken},
 	} {
 		requireNoLeaks(t, c.name, func(t *testing.T) {
@@ -227,7 +227,7 @@ func TestGPUsWithoutPeerAccessFallBackOnTheNIC(t *testing.T) {
 						reason := fmt.Sprintf("GPU %d has no peer access to GPU %d (%v)", r.Rank(), got.Peer, devices[got.Peer].UUID())
 						want.Transport, want.NIC, want.Rings = ibchan.IBRC, c.nic, c.rings
 						want.Refused = []ibchan.Refusal{{What: "nvl", Reason: reason}}
-						want.NICs, want.QPs = got.NICs, 5
+						want.NICs, want.QPs = got.NICs, 6
 						if c.name == "sim without GPUDirect" {
 							require.Len(t, got.Refused, 2)
 							want.Refused = append(want.Refused, ibchan.Refusal{What: "gpudirect", Reason: got.Refused[1].Reason})

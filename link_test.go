@@ -49,7 +49,7 @@ func TestLargeRingLinksOnlyNeighbours(t *testing.T) {
 				reported += p.QPs
 			}
 		}
-		require.Equal(t, size*2*3, reported)
+		require.Equal(t, size*2*4, reported)
 		require.Equal(t, reported, fabric.Stats().QPs)
 	})
 }
@@ -111,10 +111,10 @@ func TestLateLinksFailWithTheirCause(t *testing.T) {
 		return ranktest.Start(t, ranktest.Job{Path: ranktest.HostSim, Ranks: 33, Config: cfg})
 	}
 	requireNoLeaks(t, "capped NIC", func(t *testing.T) {
-		ranks := job(t, sim.Config{MaxQPs: 10})
+		ranks := job(t, sim.Config{MaxQPs: 14})
 		ranktest.RequireError(t, ranks[0].Prepare(t.Context(), 5, 33), ibchan.ErrInvalid, "no rank 33")
 		require.NoError(t, ranks[0].Prepare(t.Context(), 0, 1, 5))
-		require.ErrorContains(t, ranks[0].Prepare(t.Context(), 6), "4 peers need 12 queue pairs on sim0, whose limit is 10")
+		require.ErrorContains(t, ranks[0].Prepare(t.Context(), 6), "4 peers need 16 queue pairs on sim0, whose limit is 14")
 	})
 	requireNoLeaks(t, "closed peer", func(t *testing.T) {
 		ranks := job(t, sim.Config{})

@@ -149,7 +149,7 @@ func TestCappedNICGivesTheNeedAndTheLimit(t *testing.T) {
 		cfg.NIC = fabric
 		_, errs := connect(t, byExchange(t, 4, cfg))
 		for _, err := range errs {
-			require.ErrorContains(t, err, "3 peers need 15 queue pairs on sim0, whose limit is 14")
+			require.ErrorContains(t, err, "3 peers need 18 queue pairs on sim0, whose limit is 14")
 		}
 		require.Zero(t, fabric.Stats().QPs)
 	})

@@ -60,15 +60,15 @@ func TestEveryRankLearnsOfAMismatchBetweenHosts(t *testing.T) {
 func TestExchangeAgainstACallThatOthersFinish(t *testing.T) {
 	cfg := ibchan.Config{Geometry: ibchan.Geometry{Channels: 1}, HostOf: ranktest.HostsOf(4), Timeout: 20 * time.Second}
 	j := start(t, ranktest.Job{Path: ranktest.HostSim.Mixed(), Ranks: 8, Config: cfg}, 16)
-	requireErrors(t, j.all(func(b *ranktest.Bench) error {
+	errs := j.all(func(b *ranktest.Bench) error {
 		if b.Comm.Rank() != 2 {
-			if err := b.Try(ranktest.Trial{Collective: plan.Broadcast, Count: 16}); err != nil {
-				return err
-			}
+			return b.Try(ranktest.Trial{Collective: plan.Broadcast, Count: 16})
 		}
 		_, err := b.Exchange(t.Context(), nil)
 		return err
-	}), ibchan.ErrMismatch, `rank 2 calls "exchange"`, "broadcast")
+	})
+	require.ErrorIs(t, errs[2], ibchan.ErrMismatch)
+	j.requireMismatch(t, `rank 2 calls "exchange"`, "broadcast")
 }
 
 // One kind of call is compared round the ring of ranks and the other along a rail, so no pair swaps fingerprints between the hosts.

@@ -44,7 +44,7 @@ func TestGraphsOfEveryCollective(t *testing.T) {
 			trial.Count = 0
 		}
 		for _, trial.Algorithm = range collectives.Algorithms(c) {
-			trial.Registered = trial.Algorithm == collectives.ZeroCopy || trial.Algorithm == collectives.NVLS
+			trial.Registered = trial.Algorithm.NeedsRegistered()
 			trials = append(trials, trial)
 		}
 	}
@@ -52,9 +52,12 @@ func TestGraphsOfEveryCollective(t *testing.T) {
 		ranktest.Trial{Type: oracle.Int32, Counts: []int{7, 3001, 0, 500}},
 		ranktest.Trial{Type: oracle.Int32, Counts: []int{3001, 0, 9, 77}, Op: oracle.Sum})
 
-	ranktest.Each(t, graphPaths, func(t *testing.T, path ranktest.Path) {
+	ranktest.Each(t, append(mixed(ranktest.GPUTCP), graphPaths...), func(t *testing.T, path ranktest.Path) {
 		j := start(t, ranktest.Job{Path: path, Ranks: 4, Config: ibchan.Config{Geometry: ibchan.Geometry{Channels: 2, ChannelBytes: 16 << 10}}}, 4*3001)
 		for _, trial := range trials {
+			if trial.Algorithm == collectives.RegisteredTwoLevel && slices.Contains(graphPaths[1:], path) {
+				continue // It needs the ranks of a host to map each other.
+			}
 			// The capture is the first call of its kind, and so makes and loads its plan.
 			for _, trial.Replays = range []int{2, 0} {
 				j.run(t, trial)

@@ -95,12 +95,12 @@ class LLExchange {
     return detail::at<ibchan_ll_packet>(__shfl_sync(kAllLanes, base + offset(turn_), rank));
   }
 
-  // Calls f(rank) up to the next power of two. With few branches, the ranks' instructions overlap.
+  // The loop is unrolled, since registers have no index.
   template <class F>
   __device__ void each_rank(F f) const {
 #pragma unroll
     for (int rank = 0; rank < kRanks; ++rank) {
-      if ((rank == 2 || rank == 4) && rank >= comm_.size) break;
+      if (rank == comm_.size) break;
       f(rank);
     }
   }

@@ -65,7 +65,7 @@ func checkJob(t *testing.T, r ranktest.Rank, nics, qps int) {
 			require.Contains(t, device, ports[(r.Rank()+i)%2].device)
 		}
 		// A channel has lanes one way and credits the other. Fingerprints take one more.
-		require.Equal(t, small.Channels*(nics*qps+1)+1, path.QPs)
+		require.Equal(t, small.Channels*(nics*qps+1)+2, path.QPs)
 	}
 	checkCollectives(t, r)
 	checkMessages(t, r, nics)
