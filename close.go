@@ -11,8 +11,9 @@ import (
 
 // These limits, with those of the control links and the tcp NIC, keep Close under a second.
 const (
-	drainLimit  = 400 * time.Millisecond
-	retireLimit = 150 * time.Millisecond
+	drainLimit   = 400 * time.Millisecond
+	compareLimit = 100 * time.Millisecond
+	retireLimit  = 150 * time.Millisecond
 )
 
 const opClose = "close"
@@ -25,7 +26,8 @@ var errClosed = fault.New(ErrClosed, "the communicator is closed")
 //
 // Close first gives transfers and kernels in flight 400 ms to finish; call
 // [Comm.Wait] to give kernels longer. If they do not, it aborts the communicator
-// and says so. It waits for no peer beyond that, and may be repeated. Memory that
+// and says so. If a recent call only sent, Close takes up to 100 ms to compare it with the peers', and
+// returns [ErrMismatch] if it differs. It waits for no peer beyond that, and may be repeated. Memory that
 // a call is still using is freed when that call returns, and on a GPU when the communicator's
 // own kernels have ended and all graphs that have captured a call are destroyed. The profiler
 // gets its last events before Close returns, unless that takes it over 150 ms.
@@ -41,6 +43,7 @@ func (c *Comm) shutDown() error {
 	if !wait.Until(drainLimit, func() bool { return c.Err() != nil || c.idle() }) {
 		errs = append(errs, c.fail(opClose, fault.New(ErrAborted, "work was still in flight after %v", drainLimit)))
 	}
+	errs = append(errs, c.watchdog.Leave(compareLimit))
 	_ = c.word.Fail(fault.At(opClose, c.Rank(), errClosed))
 	c.unclosed.end()
 	if c.mesh != nil {

@@ -45,7 +45,7 @@ func newComm(cfg Config) *Comm {
 		Rank: cfg.Rank, Timeout: cfg.Timeout, Word: c.word, Links: make([]atomic.Pointer[endpoint.Link], cfg.Size),
 		Prepare: c.Prepare,
 	}
-	c.watchdog = watchdog.New(&c.self, func(peer int) ([]byte, time.Time) { return c.mesh.Query(peer) })
+	c.watchdog = watchdog.New(&c.self, func() *bootstrap.Mesh { return c.mesh })
 	c.self.Watchdog = c.watchdog
 	c.links.Init(&c.self)
 	c.working, c.unclosed = newLifetime(), newLifetime()
@@ -77,7 +77,7 @@ func (c *Comm) connect(ctx context.Context, rendezvous bootstrap.Config) (err er
 	rendezvous.Rank, rendezvous.Size, rendezvous.RegroupTimeout, rendezvous.Logger = c.Rank(), c.Size(), c.cfg.Timeout, c.log
 	rendezvous.OnFail = func(f bootstrap.Failure) { _ = c.word.Fail(c.fromWire(f)) }
 	rendezvous.OnNotify = c.links.OnNotify
-	rendezvous.OnQuery = c.replyToQuery
+	rendezvous.OnQuery, rendezvous.OnReply = c.replyToQuery, c.watchdog.OnReply
 	rendezvous.OnLeave = c.word.Leave
 	if c.mesh, err = c.cfg.secretSource.join(ctx, rendezvous); err != nil {
 		return err

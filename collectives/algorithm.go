@@ -6,7 +6,7 @@ import (
 	"github.com/ibchan/ibchan/collectives/plan"
 )
 
-// An Algorithm is a way to run a collective. Direct, OneShot, TwoShot, Chain and ZeroCopy
+// An Algorithm is a way to run a collective. Direct, OneShot, TwoShot, Bruck, Chain and ZeroCopy
 // reduce in rank order and round once, so their results are the same bits at every
 // size, on every transport, and on CPU and GPU. The two-level algorithms do that for each host's
 // ranks, and then for the hosts. The others round at each hop.
@@ -48,6 +48,8 @@ const (
 	// Chain reduces in rank order in any layout, and on any number of GPUs. Each host adds its ranks to
 	// the partial result of those before them, and passes it on unrounded.
 	Chain
+	// Bruck is for short calls. It exchanges as PAT does, but unreduced, and reduces in rank order at the end.
+	Bruck
 )
 
 // traits hold for an algorithm in every collective that has it.
@@ -74,8 +76,9 @@ var traitsOf = [...]traits{
 	ZeroCopy:           {name: "zero_copy", rankOrder: true, registered: true},
 	NVLS:               {name: "nvls", registered: true},
 	TwoLevel:           {name: "two_level", twoLevel: true, fits: query.fitsTwoLevel},
-	Leader:             {name: "leader", twoLevel: true, fits: query.fitsTwoLevel},
+	Leader:             {name: "leader", twoLevel: true, fits: query.fitsLeader},
 	Chain:              {name: "chain", rankOrder: true, fits: query.fitsChain},
+	Bruck:              {name: "bruck", rankOrder: true, fits: query.fitsPAT},
 	RegisteredTwoLevel: {name: "registered_two_level", twoLevel: true, registered: true},
 }
 

@@ -63,9 +63,13 @@ func (q query) bestRows() (best []*row) {
 
 // considers reports whether a has anything to offer in the job.
 func (q query) considers(a Algorithm) bool {
-	if a == Chain {
+	switch a {
+	case Chain:
 		// On one host it sends as much as Direct, and only stands in for it.
 		return q.deterministic && (q.hosts > 1 || !q.canRun(Direct))
+	case Bruck:
+		// It suits only short calls, so its few links must not rule out the algorithms for long ones.
+		return q.small() && q.model.most == 1
 	}
 	return q.hosts > 1 || !traitsOf[a].twoLevel
 }

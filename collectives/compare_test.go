@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/ibchan/ibchan"
@@ -131,7 +132,7 @@ func broadcastFrom(root, count int) ranktest.Trial {
 
 // An empty call fills no slot, so only the buffers for fingerprints hold a root back.
 func TestRootRunsAheadOfItsReceivers(t *testing.T) {
-	const buffers = 16
+	const buffers = 32
 	ranktest.Each(t, mixed(nicPaths...), func(t *testing.T, path ranktest.Path) {
 		j := start(t, ranktest.Job{Path: path, Ranks: 4, Config: tiny}, 16)
 		calls := func(b *ranktest.Bench, n, count int) (err error) {
@@ -162,6 +163,14 @@ func TestMismatchOfRanksThatOnlySend(t *testing.T) {
 		"a barrier follows": func(b *ranktest.Bench) error {
 			return b.Try(ranktest.Trial{Collective: plan.Barrier})
 		},
+		"they go on slowly": func(b *ranktest.Bench) error {
+			calls := 0
+			for ; b.Try(broadcastFrom(b.Comm.Rank(), 0)) == nil; calls++ {
+				time.Sleep(90 * time.Millisecond)
+			}
+			assert.Less(t, calls, 30, "only the full buffers ended the calls")
+			return b.Err()
+		},
 		"they go on": func(b *ranktest.Bench) error {
 			for b.Try(broadcastFrom(b.Comm.Rank(), 0)) == nil {
 			}
@@ -182,6 +191,66 @@ func TestMismatchOfRanksThatOnlySend(t *testing.T) {
 				j.requireMismatch(t, "call 2 differs between ranks: root is ", "0 on rank 0", "1 on rank 1")
 			})
 		})
+	}
+}
+
+// Whichever rank comes second finds the mismatch, in a call or in Close.
+func TestMismatchOfRanksThatSendAndClose(t *testing.T) {
+	ranktest.Each(t, mixed(ranktest.HostTCP, ranktest.GPUTCP), func(t *testing.T, path ranktest.Path) {
+		for _, secondCloses := range []bool{false, true} {
+			// The two map each other, so nothing that is sent to the first can fail. The third never calls.
+			b := ranktest.Benches(t, ranktest.Start(t, ranktest.Job{Path: path, Ranks: 3, Config: tiny}), 16)
+			require.NoError(t, b[0].Try(broadcastFrom(0, 0)))
+			require.NoError(t, b[0].Close())
+			require.NoError(t, b[1].Call(broadcastFrom(1, 0)))
+			find := b[1].Err
+			if secondCloses {
+				find = b[1].Close
+			}
+			require.Eventually(t, func() bool { return find() != nil }, 4*time.Second, time.Millisecond)
+			ranktest.RequireError(t, find(), ibchan.ErrMismatch, "call 1 differs between ranks: root is 1 on rank 1 and 0 on rank 0")
+		}
+	})
+}
+
+// The receivers' credits are for nobody by then, and must not fill the smallest queue.
+func TestRootMayCloseBeforeOthersCall(t *testing.T) {
+	const calls = 32
+	ranktest.Each(t, briefly(nicPaths), func(t *testing.T, path ranktest.Path) {
+		cfg := ibchan.Config{Geometry: ibchan.Geometry{Channels: calls / 2, ChannelBytes: 64, Depth: 2, QueueDepth: 2}}
+		b := ranktest.Benches(t, ranktest.Start(t, ranktest.Job{Path: path, Ranks: 2, Config: cfg}), 16)
+		for rank := range b {
+			for range calls {
+				require.NoError(t, b[rank].Try(broadcastFrom(0, 4)))
+			}
+			require.NoError(t, b[rank].Close())
+			time.Sleep(400 * time.Millisecond) // The root is then taken to be gone.
+		}
+	})
+}
+
+func TestRootThatGoesOnToAnotherKindOfCall(t *testing.T) {
+	exchange := func(t *testing.T, b *ranktest.Bench) error {
+		_, err := b.Exchange(t.Context(), nil)
+		return err
+	}
+	for want, calls := range map[string][2]func(*testing.T, *ranktest.Bench) error{
+		`calls "exchange" after`: {exchange, exchange},
+		`rank 0 has gone on to call 1 ("broadcast")`: {
+			func(t *testing.T, b *ranktest.Bench) error {
+				agreement, err := b.Agree(t.Context(), &channel.Call{Collective: "mine"})
+				require.NoError(t, err)
+				return agreement.End(t.Context())
+			},
+			func(t *testing.T, b *ranktest.Bench) error {
+				_, from := b.Ends(t, 0, 0)
+				return from.Recv(t.Context(), make([]byte, 1))
+			},
+		},
+	} {
+		j := start(t, ranktest.Job{Path: ranktest.HostSim, Ranks: 2, Config: tiny}, 16)
+		require.NoError(t, j.benches[0].Try(broadcastFrom(0, 4)))
+		requireErrors(t, j.all(func(b *ranktest.Bench) error { return calls[b.Comm.Rank()](t, b) }), ibchan.ErrMismatch, want)
 	}
 }
 

@@ -16,6 +16,8 @@ var (
 	mappedLink = link{hop: 2000, bytesPerNano: 300}
 	rdmaLink   = link{hop: 5000, message: 1000, bytesPerNano: 50, parallel: 8}
 	tcpLink    = link{hop: 30000, message: 10000, bytesPerNano: 1.5, parallel: 2}
+	// loopbackLink is tcp between the ranks of one host.
+	loopbackLink = link{hop: 4000, message: 8000, bytesPerNano: 2, parallel: 8}
 )
 
 // A model is a job as the cost model sees it.
@@ -110,6 +112,13 @@ func (m *model) pat(shard int) traffic {
 	return traffic{hops: m.depth(), messages: m.depth(), bytes: (m.ranks - 1) * shard, senders: m.most, chunk: m.ranks / 2 * shard, peers: 2*m.depth() - 1}
 }
 
+// bruck sends about half of all shards in each exchange.
+func (m *model) bruck(shard int) traffic {
+	t := m.pat(shard)
+	t.bytes = m.depth() * (m.ranks / 2) * shard
+	return t
+}
+
 func (m *model) tree(shard int) traffic {
 	return traffic{hops: m.depth(), messages: m.depth(), bytes: m.depth() * shard, senders: 1, peers: m.depth()}
 }
@@ -190,6 +199,14 @@ func (m *model) chainAllReduce(size int) traffic {
 func (m *model) leader(shard int) traffic {
 	t := m.relayed(shard, m.hosts)
 	t.steps, t.local, t.senders = min(m.most-1, 1), (m.most-1)*shard, 1
+	return t
+}
+
+// leaderShards has a leader take in or hand out the shards of all ranks, a warp's worth of operands at a time.
+func (m *model) leaderShards(shard int) traffic {
+	t := m.leader(m.most * shard)
+	t.steps, t.local = ceilDiv(m.most*m.ranks, warpThreads)+1, (m.most-1)*m.ranks*shard
+	t.chunk = m.ranks * shard
 	return t
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -82,6 +83,11 @@ func TestCallsThatDifferFailEveryRank(t *testing.T) {
 					}
 					return call(t.Context(), r, c.others)
 				}) {
+					if err == nil && c.others.count == 0 && !ranks[rank].Topology().Mapped {
+						// An empty call waits only for its algorithm's peers, which need not include rank 0.
+						require.Eventually(t, func() bool { return ranks[rank].Err() != nil }, 4*time.Second, time.Millisecond)
+						err = ranks[rank].Err()
+					}
 					ranktest.RequireError(t, err, ibchan.ErrMismatch, "call 2 differs between ranks: "+c.field+" is ")
 					require.ErrorContains(t, err, c.ours+" on rank 0")
 					require.Regexp(t, c.theirs+" on rank [123]", err.Error())

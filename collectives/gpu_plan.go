@@ -39,6 +39,7 @@ type gpuJob struct {
 	op                          Op
 	oneWay                      bool // as in endpoint.Peers
 	logs                        bool // whether the call goes into the abi.CallLog
+	rotates                     bool // as the program does
 	warpGroups                  [maxGroups]gpuWarpGroup
 }
 
@@ -95,7 +96,7 @@ func (e *gpuExecutor) upload(p *Program, c *code) (*gpuProgram, error) {
 	}
 	g := &gpuProgram{job: gpuJob{
 		comm: private.Of(e.comm).PreparedHandle(abi.VCCollective), instructions: memory.Ptr, lanes: memory.Ptr + gpu.Ptr(len(instructions)),
-		peers: memory.Ptr + gpu.Ptr(len(instructions)+len(lanes)), peerEnds: peerEnds, oneWay: p.peers.OneWay, logs: !p.owner.allMapped, scratch: e.scratch.Ptr,
+		peers: memory.Ptr + gpu.Ptr(len(instructions)+len(lanes)), peerEnds: peerEnds, oneWay: p.peers.OneWay, logs: !p.owner.allMapped, rotates: p.rotates(), scratch: e.scratch.Ptr,
 		groups: uint32(len(p.groups)), channels: uint32(p.channels), lag: uint32(p.lag),
 		scratchChunks: uint32(p.scratchChunks), scratchDepth: uint32(p.scratchDepth()),
 	}}

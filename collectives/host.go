@@ -14,6 +14,7 @@ import (
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/endpoint"
 	"github.com/ibchan/ibchan/internal/private"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // A hostExecutor runs calls on the caller's goroutine. Whatever runs side by side
@@ -29,6 +30,8 @@ type hostExecutor struct {
 
 	// These are kept from call to call, so as to allocate nothing.
 	slots channel.Step
+	// replicas has the coroutines of those that the call uses.
+	replicas [][]coroutine
 	// toSlot and fromSlot say, by a step's ends, which of those slots is theirs.
 	toSlot, fromSlot []int
 	// parts has mapped peers' inputs and outputs, by rank.
@@ -166,7 +169,15 @@ type hostRun struct {
 }
 
 func (r *hostRun) run(ctx context.Context) error {
-	replicas := r.program.host.coroutines[:r.tiling.replicas]
+	all, first := r.program.host.coroutines, 0
+	if r.program.rotates() {
+		first = int(r.agreement.Sequence()%uint32(len(all))) * r.tiling.replicas
+	}
+	r.replicas = r.replicas[:0]
+	for i := range r.tiling.replicas {
+		r.replicas = append(r.replicas, all[quick.Mod(first+i, len(all))])
+	}
+	replicas := r.replicas
 	for _, coroutines := range replicas {
 		for g := range coroutines {
 			coroutines[g].iteration, coroutines[g].at, coroutines[g].done = 0, 0, 0

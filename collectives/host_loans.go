@@ -76,7 +76,7 @@ func (t *tile) isFree(o *operand) bool {
 		return true
 	}
 	for _, ref := range host.inputReaders[input] {
-		if !host.coroutines[t.replica][ref.Group].hasDone(ref.Step, t.round) {
+		if !t.replicas[t.replica][ref.Group].hasDone(ref.Step, t.round) {
 			return false
 		}
 	}

@@ -34,6 +34,10 @@ type Program struct {
 // shift is the chunk of the input at which the output starts in a call in place.
 func (p *Program) shift() int { return p.shape.Shift * p.chunks }
 
+// rotates reports whether successive calls start at successive channels. A rank that only sends can then run ahead by
+// all its slots, and not only by those of the first channel.
+func (p *Program) rotates() bool { return p.collective.HasRoot() && !p.owner.allMapped }
+
 func (p *Program) maps(peer int) bool {
 	_, mapped := slices.BinarySearch(p.mappedPeers, peer)
 	return mapped

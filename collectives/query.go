@@ -28,7 +28,9 @@ type job struct {
 
 func jobOf(comm *ibchan.Comm) job {
 	t, network, nic := comm.Topology(), private.Of(comm).Network(), rdmaLink
-	if network.TCP {
+	if network.TCP && slices.Max(t.Hosts) == 0 {
+		nic = loopbackLink
+	} else if network.TCP {
 		nic = tcpLink
 	}
 	j := newJob(t.Hosts, comm.Geometry(), nic)
@@ -109,6 +111,11 @@ func (q query) fitsPAT() bool {
 func (q query) fitsTwoLevel() bool {
 	combines := q.collective == plan.Gather || q.collective == plan.Scatter || q.collective == plan.AllToAll && !q.uneven
 	return !combines || q.hosts == 1 || q.geometry.SlotBytes() >= q.most*wordBytes
+}
+
+// fitsLeader is fitsTwoLevel, but a leader also sends the shards of all ranks in one slot.
+func (q query) fitsLeader() bool {
+	return q.fitsTwoLevel() && (q.collective != plan.ReduceScatter && q.collective != plan.AllGather || q.fitsPAT())
 }
 
 // fitsChain reports whether a slot holds a word of the widest partial result.

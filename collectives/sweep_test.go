@@ -123,6 +123,9 @@ func (j *job) serves(m method) bool {
 		return evenHosts(comm.Topology())
 	case collectives.RegisteredTwoLevel:
 		return private.Of(comm).Network().HostsMapped
+	case collectives.Leader:
+		sharded := m.collective == plan.ReduceScatter || m.collective == plan.AllGather
+		return !sharded || comm.Geometry().SlotBytes() >= 16*comm.Size()
 	}
 	return true
 }

@@ -20,6 +20,8 @@ var table = []entry{
 		{Ring, nil, (*model).ring, nil},
 		{Hierarchical, nil, (*model).hierarchical, nil},
 		{PAT, nil, (*model).pat, nil},
+		{Leader, nil, (*model).leaderShards, nil},
+		{Bruck, nil, (*model).bruck, nil},
 		{Chain, nil, (*model).chainReduceScatter, nil},
 	}},
 	{collective: plan.AllGather, rows: []row{
@@ -31,6 +33,7 @@ var table = []entry{
 		{Ring, nil, (*model).ring, nil},
 		{Hierarchical, nil, (*model).hierarchical, nil},
 		{PAT, nil, (*model).pat, nil},
+		{Leader, nil, (*model).leaderShards, nil},
 	}},
 	{collective: plan.AllReduce, reduces: true, rows: []row{
 		{ZeroCopy, query.buffersRegistered, nil, []*kernel{&zeroCopyKernel}},
@@ -42,13 +45,18 @@ var table = []entry{
 		{Ring, nil, twice((*model).ring), nil},
 		{Hierarchical, nil, twice((*model).hierarchical), nil},
 		{PAT, nil, twice((*model).pat), nil},
+		{Bruck, nil, (*model).pat, nil},
 		{Chain, nil, (*model).chainAllReduce, nil},
 	}},
 	{collective: plan.Broadcast, rows: rootedRows},
 	{collective: plan.ReduceToRoot, reduces: true, rows: slices.Concat(rootedRows, []row{{Chain, nil, (*model).chainReduce, nil}})},
 	{collective: plan.Gather, rows: gatherRows},
 	{collective: plan.Scatter, rows: gatherRows},
-	{collective: plan.AllToAll, rows: []row{{Direct, always, (*model).direct, nil}, {TwoLevel, nil, (*model).combined, nil}}},
+	{collective: plan.AllToAll, rows: []row{
+		{Direct, always, (*model).direct, nil},
+		{TwoLevel, nil, (*model).combined, nil},
+		{Bruck, nil, (*model).bruck, nil},
+	}},
 	{collective: plan.Barrier, rows: []row{
 		{Direct, always, (*model).direct, nil},
 		{Leader, nil, (*model).leader, nil},

@@ -3,6 +3,7 @@ package proxy
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -43,6 +44,8 @@ type consumer struct {
 	failure    *Error        // while it waits to be reported
 	flusher    flusher
 	first      bool
+	patience   time.Duration
+	heldSince  time.Time // zero unless next is waiting for company
 	slack      uint8
 	unawaited  func(*Descriptor) bool
 	initial    func(signal uint64) uint64
@@ -75,7 +78,7 @@ func newConsumer(w *worker, r ring, cfg QueueConfig) (*consumer, error) {
 		watched: r.slot(cfg.Origin), next: cfg.Origin, retired: cfg.Origin,
 		ring: r, tickets: make([]ticket, cfg.Depth), worker: w, peer: cfg.Peer,
 		kernel: cfg.Kernel, expendable: cfg.Expendable, flusher: flusher{call: cfg.Flush},
-		first: cfg.First, slack: cfg.Slack, unawaited: cfg.Unawaited, initial: cfg.Initial,
+		first: cfg.First, patience: cfg.Patience, slack: cfg.Slack, unawaited: cfg.Unawaited, initial: cfg.Initial,
 	}
 	c.served.Store(cfg.Origin)
 	if w.pool.cfg.OnDone != nil {
@@ -106,6 +109,24 @@ func newConsumer(w *worker, r ring, cfg QueueConfig) (*consumer, error) {
 // consumer could take and has not.
 func (c *consumer) fresh() bool {
 	return published(c.watched, c.next) && !c.begun && (c.expendable || !c.failed.Load())
+}
+
+// holdsBack reports whether the next descriptor, which has been published, is to wait for company.
+func (c *consumer) holdsBack() bool {
+	if c.patience == 0 || c.begun || c.failed.Load() {
+		return false
+	}
+	if c.heldSince.IsZero() {
+		c.heldSince = time.Now()
+	}
+	company := func(other *consumer) bool {
+		return other != c && other.peer == c.peer && !other.expendable && other.fresh()
+	}
+	if time.Since(c.heldSince) < c.patience && !slices.ContainsFunc(c.worker.consumers, company) {
+		return true
+	}
+	c.heldSince = time.Time{}
+	return false
 }
 
 // serve posts the queue's share of a pass, and reports whether it got anywhere.

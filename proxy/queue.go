@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/abi"
@@ -59,6 +60,9 @@ type QueueConfig struct {
 	Expendable bool
 	// First has the queue served ahead of the worker's others in each pass.
 	First bool
+	// Patience is how long a descriptor may wait for one of another of the worker's queues to the same peer, so that a NIC
+	// that pays by the packet can send them together. Expendable queues do not end the wait.
+	Patience time.Duration
 	// Unawaited, if set, reports whether the producer is in no hurry for a descriptor to complete. It must not use the
 	// pool. Slack is how many of the queue's signals may wait for other traffic. See [ib.WorkRequest] for both.
 	Unawaited func(*Descriptor) bool

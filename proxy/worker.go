@@ -105,7 +105,7 @@ func (w *worker) pass(pushOnly bool) (worked bool, failures []*Error) {
 		}
 	}
 	for _, c := range w.consumers {
-		if published(c.watched, c.next) && c.serve() {
+		if published(c.watched, c.next) && (c.holdsBack() || c.serve()) {
 			worked = true
 		}
 	}

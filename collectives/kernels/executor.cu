@@ -129,6 +129,19 @@ __device__ __noinline__ void wait_for_any(const Job& job, ProgressFlags& flags, 
   Waiter<Direction::kAny>(job, flags, memory, group).run();
 }
 
+// Returns the first of the block's channels. All its threads call this.
+__device__ inline u32 first_channel_of(const Job& job) {
+  if (!job.rotates) return blockIdx.x * job.channels;
+  __shared__ u32 first;
+  if (threadIdx.x == 0) {
+    const u32 replicas = job.comm.channels / job.channels;
+    const u64 launch = detail::number_launch(&detail::at<ibchan_state>(job.comm.state)->rotations);
+    first = (launch % replicas * gridDim.x + blockIdx.x) % replicas * job.channels;
+  }
+  __syncthreads();  // The store before all threads' loads.
+  return first;
+}
+
 template <class Element>
 __device__ inline void execute(const Job& job) {
   extern __shared__ __align__(kCacheLine) uint4 shared[];
@@ -138,10 +151,11 @@ __device__ inline void execute(const Job& job) {
   meter.start(job.comm);
   GroupMemory* const memories = reinterpret_cast<GroupMemory*>(shared);
   const u32 warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
+  const u32 first_channel = first_channel_of(job);
   // All of this waits for caches, so different warps do it at once. Each line of the argument is a miss.
   __shared__ volatile u32 touched;
   if (warp < job.groups) {
-    fetch(job, job.warp_groups[warp], memories[warp].cache, job.warp_groups[warp].opening);
+    fetch(job, job.warp_groups[warp], memories[warp].cache, job.warp_groups[warp].opening, first_channel);
   } else if (warp + 1 < warps) {
     touched = reinterpret_cast<const u32*>(&job)[warp * 16 % (sizeof job / sizeof(u32))];
   } else if (lane_id() < job.groups * kStages) {
@@ -149,7 +163,7 @@ __device__ inline void execute(const Job& job) {
     stage.cleared.init(1);
     stage.worked.init(max(job.warp_groups[lane_id() / kStages].workers, 1));
     stage.retired.init(1);
-    if (lane_id() == 0) flags = {};
+    if (lane_id() == 0) flags = {{}, kWithNone, 0, first_channel};
   }
   u32 group = 0;
 #pragma unroll

@@ -127,6 +127,7 @@ struct Job {
   Op op;
   bool one_way;
   bool logs;
+  bool rotates;
   WarpGroup warp_groups[4];
 };
 
@@ -366,6 +367,7 @@ static_assert(offsetof(Job, misalignment) == 336, "offset");
 static_assert(offsetof(Job, op) == 340, "offset");
 static_assert(offsetof(Job, one_way) == 341, "offset");
 static_assert(offsetof(Job, logs) == 342, "offset");
+static_assert(offsetof(Job, rotates) == 343, "offset");
 static_assert(offsetof(Job, warp_groups) == 344, "offset");
 static_assert(sizeof(RelayArgs) == 2232, "size");
 static_assert(offsetof(RelayArgs, call) == 64, "offset");

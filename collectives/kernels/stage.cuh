@@ -64,6 +64,7 @@ static_assert(sizeof(GroupMemory) == kGroupBytes, "change groupBytes in Go");
 struct ProgressFlags {
   u32 progress[kMaxGroups];  // Instructions whose work is done.
   u32 agreed, failed;
+  u32 first_channel;
 
   // The work or the agreement that a word reports, before what those who await it do next.
   __device__ static void set(u32& word, u32 value) {

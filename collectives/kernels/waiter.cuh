@@ -10,22 +10,25 @@
 namespace ibchan::kernels {
 
 // The calling warp copies a run of instructions to the cache, and resolves their lanes.
-__device__ inline void fetch(const Job& job, const WarpGroup& warp_group, InstructionCache& cache, Run run) {
+__device__ inline void fetch(const Job& job, const WarpGroup& warp_group, InstructionCache& cache, Run run,
+                             u32 first_channel) {
   const u32 me = lane_id();
   Instruction in = {};
   if (me < run.instructions) in = whole(job.instructions[warp_group.first_instruction + run.first + me]);
 #pragma unroll 1
   for (u32 n = me; n < run.lanes; n += kWarp)
     cache.lanes[n] = resolve(job, whole(job.lanes[run.first_lane + n]));
+  in.channel += first_channel;
   if (me < run.instructions) cache.instructions[me] = in;
   __syncwarp();  // Each lane's stores to the cache before the others' reads.
 }
 
 // Fetches the run that starts at the i'th instruction. Only long programs come here.
-__device__ inline Run fetch_next(const Job& job, u32 group, InstructionCache& cache, u32 i) {
+__device__ inline Run fetch_next(const Job& job, u32 group, InstructionCache& cache, u32 i,
+                                 u32 first_channel) {
   const Instruction& in = job.instructions[job.warp_groups[group].first_instruction + i];
   const Run run = {i, in.first_lane, in.run_instructions, in.run_lanes};
-  fetch(job, job.warp_groups[group], cache, run);
+  fetch(job, job.warp_groups[group], cache, run, first_channel);
   return run;
 }
 
@@ -54,7 +57,7 @@ class Waiter {
     for (u32 i = 0; ok && rounds != 0 && instructions != 0;) {
       if (__builtin_expect(i - run_.first >= run_.instructions, 0)) {
         close_ends();  // This frees their registers.
-        run_ = fetch_next(job_, group_, cache_, i);
+        run_ = fetch_next(job_, group_, cache_, i, flags_.first_channel);
       }
       const Instruction in = whole(cache_.instructions[i - run_.first]);
       const u32 now = iteration, round = iteration - in.lag;
@@ -111,7 +114,7 @@ class Waiter {
     Resolved lane = {};
     if (active && me < in.lanes) lane = whole(cache_.lanes[in.first_lane - run_.first_lane + me]);
     const u64 offset = (u64{round} * gridDim.x + blockIdx.x) * job_.tiling.tile;
-    const int channel = blockIdx.x * job_.channels + in.channel;
+    const int channel = in.channel;
     const bool uneven = job_.tiling.offsets != nullptr;
     const bool receives = kDirection != Direction::kMappedSends && !is_idle(lane.from) &&
                           !(uneven && offset >= lane.from_bytes);

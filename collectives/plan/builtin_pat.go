@@ -13,12 +13,12 @@ func (a author) patReduceScatter() { a.reduceByHalves(a.group(), Out(0)) }
 
 func (a author) patAllGather() {
 	g := a.group()
-	a.gatherByDoubling(g, g.Step().Copy(Out(a.rank), In(0)))
+	a.gatherByDoubling(g, g.Step().Copy(Out(a.rank), In(0)), Out)
 }
 
 func (a author) patAllReduce() {
 	g := a.group()
-	a.gatherByDoubling(g, a.reduceByHalves(g, Out(a.rank)))
+	a.gatherByDoubling(g, a.reduceByHalves(g, Out(a.rank)), Out)
 }
 
 // reduceByHalves holds a partial result for each of the next ranks, and hands the
@@ -67,7 +67,7 @@ func (a author) reduceByHalves(g *GroupBuilder, dst Operand) *StepBuilder {
 
 // gatherByDoubling starts with the chunk that s writes. A rank that has the chunks
 // of the last d ranks sends them d ahead, or as many as are lacking there.
-func (a author) gatherByDoubling(g *GroupBuilder, s *StepBuilder) {
+func (a author) gatherByDoubling(g *GroupBuilder, s *StepBuilder, chunkOf func(rank int) Operand) {
 	if a.size > 1 {
 		s.Also(Peer(a.at(1)))
 	}
@@ -75,10 +75,10 @@ func (a author) gatherByDoubling(g *GroupBuilder, s *StepBuilder) {
 		s = g.Step()
 		to, lacking := a.at(2*distance), a.size-2*distance
 		for i := range min(distance, lacking) {
-			s.Send(to, Out(a.at(-i)))
+			s.Send(to, chunkOf(a.at(-i)))
 		}
 		for i := distance; i < min(2*distance, a.size); i++ {
-			s.Recv(Out(a.at(-i)), a.at(-distance))
+			s.Recv(chunkOf(a.at(-i)), a.at(-distance))
 			if i < lacking {
 				s.Also(Peer(to))
 			}

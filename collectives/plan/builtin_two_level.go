@@ -66,6 +66,23 @@ func (a author) leaderAllReduce() { a.routeChunks(everyRank, everyRank, []int{a.
 func (a author) leaderBroadcast() { a.routeChunks(a.root, everyRank, []int{a.root}, false) }
 func (a author) leaderReduce()    { a.routeChunks(everyRank, a.root, []int{a.root}, false) }
 
+func (a author) leaderReduceScatter() {
+	a.routeByLeaders(a.size, func(rank int) route { return route{everyRank, rank, rank, 0, whole(0)} })
+}
+
+func (a author) leaderAllGather() {
+	a.routeByLeaders(0, func(rank int) route { return route{rank, 0, everyRank, rank, whole(0)} })
+}
+
+// routeByLeaders has a route for each rank. All that go from one rank to another share a slot.
+func (a author) routeByLeaders(scratch int, routeOf func(rank int) route) {
+	r := router{author: a, slotChunks: a.size, scratch: scratch, oneHop: true}
+	for rank := range a.size {
+		r.routes = append(r.routes, routeOf(rank))
+	}
+	r.write()
+}
+
 // chunkRoutes cuts the shard into a chunk for each owner.
 func (a author) chunkRoutes(source, target int, owners []int) (routes []route) {
 	for chunk, rank := range owners {

@@ -186,7 +186,9 @@ type State struct {
 	_       [Line - 72]byte
 	// Blocks counts the thread blocks that have started, whether or not they may go ahead.
 	Blocks uint64
-	_      [Line - 8]byte
+	// Rotations rises by LaunchTickets with each launch whose first channel depends on how many came before.
+	Rotations uint64
+	_         [Line - 16]byte
 	// Turns counts the exchanges of each LL packet.
 	Turns [LLPackets]uint8
 }

@@ -6,12 +6,13 @@ import (
 )
 
 // A rank may send a peer FingerprintBuffers fingerprints that it has not read, and so
-// end that many calls ahead of it. The peer gives buffers back FingerprintCredit at a time.
+// end that many calls ahead of it. The peer gives buffers back FingerprintCredit at a time, so that the
+// smallest queue holds all credits, and a rank never waits to post one to a sender that has closed.
 //
 //abigen:export
 const (
-	FingerprintBuffers = 16
-	FingerprintCredit  = 4
+	FingerprintBuffers = 32
+	FingerprintCredit  = FingerprintBuffers / 2
 )
 
 // Sizes of a fingerprint and its buffer.

@@ -71,8 +71,9 @@ type Config struct {
 	OnLeave func(rank int)
 	// OnNotify is called when a peer calls [Mesh.Notify] for this rank. It runs as OnFail does.
 	OnNotify func(peer int)
-	// OnQuery returns the reply to a peer's [Mesh.Query], of up to 4 KiB. It runs as OnFail does.
+	// OnQuery returns the reply to a peer's [Mesh.Query], of up to 4 KiB, and OnReply gets a peer's. They run as OnFail does.
 	OnQuery func(peer int) []byte
+	OnReply func(peer int, body []byte)
 	// OnRefusal, if set, is called on rank 0 for the first client that has another secret or version. The rendezvous
 	// goes on, since that client may not belong to the job.
 	OnRefusal func(reason error)

@@ -7,7 +7,6 @@ import (
 	"net"
 	"slices"
 	"sync"
-	"time"
 )
 
 // shedBytes is how much may stand in a link's queue ahead of a failure.
@@ -127,6 +126,9 @@ func (l *link) handle(f frame) error {
 	case f.kind == frameQuery:
 		l.heardQuery()
 		return nil
+	case f.kind == frameReply:
+		l.heardReply(f.body)
+		return nil
 	case f.kind == frameGoodbye && int(f.arg) == p.rank:
 		return nil
 	}
@@ -138,8 +140,6 @@ func (l *link) handle(f frame) error {
 		return m.deliver(p, f)
 	case f.kind == frameCredit && int(f.arg) <= p.sent:
 		p.sent -= int(f.arg)
-	case f.kind == frameReply:
-		p.query = query{reply: f.body, replied: time.Now()}
 	case f.kind == frameBadRoute || f.kind == frameExcluded:
 		return m.heardOfRound(f)
 	case f.kind == frameLeftOut:

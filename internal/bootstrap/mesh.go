@@ -61,8 +61,9 @@ type peer struct {
 	// by its sender, so that two ranks that dial at once need no tie-break.
 	in, out *link
 
-	query query
-	inbox map[mailbox][][]byte
+	// queried says that a Query has had no reply yet.
+	queried bool
+	inbox   map[mailbox][][]byte
 	// These count the bytes of backlog, as cost measures them.
 	sent  int // to the peer, and not yet credited by it
 	held  int // from the peer, and not yet credited by us

@@ -1,39 +1,23 @@
 package bootstrap
 
-import "time"
-
-const (
-	// queryEvery is the least time between a peer's reply and the next query.
-	queryEvery = 100 * time.Millisecond
-	// replyLife is how long Query goes on returning a reply.
-	replyLife = time.Second
-)
-
-// A query is the state of this rank's questions to one peer. Mesh.mu guards it.
-type query struct {
-	pending bool
-	reply   []byte
-	replied time.Time
-}
-
-// Query returns what a peer's OnQuery has lately replied and when, or nil, and asks it again. It
-// never waits, so call it repeatedly. It returns nil for a rank that this one has never dialled.
-func (m *Mesh) Query(peer int) (reply []byte, replied time.Time) {
+// Query asks a peer's OnQuery for a reply, which goes to OnReply. It never waits. It does nothing while the
+// peer has yet to reply, or if this rank has never dialled it.
+func (m *Mesh) Query(peer int) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	p := m.peers[peer]
-	if p == nil || p.out == nil {
-		return nil, time.Time{}
-	}
-	age := time.Since(p.query.replied)
-	if !p.query.pending && age > queryEvery {
-		p.query.pending = true
+	if p := m.peers[peer]; p != nil && p.out != nil && !p.queried {
+		p.queried = true
 		p.out.post(frame{kind: frameQuery})
 	}
-	if age > replyLife {
-		return nil, time.Time{}
+}
+
+// Reply sends a peer that this rank has dialled a reply that it has not asked for. It arrives before this rank's goodbye.
+func (m *Mesh) Reply(peer int, body []byte) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if p := m.peers[peer]; p != nil && p.out != nil {
+		p.out.post(frame{kind: frameReply, body: body})
 	}
-	return p.query.reply, p.query.replied
 }
 
 func (l *link) heardQuery() {
@@ -44,4 +28,13 @@ func (l *link) heardQuery() {
 	l.mesh.mu.Lock()
 	defer l.mesh.mu.Unlock()
 	l.post(reply)
+}
+
+func (l *link) heardReply(body []byte) {
+	l.mesh.mu.Lock()
+	l.peer.queried = false
+	l.mesh.mu.Unlock()
+	if tell := l.mesh.cfg.OnReply; tell != nil {
+		tell(l.peer.rank, body)
+	}
 }

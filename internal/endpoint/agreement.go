@@ -163,6 +163,9 @@ func (a *Agreement) number(vc abi.VC, call abi.Fingerprint, oneWay bool) {
 	a.history = a.history*abi.HashFactor + entry.Checksum
 }
 
+// Sequence returns the number of the call.
+func (a *Agreement) Sequence() uint32 { return a.mine.Sequence }
+
 // Verify compares this rank's header with those that have not been read yet.
 func (a *Agreement) Verify(ctx context.Context) error {
 	for ; len(a.pending) > 0; a.pending = a.pending[1:] {

@@ -35,13 +35,22 @@ func (l *CallLog) Marks() (latest, oneWay uint32) {
 	if l.log == nil {
 		return 0, 0
 	}
-	return l.log.Latest, l.log.OneWay
+	// A kernel's report of a stall may have overwritten the number of the next call.
+	latest = l.log.Latest
+	if l.find(latest+1).Call.Sequence != 0 {
+		latest++
+	}
+	return latest, l.log.OneWay
 }
 
 // Find returns the entry of a call, which is zero if the log does not have it whole.
-func (l *CallLog) Find(sequence uint32) (e abi.LogEntry) {
+func (l *CallLog) Find(sequence uint32) abi.LogEntry {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	return l.find(sequence)
+}
+
+func (l *CallLog) find(sequence uint32) (e abi.LogEntry) {
 	if l.log != nil {
 		e = l.log.Entries[sequence%abi.LoggedCalls]
 	}

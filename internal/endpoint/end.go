@@ -265,7 +265,7 @@ func (e *End) checkWait(ctx context.Context, awaited abi.Awaited, waited time.Du
 			return fault.PeerAhead(awaited, e.peer, call)
 		}
 	case e.vc == abi.VCCollective:
-		return w.Watchdog.Compare(e.peer)
+		w.Watchdog.Ask(e.peer)
 	}
 	return nil
 }

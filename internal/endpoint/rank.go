@@ -38,11 +38,10 @@ type Rank struct {
 type Watchdog interface {
 	// Alert follows a call that has sent to a peer without reading its fingerprint.
 	Alert()
-	// Compare is for a collective that has long waited for peer. It returns the mismatch if their calls have lately
-	// been found to differ.
-	Compare(peer int) error
-	// Ahead is for a message that is long in coming. It returns the built-in collective that the peer
-	// had lately begun last, with all that it had sent delivered, or nil.
+	// Ask is for a collective that has long waited for peer. The communicator soon fails if their calls differ.
+	Ask(peer int)
+	// Ahead is for a message that is long in coming. It returns the last built-in collective that the peer
+	// had lately begun, with all that it had sent delivered, or nil.
 	Ahead(peer int) *abi.Fingerprint
 }
 

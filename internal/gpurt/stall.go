@@ -36,7 +36,7 @@ func (k *Runtime) pollPeers() {
 			case kind == abi.StallMessage:
 				ahead = k.self.Watchdog.Ahead(peer)
 			default:
-				k.compareWith(peer)
+				k.self.Watchdog.Ask(peer)
 			}
 			if k.cfg.ReportAfter > 0 && waited >= k.cfg.ReportAfter {
 				overdue[kind] = append(overdue[kind], peer)
@@ -45,15 +45,6 @@ func (k *Runtime) pollPeers() {
 		k.markAhead(s, ahead)
 	}
 	k.report(overdue)
-}
-
-func (k *Runtime) compareWith(peer int) {
-	if err := k.self.Watchdog.Compare(peer); err != nil {
-		// A failure waits until the peers have been told, which must not hold up the watch.
-		go func() {
-			_ = k.self.Word.Fail(&fault.Error{Op: "kernel", Rank: k.self.Rank, Peer: peer, Channel: fault.None, Err: err})
-		}()
-	}
 }
 
 func (k *Runtime) markAhead(s *abi.PeerStatus, call *abi.Fingerprint) {

@@ -5,7 +5,9 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"time"
 
+	"github.com/ibchan/ibchan/ib/tcp"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/alloc"
 	"github.com/ibchan/ibchan/proxy"
@@ -36,7 +38,7 @@ func (a *ibrcQueues) create() (err error) {
 			Memory: a.descriptors.Part(column, a.columns()).Host, Depth: depth, Origin: ls.cfg.Origin,
 			Peer: a.peer, Routes: a.n.routes(column), Worker: a.worker(column), Kernel: ls.cfg.Device != nil,
 			Expendable: isExpendable(column), Flush: a.flush(column), Initial: initial,
-			First: a.n.isHeader(column), Slack: a.slack(column), Unawaited: a.unawaited(column),
+			First: a.n.isHeader(column), Patience: a.patience(column), Slack: a.slack(column), Unawaited: a.unawaited(column),
 		})
 		if err != nil {
 			return err
@@ -46,16 +48,24 @@ func (a *ibrcQueues) create() (err error) {
 	return nil
 }
 
+// patience lets a kernel's fingerprint wait for the call's first data, where each packet is a system call.
+// Goroutines post both before they have the proxy start either.
+func (a *ibrcQueues) patience(column int) time.Duration {
+	if a.n.fabric.Name() == (tcp.Fabric{}).Name() && a.ls.cfg.Device != nil && a.n.isHeader(column) && !isExpendable(column) {
+		return 20 * time.Microsecond
+	}
+	return 0
+}
+
 // slack lets credits wait for data to ride with, until half of the sender's ring is at stake.
 func (a *ibrcQueues) slack(column int) uint8 {
-	credits := a.ls.self.Geometry.Depth
 	switch {
 	case !isExpendable(column):
 		return 0
 	case a.n.isHeader(column):
-		credits = abi.FingerprintBuffers / abi.FingerprintCredit
+		return 1 // The credit for the first half of the fingerprints.
 	}
-	return uint8(min(credits/2-1, math.MaxUint8))
+	return uint8(min(a.ls.self.Geometry.Depth/2-1, math.MaxUint8))
 }
 
 // unawaited finds the descriptors whose acknowledgements can ride with the peer's next credit, data or fingerprint,

@@ -7,7 +7,7 @@ package watchdog
 
 import (
 	"bytes"
-	"encoding/binary"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/ibchan/ibchan/internal/abi"
+	"github.com/ibchan/ibchan/internal/bootstrap"
 	"github.com/ibchan/ibchan/internal/endpoint"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/wait"
@@ -25,122 +26,130 @@ type Watchdog struct {
 	// Step names the call that the rank is making on the control links, if any.
 	Step atomic.Pointer[string]
 
-	self  *endpoint.Rank
-	query func(peer int) (reply []byte, replied time.Time)
+	self    *endpoint.Rank
+	mesh    func() *bootstrap.Mesh
+	replies []atomic.Pointer[datedReply] // by peer
 
-	// While armed is set, timer will call check. seen is the latest one-way call as of the last check.
+	// While armed is set, timer will call check.
 	armed atomic.Bool
 	timer *time.Timer
-	seen  atomic.Uint32
 }
 
-// New returns a watchdog that asks peers by query, which is bootstrap.Mesh.Query. It has nothing to close.
-func New(self *endpoint.Rank, query func(peer int) ([]byte, time.Time)) *Watchdog {
-	w := &Watchdog{self: self, query: query}
+// New returns a watchdog that will use the control links once the rank makes calls.
+func New(self *endpoint.Rank, mesh func() *bootstrap.Mesh) *Watchdog {
+	w := &Watchdog{self: self, mesh: mesh, replies: make([]atomic.Pointer[datedReply], len(self.Links))}
 	w.timer = time.AfterFunc(time.Hour, w.check)
 	w.timer.Stop()
 	return w
 }
 
-// A reply is a rank's answer to a peer.
-type reply struct {
-	// Calls ends with the latest. It reaches back to any call whose fingerprint a peer has yet to read.
-	Calls [2 * abi.FingerprintBuffers]abi.LogEntry
-	// Delivered says that all that the rank had sent that peer by then has arrived.
-	Delivered bool
-	Step      [16]byte
-}
-
-func (r *reply) latest() *abi.LogEntry { return &r.Calls[len(r.Calls)-1] }
-
-// Reply answers a peer's query. The rank's links must not have been freed.
-func (w *Watchdog) Reply(peer int) []byte {
-	r := reply{Delivered: true}
-	if step := w.Step.Load(); step != nil {
-		copy(r.Step[:], *step)
-	}
-	latest, _ := w.self.Log.Marks()
-	for i := range r.Calls {
-		r.Calls[i] = w.self.Log.Find(latest - uint32(len(r.Calls)-1-i))
-	}
-	if link := w.self.Links[peer].Load(); link != nil {
-		r.Delivered = !slices.ContainsFunc(link.Queues, func(q endpoint.Queue) bool { return !q.Idle() })
-	}
-	body, _ := binary.Append(nil, binary.BigEndian, &r) // Its size is fixed.
-	return body
-}
-
-// ask returns a peer's recent answer, which is zero if there is none. It does not wait.
-func (w *Watchdog) ask(peer int) *reply {
-	r := new(reply)
-	body, _ := w.query(peer)
-	_, _ = binary.Decode(body, binary.BigEndian, r) // It leaves r as it is if the body is short.
-	return r
-}
-
-// differ returns the first of a peer's calls that is not this rank's call of the same number, or nil.
-func (w *Watchdog) differ(peer int, r *reply) *fault.MismatchError {
-	for _, theirs := range r.Calls {
-		mine := w.self.Log.Find(theirs.Call.Sequence)
-		if mine.Call.Sequence != 0 && mine.Call != theirs.Call {
+// differ returns the first call in a peer's last reply that is not this rank's call of the same number, or nil.
+func (w *Watchdog) differ(peer int) *fault.MismatchError {
+	for _, theirs := range &w.last(peer).Calls {
+		if theirs.Call.Sequence == 0 {
+			continue
+		}
+		if mine := w.self.Log.Find(theirs.Call.Sequence); mine.Call.Sequence != 0 && mine.Call != theirs.Call {
 			return &fault.MismatchError{Rank: w.self.Rank, Peer: peer, Mine: mine.Call, Theirs: theirs.Call}
 		}
 	}
 	return nil
 }
 
-// Compare implements [endpoint.Watchdog].
-func (w *Watchdog) Compare(peer int) error {
-	if mismatch := w.differ(peer, w.ask(peer)); mismatch != nil {
-		return mismatch
+// compare fails the communicator if a peer's calls differ, and then returns its error.
+func (w *Watchdog) compare(peer int) error {
+	mismatch := w.differ(peer)
+	if mismatch == nil {
+		return nil
 	}
-	return nil
+	return w.self.Word.Fail(&fault.Error{Op: "collective", Rank: w.self.Rank, Peer: peer, Channel: fault.None, Err: mismatch})
 }
 
 // Ahead implements [endpoint.Watchdog].
 func (w *Watchdog) Ahead(peer int) *abi.Fingerprint {
-	if r := w.ask(peer); r.Delivered && r.latest().Builtin != 0 {
-		return &r.latest().Call
+	r := w.recent(peer)
+	for i := len(r.Calls) - 1; i >= 0 && r.Delivered; i-- {
+		if r.Calls[i].Builtin != 0 {
+			return &r.Calls[i].Call
+		}
 	}
 	return nil
 }
 
+// checkEvery leaves the other ranks time to hear of a mismatch within a second.
+const checkEvery = 4 * wait.MaxNap
+
 // Alert implements [endpoint.Watchdog].
 func (w *Watchdog) Alert() {
 	if !w.armed.Load() && !w.armed.Swap(true) {
-		w.timer.Reset(wait.Tick(wait.MaxNap))
+		w.timer.Reset(wait.Tick(checkEvery))
 	}
 }
 
-// check compares calls with the linked peers, until they have all got as far as this rank's last one-way call. It
-// waits for a pause in such calls, since each call's fingerprint also vouches for those before it.
+// check asks the peers that are not known to have made this rank's last one-way call, until there are none.
 func (w *Watchdog) check() {
 	w.armed.Store(false)
-	_, oneWay := w.self.Log.Marks()
-	if w.self.Word.Err() != nil {
-		return
-	}
-	if w.seen.Swap(oneWay) != oneWay {
+	for _, peer := range w.unconfirmed() {
+		w.Ask(peer)
 		w.Alert()
-		return
 	}
-	for peer, r := range w.askLinked {
-		if mismatch := w.differ(peer, r); mismatch != nil {
-			_ = w.self.Word.Fail(&fault.Error{Op: "collective", Rank: w.self.Rank, Peer: peer, Channel: fault.None, Err: mismatch})
-			return
+}
+
+// unconfirmed compares calls with the linked peers' last replies. It returns the peers that are still there and had yet
+// to begin this rank's last one-way call.
+func (w *Watchdog) unconfirmed() (peers []int) {
+	_, oneWay := w.self.Log.Marks()
+	if oneWay == 0 || w.self.Word.Err() != nil {
+		return nil
+	}
+	for peer := range w.linked {
+		// A peer's last reply comes before it is seen to leave.
+		left := w.self.Word.Left(peer)
+		if w.compare(peer) != nil {
+			return nil
 		}
-		if latest := r.latest().Call.Sequence; latest == 0 || int32(latest-oneWay) < 0 {
-			w.Alert()
+		if !left && !w.last(peer).hasBegun(oneWay) {
+			peers = append(peers, peer)
+		}
+	}
+	return peers
+}
+
+func (w *Watchdog) linked(yield func(int) bool) {
+	for peer := range w.self.Links {
+		if w.self.Links[peer].Load() != nil && !yield(peer) {
+			return
 		}
 	}
 }
 
-func (w *Watchdog) askLinked(yield func(int, *reply) bool) {
-	for peer := range w.self.Links {
-		if w.self.Links[peer].Load() != nil && !w.self.Word.Left(peer) && !yield(peer, w.ask(peer)) {
-			return
+// refresh waits for new replies from peers, but no longer than limit.
+func (w *Watchdog) refresh(limit time.Duration, peers ...int) {
+	began := time.Now()
+	wait.Until(limit, func() bool {
+		peers = slices.DeleteFunc(peers, func(peer int) bool { return w.last(peer).at.After(began) || w.self.Word.Left(peer) })
+		for _, peer := range peers {
+			w.mesh().Query(peer)
 		}
+		return len(peers) == 0 || w.self.Word.Err() != nil
+	})
+}
+
+// Leave comes before the rank's goodbye, and takes up to limit. It returns a mismatch that no call is left to return,
+// and gives the peers this rank's last calls, for those that they have yet to make.
+func (w *Watchdog) Leave(limit time.Duration) error {
+	if latest, _ := w.self.Log.Marks(); latest == 0 || w.self.Word.Err() != nil {
+		return nil
 	}
+	w.refresh(limit, w.unconfirmed()...)
+	for peer := range w.linked {
+		_ = w.compare(peer)
+		w.mesh().Reply(peer, w.Reply(peer))
+	}
+	if err := w.self.Word.Err(); errors.Is(err, fault.ErrMismatch) {
+		return err
+	}
+	return nil
 }
 
 // explainLimit is how long an error waits for a peer's log.
@@ -151,12 +160,8 @@ func (w *Watchdog) Explain(e *fault.MismatchError) {
 	if e.Mine.Sequence == e.Theirs.Sequence && e.Mine.Layout == e.Theirs.Layout {
 		return
 	}
-	began := time.Now()
-	wait.Until(explainLimit, func() bool {
-		_, replied := w.query(e.Peer)
-		return replied.After(began) || w.self.Word.Err() != nil || w.self.Word.Left(e.Peer)
-	})
-	if first := w.differ(e.Peer, w.ask(e.Peer)); first != nil {
+	w.refresh(explainLimit, e.Peer)
+	if first := w.differ(e.Peer); first != nil {
 		*e = *first
 	}
 }
@@ -171,8 +176,8 @@ func (w *Watchdog) WatchStep(op string, callsMade func() (uint32, bool)) (stop f
 		}
 		// No rank can end the call while this one is here. So a peer that has begun more
 		// collectives than this rank has made one of them in place of the call.
-		for peer, r := range w.askLinked {
-			theirs := &r.latest().Call
+		for peer := range w.linked {
+			theirs := w.recent(peer).latest()
 			if theirs.Sequence == 0 {
 				continue
 			}
@@ -192,7 +197,7 @@ func (w *Watchdog) WatchStep(op string, callsMade func() (uint32, bool)) (stop f
 
 // DescribeStep says which call a peer was lately making on the control links, for the end of an error.
 func (w *Watchdog) DescribeStep(peer int) string {
-	if r := w.ask(peer); r.Step[0] != 0 {
+	if r := w.recent(peer); r.Step[0] != 0 {
 		return fmt.Sprintf("; rank %d is in %q", peer, bytes.TrimRight(r.Step[:], "\x00"))
 	}
 	return ""

@@ -31,11 +31,11 @@ enum {
   IBCHAN_COUNT_BITS = 48,
   IBCHAN_HASH_FACTOR = 625341585,
   IBCHAN_LOGGED_CALLS = 256,
-  IBCHAN_FINGERPRINT_BUFFERS = 16,
-  IBCHAN_FINGERPRINT_CREDIT = 4,
+  IBCHAN_FINGERPRINT_BUFFERS = 32,
+  IBCHAN_FINGERPRINT_CREDIT = 16,
   IBCHAN_LL_RANKS = 8,
   IBCHAN_LL_PACKETS = 128,
-  IBCHAN_LL_OFFSET = 4096,
+  IBCHAN_LL_OFFSET = 8192,
   IBCHAN_LAUNCH_TICKETS = 65536,
 };
 
@@ -133,7 +133,8 @@ struct ibchan_state {
   struct ibchan_log_entry last;
   unsigned char padding_72[56];
   unsigned long long blocks;
-  unsigned char padding_136[120];
+  unsigned long long rotations;
+  unsigned char padding_144[112];
   unsigned char turns[128];
 };
 
@@ -307,7 +308,8 @@ static_assert(offsetof(struct ibchan_state, history) == 4, "offset");
 static_assert(offsetof(struct ibchan_state, last) == 8, "offset");
 static_assert(offsetof(struct ibchan_state, padding_72) == 72, "offset");
 static_assert(offsetof(struct ibchan_state, blocks) == 128, "offset");
-static_assert(offsetof(struct ibchan_state, padding_136) == 136, "offset");
+static_assert(offsetof(struct ibchan_state, rotations) == 136, "offset");
+static_assert(offsetof(struct ibchan_state, padding_144) == 144, "offset");
 static_assert(offsetof(struct ibchan_state, turns) == 256, "offset");
 static_assert(sizeof(struct ibchan_tally) == 32, "size");
 static_assert(offsetof(struct ibchan_tally, posts) == 8, "offset");

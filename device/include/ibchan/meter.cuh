@@ -4,6 +4,16 @@
 #include <ibchan/await.cuh>
 
 namespace ibchan {
+namespace detail {
+
+// Counts the launches that share a word. One thread of each block calls it, and all get the same answer: the
+// sum reaches the next multiple only with the launch's last block, in whatever order they come.
+__device__ inline u64 number_launch(u64* tickets) {
+  const u64 share = blockIdx.x == 0 ? IBCHAN_LAUNCH_TICKETS - (gridDim.x - 1) : 1;
+  return atomicAdd(tickets, share) / IBCHAN_LAUNCH_TICKETS;
+}
+
+}  // namespace detail
 
 // A Meter lives in shared memory, and times its block. A launch in which all blocks use one is a call to the
 // profiler. Block b stands for an equal share of the call's channels, from the b'th on. A launch
@@ -24,10 +34,8 @@ class Meter {
     }
     __syncthreads();  // The keeper's stores before any thread reads keeper_ or adds to spent_.
     if (!keeps_time()) return;
-    // The sum reaches the next multiple only with the launch's last block, in whatever order they come.
     ibchan_trace_head* head = detail::at<ibchan_trace_head>(comm.trace);
-    const u64 slots = head->slots, share = blockIdx.x == 0 ? IBCHAN_LAUNCH_TICKETS - (gridDim.x - 1) : 1;
-    const u64 number = atomicAdd(&head->tickets, share) / IBCHAN_LAUNCH_TICKETS;
+    const u64 slots = head->slots, number = detail::number_launch(&head->tickets);
     stamp_ = number + 1;
     slot_ = number & (slots - 1);
   }

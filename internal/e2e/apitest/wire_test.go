@@ -19,7 +19,8 @@ import (
 var wireDeclarations = map[string][]string{
 	"internal/auth":      {"magic", "greeting", "proof", "Claim", "clientRole", "serverRole"},
 	"internal/bootstrap": {"wire.go", "rankInfo", "Failure", "rendezvousPurpose", "linkPurpose", "fullMeshRanks", "maxBacklog", "ticketBytes", "entryBytes"},
-	"internal/abi":       {"link.go", "ll.go", "Line", "SmallJob", "CountBits", "FingerprintBuffer"},
+	"internal/abi":       {"link.go", "ll.go", "Line", "SmallJob", "CountBits", "FingerprintBuffer", "HashFactor"},
+	"internal/watchdog":  {"reply"},
 	"ib/tcp":             {"wire.go"},
 	"ib/verbs":           {"address", "addressMagic"},
 	"internal/fdpass":    {"purpose", "addressPrefix", "Reply"},
