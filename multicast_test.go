@@ -176,7 +176,6 @@ func TestMulticastSaysWhyItIsOff(t *testing.T) {
 		{"shared", switched, onGPUs, 4, "ranks 0 and 3 share a GPU"},
 		{"two hosts", switched, onHosts(onGPUs, 2), 3, "not all ranks reach each other by nvl"},
 		{"one lacks it", gputest.Topology{Devices: 3, Multicast: []int{0, 2}}, onGPUs, 3, "no multicast on GPU 1"},
-		{"old driver", gputest.Topology{Devices: 2, Multicast: []int{0, 1}, NoRDMACalls: true}, onGPUs, 2, "no multicast on GPU 0"},
 		{"old GPUs", gputest.Topology{Devices: 2, Multicast: []int{0, 1}, Ampere: true}, onGPUs, 2, "compute capability 8.0"},
 	} {
 		t.Run(c.name, func(t *testing.T) {

@@ -27,8 +27,8 @@ static inline const char* ibrtc_describe(const ibrtc_library* rtc, int* major, i
 }
 
 // Copies the log or the cubin out of a program.
-static inline inline nvrtcResult fetch(nvrtcProgram program, nvrtcResult (*measure)(nvrtcProgram, size_t*),
-                                       nvrtcResult (*get)(nvrtcProgram, char*), char** bytes, size_t* size) {
+static inline nvrtcResult fetch(nvrtcProgram program, nvrtcResult (*measure)(nvrtcProgram, size_t*),
+                                nvrtcResult (*get)(nvrtcProgram, char*), char** bytes, size_t* size) {
   nvrtcResult code = measure(program, size);
   if (code != NVRTC_SUCCESS || *size == 0) return code;
   *bytes = calloc(*size + 1, 1);

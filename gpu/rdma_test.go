@@ -28,7 +28,6 @@ func TestGPUDirectFollowsTheDriver(t *testing.T) {
 		"unordered":    {gputest.Topology{Unordered: true}, gpu.RDMA{GPUDirect: true, DMABuf: true, CanFlush: true}},
 		"no-flush":     {gputest.Topology{NoFlush: true}, gpu.RDMA{GPUDirect: true, DMABuf: true, Ordered: true}},
 		"neither":      {gputest.Topology{Unordered: true, NoFlush: true}, gpu.RDMA{GPUDirect: true, DMABuf: true}},
-		"no-calls":     {gputest.Topology{NoRDMACalls: true}, gpu.RDMA{GPUDirect: true}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c.topology.Devices = 2

@@ -37,8 +37,8 @@ func TestCallsMatchCUDA(t *testing.T) {
 #include <cuda.h>
 #include "cuda_calls.h"
 #define TEXT(symbol) #symbol
-#define SHOW(name, suffix, parameters) printf("%s %s %d\n", #name suffix, TEXT(name), \
-	__builtin_types_compatible_p(__typeof__(name), CUresult parameters));`, "CUDA_CALLS(SHOW) CUDA_OPTIONAL_CALLS(SHOW)")
+#define SHOW(name, suffix, parameters) printf("%s %s %d\n", #name #suffix, TEXT(name), \
+	__builtin_types_compatible_p(__typeof__(name), CUresult parameters));`, "CUDA_CALLS(SHOW)")
 	require.Contains(t, lines, "cuFlushGPUDirectRDMAWrites cuFlushGPUDirectRDMAWrites 1")
 	require.Contains(t, lines, "cuMulticastBindMem cuMulticastBindMem 1")
 	require.Contains(t, lines, "cuMemAlloc_v2 cuMemAlloc_v2 1")

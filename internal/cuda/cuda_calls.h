@@ -5,94 +5,91 @@
 
 // clang-format off
 #define CUDA_CALLS(X) \
-  X(cuCtxGetStreamPriorityRange, "", (int*, int*)) \
-  X(cuCtxPopCurrent, "_v2", (CUcontext*)) \
-  X(cuCtxPushCurrent, "_v2", (CUcontext)) \
-  X(cuDeviceCanAccessPeer, "", (int*, CUdevice, CUdevice)) \
-  X(cuDeviceGet, "", (CUdevice*, int)) \
-  X(cuDeviceGetAttribute, "", (int*, CUdevice_attribute, CUdevice)) \
-  X(cuDeviceGetCount, "", (int*)) \
-  X(cuDeviceGetName, "", (char*, int, CUdevice)) \
-  X(cuDeviceGetUuid, "_v2", (CUuuid*, CUdevice)) \
-  X(cuDevicePrimaryCtxRelease, "_v2", (CUdevice)) \
-  X(cuDevicePrimaryCtxRetain, "", (CUcontext*, CUdevice)) \
-  X(cuEventCreate, "", (CUevent*, unsigned)) \
-  X(cuEventDestroy, "_v2", (CUevent)) \
-  X(cuEventQuery, "", (CUevent)) \
-  X(cuEventRecord, "", (CUevent, CUstream)) \
-  X(cuFuncGetAttribute, "", (int*, CUfunction_attribute, CUfunction)) \
-  X(cuFuncGetParamInfo, "", (CUfunction, size_t, size_t*, size_t*)) \
-  X(cuFuncLoad, "", (CUfunction)) \
-  X(cuFuncSetAttribute, "", (CUfunction, CUfunction_attribute, int)) \
-  X(cuGetErrorName, "", (CUresult, const char**)) \
-  X(cuGetErrorString, "", (CUresult, const char**)) \
-  X(cuGraphAddDependencies, "_v2", (CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, size_t)) \
-  X(cuGraphAddEventRecordNode, "", (CUgraphNode*, CUgraph, const CUgraphNode*, size_t, CUevent)) \
-  X(cuGraphAddEventWaitNode, "", (CUgraphNode*, CUgraph, const CUgraphNode*, size_t, CUevent)) \
-  X(cuGraphDestroy, "", (CUgraph)) \
-  X(cuGraphExecDestroy, "", (CUgraphExec)) \
-  X(cuGraphInstantiate, "WithFlags", (CUgraphExec*, CUgraph, unsigned long long)) \
-  X(cuGraphLaunch, "", (CUgraphExec, CUstream)) \
-  X(cuGraphRemoveDependencies, "_v2", (CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, \
-                                       size_t)) \
-  X(cuGraphRetainUserObject, "", (CUgraph, CUuserObject, unsigned, unsigned)) \
-  X(cuGraphUpload, "", (CUgraphExec, CUstream)) \
-  X(cuInit, "", (unsigned)) \
-  X(cuLaunchKernelEx, "", (const CUlaunchConfig*, CUfunction, void**, void**)) \
-  X(cuMemAddressFree, "", (CUdeviceptr, size_t)) \
-  X(cuMemAddressReserve, "", (CUdeviceptr*, size_t, size_t, CUdeviceptr, unsigned long long)) \
-  X(cuMemAlloc, "_v2", (CUdeviceptr*, size_t)) \
-  X(cuMemCreate, "", (CUmemGenericAllocationHandle*, size_t, const CUmemAllocationProp*, unsigned long long)) \
-  X(cuMemExportToShareableHandle, "", (void*, CUmemGenericAllocationHandle, CUmemAllocationHandleType, \
-                                       unsigned long long)) \
-  X(cuMemFree, "_v2", (CUdeviceptr)) \
-  X(cuMemFreeHost, "", (void*)) \
-  X(cuMemGetAllocationGranularity, "", (size_t*, const CUmemAllocationProp*, CUmemAllocationGranularity_flags)) \
-  X(cuMemGetInfo, "_v2", (size_t*, size_t*)) \
-  X(cuMemHostAlloc, "", (void**, size_t, unsigned)) \
-  X(cuMemHostGetDevicePointer, "_v2", (CUdeviceptr*, void*, unsigned)) \
-  X(cuMemHostRegister, "_v2", (void*, size_t, unsigned)) \
-  X(cuMemHostUnregister, "", (void*)) \
-  X(cuMemImportFromShareableHandle, "", (CUmemGenericAllocationHandle*, void*, CUmemAllocationHandleType)) \
-  X(cuMemMap, "", (CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long)) \
-  X(cuMemRelease, "", (CUmemGenericAllocationHandle)) \
-  X(cuMemSetAccess, "", (CUdeviceptr, size_t, const CUmemAccessDesc*, size_t)) \
-  X(cuMemUnmap, "", (CUdeviceptr, size_t)) \
-  X(cuMemcpyDtoDAsync, "_v2", (CUdeviceptr, CUdeviceptr, size_t, CUstream)) \
-  X(cuMemcpyDtoHAsync, "_v2", (void*, CUdeviceptr, size_t, CUstream)) \
-  X(cuMemcpyHtoDAsync, "_v2", (CUdeviceptr, const void*, size_t, CUstream)) \
-  X(cuMemsetD8Async, "", (CUdeviceptr, unsigned char, size_t, CUstream)) \
-  X(cuModuleGetFunction, "", (CUfunction*, CUmodule, const char*)) \
-  X(cuModuleGetGlobal, "_v2", (CUdeviceptr*, size_t*, CUmodule, const char*)) \
-  X(cuModuleLoadDataEx, "", (CUmodule*, const void*, unsigned, CUjit_option*, void**)) \
-  X(cuOccupancyMaxActiveBlocksPerMultiprocessor, "", (int*, CUfunction, int, size_t)) \
-  X(cuPointerGetAttribute, "", (void*, CUpointer_attribute, CUdeviceptr)) \
-  X(cuPointerGetAttributes, "", (unsigned, CUpointer_attribute*, void**, CUdeviceptr)) \
-  X(cuStreamBeginCapture, "_v2", (CUstream, CUstreamCaptureMode)) \
-  X(cuStreamCreateWithPriority, "", (CUstream*, unsigned, int)) \
-  X(cuStreamDestroy, "_v2", (CUstream)) \
-  X(cuStreamEndCapture, "", (CUstream, CUgraph*)) \
-  X(cuStreamGetCaptureInfo, "_v3", (CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode**, \
-                                    const CUgraphEdgeData**, size_t*)) \
-  X(cuStreamGetId, "", (CUstream, unsigned long long*)) \
-  X(cuStreamIsCapturing, "", (CUstream, CUstreamCaptureStatus*)) \
-  X(cuStreamQuery, "", (CUstream)) \
-  X(cuStreamSynchronize, "", (CUstream)) \
-  X(cuStreamWaitEvent, "", (CUstream, CUevent, unsigned)) \
-  X(cuThreadExchangeStreamCaptureMode, "", (CUstreamCaptureMode*)) \
-  X(cuUserObjectCreate, "", (CUuserObject*, void*, void (*)(void*), unsigned, unsigned)) \
-  X(cuUserObjectRelease, "", (CUuserObject, unsigned))
-
-// Those that a driver may lack.
-#define CUDA_OPTIONAL_CALLS(X) \
-  X(cuFlushGPUDirectRDMAWrites, "", (CUflushGPUDirectRDMAWritesTarget, CUflushGPUDirectRDMAWritesScope)) \
-  X(cuMemGetHandleForAddressRange, "", (void*, CUdeviceptr, size_t, CUmemRangeHandleType, unsigned long long)) \
-  X(cuMulticastAddDevice, "", (CUmemGenericAllocationHandle, CUdevice)) \
-  X(cuMulticastBindMem, "", (CUmemGenericAllocationHandle, size_t, CUmemGenericAllocationHandle, size_t, size_t, \
-                             unsigned long long)) \
-  X(cuMulticastCreate, "", (CUmemGenericAllocationHandle*, const CUmulticastObjectProp*)) \
-  X(cuMulticastGetGranularity, "", (size_t*, const CUmulticastObjectProp*, CUmulticastGranularity_flags)) \
-  X(cuMulticastUnbind, "", (CUmemGenericAllocationHandle, CUdevice, size_t, size_t))
+  X(cuCtxGetStreamPriorityRange, , (int*, int*)) \
+  X(cuCtxPopCurrent, _v2, (CUcontext*)) \
+  X(cuCtxPushCurrent, _v2, (CUcontext)) \
+  X(cuDeviceCanAccessPeer, , (int*, CUdevice, CUdevice)) \
+  X(cuDeviceGet, , (CUdevice*, int)) \
+  X(cuDeviceGetAttribute, , (int*, CUdevice_attribute, CUdevice)) \
+  X(cuDeviceGetCount, , (int*)) \
+  X(cuDeviceGetName, , (char*, int, CUdevice)) \
+  X(cuDeviceGetUuid, _v2, (CUuuid*, CUdevice)) \
+  X(cuDevicePrimaryCtxRelease, _v2, (CUdevice)) \
+  X(cuDevicePrimaryCtxRetain, , (CUcontext*, CUdevice)) \
+  X(cuEventCreate, , (CUevent*, unsigned)) \
+  X(cuEventDestroy, _v2, (CUevent)) \
+  X(cuEventQuery, , (CUevent)) \
+  X(cuEventRecord, , (CUevent, CUstream)) \
+  X(cuFlushGPUDirectRDMAWrites, , (CUflushGPUDirectRDMAWritesTarget, CUflushGPUDirectRDMAWritesScope)) \
+  X(cuFuncGetAttribute, , (int*, CUfunction_attribute, CUfunction)) \
+  X(cuFuncGetParamInfo, , (CUfunction, size_t, size_t*, size_t*)) \
+  X(cuFuncLoad, , (CUfunction)) \
+  X(cuFuncSetAttribute, , (CUfunction, CUfunction_attribute, int)) \
+  X(cuGetErrorName, , (CUresult, const char**)) \
+  X(cuGetErrorString, , (CUresult, const char**)) \
+  X(cuGraphAddDependencies, _v2, (CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, size_t)) \
+  X(cuGraphAddEventRecordNode, , (CUgraphNode*, CUgraph, const CUgraphNode*, size_t, CUevent)) \
+  X(cuGraphAddEventWaitNode, , (CUgraphNode*, CUgraph, const CUgraphNode*, size_t, CUevent)) \
+  X(cuGraphDestroy, , (CUgraph)) \
+  X(cuGraphExecDestroy, , (CUgraphExec)) \
+  X(cuGraphInstantiate, WithFlags, (CUgraphExec*, CUgraph, unsigned long long)) \
+  X(cuGraphLaunch, , (CUgraphExec, CUstream)) \
+  X(cuGraphRemoveDependencies, _v2, (CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, \
+                                     size_t)) \
+  X(cuGraphRetainUserObject, , (CUgraph, CUuserObject, unsigned, unsigned)) \
+  X(cuGraphUpload, , (CUgraphExec, CUstream)) \
+  X(cuInit, , (unsigned)) \
+  X(cuLaunchKernelEx, , (const CUlaunchConfig*, CUfunction, void**, void**)) \
+  X(cuMemAddressFree, , (CUdeviceptr, size_t)) \
+  X(cuMemAddressReserve, , (CUdeviceptr*, size_t, size_t, CUdeviceptr, unsigned long long)) \
+  X(cuMemAlloc, _v2, (CUdeviceptr*, size_t)) \
+  X(cuMemCreate, , (CUmemGenericAllocationHandle*, size_t, const CUmemAllocationProp*, unsigned long long)) \
+  X(cuMemExportToShareableHandle, , (void*, CUmemGenericAllocationHandle, CUmemAllocationHandleType, \
+                                     unsigned long long)) \
+  X(cuMemFree, _v2, (CUdeviceptr)) \
+  X(cuMemFreeHost, , (void*)) \
+  X(cuMemGetAllocationGranularity, , (size_t*, const CUmemAllocationProp*, CUmemAllocationGranularity_flags)) \
+  X(cuMemGetHandleForAddressRange, , (void*, CUdeviceptr, size_t, CUmemRangeHandleType, unsigned long long)) \
+  X(cuMemGetInfo, _v2, (size_t*, size_t*)) \
+  X(cuMemHostAlloc, , (void**, size_t, unsigned)) \
+  X(cuMemHostGetDevicePointer, _v2, (CUdeviceptr*, void*, unsigned)) \
+  X(cuMemHostRegister, _v2, (void*, size_t, unsigned)) \
+  X(cuMemHostUnregister, , (void*)) \
+  X(cuMemImportFromShareableHandle, , (CUmemGenericAllocationHandle*, void*, CUmemAllocationHandleType)) \
+  X(cuMemMap, , (CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long)) \
+  X(cuMemRelease, , (CUmemGenericAllocationHandle)) \
+  X(cuMemSetAccess, , (CUdeviceptr, size_t, const CUmemAccessDesc*, size_t)) \
+  X(cuMemUnmap, , (CUdeviceptr, size_t)) \
+  X(cuMemcpyDtoDAsync, _v2, (CUdeviceptr, CUdeviceptr, size_t, CUstream)) \
+  X(cuMemcpyDtoHAsync, _v2, (void*, CUdeviceptr, size_t, CUstream)) \
+  X(cuMemcpyHtoDAsync, _v2, (CUdeviceptr, const void*, size_t, CUstream)) \
+  X(cuMemsetD8Async, , (CUdeviceptr, unsigned char, size_t, CUstream)) \
+  X(cuModuleGetFunction, , (CUfunction*, CUmodule, const char*)) \
+  X(cuModuleGetGlobal, _v2, (CUdeviceptr*, size_t*, CUmodule, const char*)) \
+  X(cuModuleLoadDataEx, , (CUmodule*, const void*, unsigned, CUjit_option*, void**)) \
+  X(cuMulticastAddDevice, , (CUmemGenericAllocationHandle, CUdevice)) \
+  X(cuMulticastBindMem, , (CUmemGenericAllocationHandle, size_t, CUmemGenericAllocationHandle, size_t, size_t, \
+                           unsigned long long)) \
+  X(cuMulticastCreate, , (CUmemGenericAllocationHandle*, const CUmulticastObjectProp*)) \
+  X(cuMulticastGetGranularity, , (size_t*, const CUmulticastObjectProp*, CUmulticastGranularity_flags)) \
+  X(cuMulticastUnbind, , (CUmemGenericAllocationHandle, CUdevice, size_t, size_t)) \
+  X(cuOccupancyMaxActiveBlocksPerMultiprocessor, , (int*, CUfunction, int, size_t)) \
+  X(cuPointerGetAttribute, , (void*, CUpointer_attribute, CUdeviceptr)) \
+  X(cuPointerGetAttributes, , (unsigned, CUpointer_attribute*, void**, CUdeviceptr)) \
+  X(cuStreamBeginCapture, _v2, (CUstream, CUstreamCaptureMode)) \
+  X(cuStreamCreateWithPriority, , (CUstream*, unsigned, int)) \
+  X(cuStreamDestroy, _v2, (CUstream)) \
+  X(cuStreamEndCapture, , (CUstream, CUgraph*)) \
+  X(cuStreamGetCaptureInfo, _v3, (CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode**, \
+                                  const CUgraphEdgeData**, size_t*)) \
+  X(cuStreamGetId, , (CUstream, unsigned long long*)) \
+  X(cuStreamIsCapturing, , (CUstream, CUstreamCaptureStatus*)) \
+  X(cuStreamQuery, , (CUstream)) \
+  X(cuStreamSynchronize, , (CUstream)) \
+  X(cuStreamWaitEvent, , (CUstream, CUevent, unsigned)) \
+  X(cuThreadExchangeStreamCaptureMode, , (CUstreamCaptureMode*)) \
+  X(cuUserObjectCreate, , (CUuserObject*, void*, void (*)(void*), unsigned, unsigned)) \
+  X(cuUserObjectRelease, , (CUuserObject, unsigned))
 // clang-format on
 
 #endif  // IBCHAN_CUDA_CALLS_H_

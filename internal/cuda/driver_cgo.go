@@ -4,7 +4,7 @@ package cuda
 
 /*
 #cgo CFLAGS: -Wall
-#cgo LDFLAGS: -ldl -lpthread
+#cgo LDFLAGS: -lpthread
 #cgo noescape ibgpu_launch
 #cgo nocallback ibgpu_launch
 #cgo noescape ibgpu_read
@@ -29,6 +29,8 @@ import (
 	"fmt"
 	"strings"
 	"unsafe"
+
+	"github.com/ibchan/ibchan/internal/dl"
 )
 
 func status(r C.ibgpu_result) error {
@@ -43,11 +45,19 @@ func status(r C.ibgpu_result) error {
 	}
 }
 
-func value[T ~int | ~uint64 | ~uintptr](r C.ibgpu_result) (T, error) {
+func value[T ~int | ~int32 | ~uint64 | ~uintptr](r C.ibgpu_result) (T, error) {
 	if err := status(r); err != nil {
 		return 0, err
 	}
 	return T(r.value), nil
+}
+
+// sizeOrZero takes the error absent to mean that there is nothing to measure.
+func sizeOrZero(r C.ibgpu_result, absent C.CUresult) (int, error) {
+	if r.code == absent {
+		return 0, nil
+	}
+	return value[int](r)
 }
 
 func finished(r C.ibgpu_result) (bool, error) {
@@ -63,33 +73,45 @@ func first(b []byte) *C.uint8_t { return (*C.uint8_t)(unsafe.SliceData(b)) }
 
 // openDriver loads the library and counts its devices.
 func openDriver(path string) (int, error) {
-	name := C.CString(path)
-	defer C.free(unsafe.Pointer(name))
-	var why [512]C.char
-	if !C.ibgpu_open(name, &why[0], C.size_t(len(why))) {
-		return 0, fmt.Errorf("%s (install an NVIDIA driver for CUDA 13.0 or later, or name its library in %s)",
-			C.GoString(&why[0]), libraryVariable)
+	_, symbols, err := dl.Load[C.ibgpu_symbols](path, dl.Local)
+	if err != nil {
+		return 0, fmt.Errorf("%w (install an NVIDIA driver for CUDA 13.0 or later, or name its library in %s)", err, libraryVariable)
 	}
+	C.ibgpu_bind(symbols)
 	return value[int](C.ibgpu_init())
 }
 
 func describe(ordinal int) (Properties, error) {
-	var p C.ibgpu_properties
-	r := C.ibgpu_describe(C.int(ordinal), &p)
-	return Properties{
-		handle:          cuDevice(r.value),
-		Name:            C.GoString(&p.name[0]),
-		UUID:            *(*[16]byte)(unsafe.Pointer(&p.uuid)),
-		Major:           int(p.major),
-		Minor:           int(p.minor),
-		Multiprocessors: int(p.multiprocessors),
-		SharedBytes:     int(p.shared_bytes),
-		rdma:            p.rdma != 0,
-		Pageable:        bool(p.pageable),
-		Multicast:       bool(p.multicast),
-		PCIAddress:      fmt.Sprintf("%04x:%02x:%02x.0", uint32(p.pci_domain), p.pci_bus, p.pci_device),
-		RDMA:            RDMA{GPUDirect: bool(p.gpu_direct), DMABuf: bool(p.dma_buf), Ordered: bool(p.ordered), CanFlush: bool(p.can_flush)},
-	}, status(r)
+	var name [256]C.char
+	var uuid C.CUuuid
+	d, err := value[cuDevice](C.ibgpu_identify(C.int(ordinal), &name[0], C.int(len(name)-1), &uuid))
+	attribute := func(which C.CUdevice_attribute) (n int) {
+		if err == nil {
+			n, err = value[int](C.ibgpu_attribute(d.c(), which))
+		}
+		return n
+	}
+	p := Properties{
+		handle:          d,
+		Name:            C.GoString(&name[0]),
+		UUID:            *(*[16]byte)(unsafe.Pointer(&uuid)),
+		Major:           attribute(C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+		Minor:           attribute(C.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+		Multiprocessors: attribute(C.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+		SharedBytes:     attribute(C.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+		rdma:            attribute(C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0,
+		Pageable:        attribute(C.CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0,
+		Multicast:       attribute(C.CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) != 0,
+		PCIAddress: fmt.Sprintf("%04x:%02x:%02x.0", uint32(attribute(C.CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)),
+			attribute(C.CU_DEVICE_ATTRIBUTE_PCI_BUS_ID), attribute(C.CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)),
+	}
+	p.RDMA = RDMA{
+		GPUDirect: p.rdma && attribute(C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0,
+		DMABuf:    attribute(C.CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0,
+		Ordered:   attribute(C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >= C.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER,
+		CanFlush:  attribute(C.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)&C.CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST != 0,
+	}
+	return p, err
 }
 
 func (d cuDevice) c() C.CUdevice         { return C.CUdevice(d) }
@@ -292,7 +314,7 @@ func (c cuContext) load(image []byte) (cuModule, error) {
 func (c cuContext) symbolSize(m cuModule, name string) (int, error) {
 	text := C.CString(name)
 	defer C.free(unsafe.Pointer(text))
-	return value[int](C.ibgpu_symbol_size(c.c(), C.ibgpu_handle(m), text))
+	return sizeOrZero(C.ibgpu_symbol_size(c.c(), C.ibgpu_handle(m), text), C.CUDA_ERROR_NOT_FOUND)
 }
 
 func (c cuContext) function(m cuModule, name string, sharedBytes int) (cuFunction, error) {
@@ -303,7 +325,7 @@ func (c cuContext) function(m cuModule, name string, sharedBytes int) (cuFunctio
 
 // paramSize returns 0 if the function has no parameter.
 func (c cuContext) paramSize(f cuFunction) (int, error) {
-	return value[int](C.ibgpu_param_size(c.c(), f.c()))
+	return sizeOrZero(C.ibgpu_param_size(c.c(), f.c()), C.CUDA_ERROR_INVALID_VALUE)
 }
 
 func (c cuContext) ptxVersion(f cuFunction) (int, error) {

@@ -112,7 +112,7 @@ static ibgpu_result ibgpu_unmap(ibgpu_handle context, CUdeviceptr p, size_t n) {
   return leave(&s, 0);
 }
 
-// These are only for a device whose properties have dma_buf and can_flush, respectively.
+// These are only for a device whose properties have DMABuf and CanFlush, respectively.
 YIELDS(ibgpu_dma_buf, (CUdeviceptr p, size_t n), int, cuMemGetHandleForAddressRange, &out, p, n,
        CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0)
 CALLS(ibgpu_flush, (), cuFlushGPUDirectRDMAWrites, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,

@@ -21,16 +21,15 @@ typedef struct {
   uint64_t value;  // what the function yields, if anything
 } ibgpu_result;
 
-#define ALL_CALLS(X) CUDA_CALLS(X) CUDA_OPTIONAL_CALLS(X)
 #define POINTER(name, suffix, parameters) CUresult(*name) parameters;
 #define INDEX(name, suffix, parameters) call_##name,
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
 static struct {
-  ALL_CALLS(POINTER)
+  CUDA_CALLS(POINTER)
 } cu;
 
-enum { CUDA_CALLS(INDEX) REQUIRED_CALLS, LAST_REQUIRED = REQUIRED_CALLS - 1, CUDA_OPTIONAL_CALLS(INDEX) };
+enum { CUDA_CALLS(INDEX) };
 
 // A run of driver calls that stops at the first failure.
 typedef struct {
@@ -109,17 +108,23 @@ static inline ibgpu_result leave(scope* s, uint64_t value) {
   return s->result;
 }
 
-// Defines a function that takes a context and the parameters in brackets, and makes one call in that context.
-// The call's arguments may point to out, which is of the given type, starts at zero and is what the function
-// yields.
-#define YIELDS(function, parameters, type, name, ...)                  \
-  static ibgpu_result function(ibgpu_handle context MORE parameters) { \
-    scope s = enter(context);                                          \
-    type out = 0;                                                      \
-    TRY(s, name, __VA_ARGS__);                                         \
-    return leave(&s, (uint64_t)out);                                   \
+// Defines a function that makes one call, in a scope that starts as given. The call's arguments may point to
+// out, which is of the given type, starts at zero and is what the function yields.
+#define ONE_CALL(signature, start, type, name, ...) \
+  static ibgpu_result signature {                   \
+    scope s = start;                                \
+    type out = 0;                                   \
+    TRY(s, name, __VA_ARGS__);                      \
+    return leave(&s, (uint64_t)out);                \
   }
+
+// The function takes a context and the parameters in brackets, and makes its call in that context.
+#define YIELDS(function, parameters, ...) \
+  ONE_CALL(function(ibgpu_handle context MORE parameters), enter(context), __VA_ARGS__)
 #define MORE(...) , ##__VA_ARGS__
 
 // The same for a function that yields nothing.
 #define CALLS(function, parameters, name, ...) YIELDS(function, parameters, int, name, __VA_ARGS__)
+
+// The same as YIELDS for a call that needs no context.
+#define ASKS(function, parameters, ...) ONE_CALL(function parameters, (scope){0}, __VA_ARGS__)

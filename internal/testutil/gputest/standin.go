@@ -34,9 +34,6 @@ type Topology struct {
 
 	// By default the devices offer a NIC all that gpu.RDMA lists. Each of these takes one thing away.
 	NoGPUDirect, NoDMABuf, Unordered, NoFlush bool
-	// NoRDMACalls leaves the driver without its entry points for dma-buf and flushing, and
-	// without one of those for multicast.
-	NoRDMACalls bool
 	// NoIOMemory lists the devices that refuse to register another device's registers, as without
 	// PeerMappingOverride. Pages that another device has registered are still theirs to use.
 	NoIOMemory []int
@@ -103,11 +100,7 @@ func StandIn(t *testing.T, topology Topology) bool {
 	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "CGO_ENABLED", Value: "0"}) {
 		t.Skip("the stand-in driver needs cgo")
 	}
-	build := whole
-	if topology.NoRDMACalls {
-		build = withoutRDMACalls
-	}
-	library, err := build()
+	library, err := compiled()
 	if errors.Is(err, exec.ErrNotFound) {
 		t.Skipf("the stand-in driver needs a C compiler: %v", err)
 	}
@@ -164,13 +157,10 @@ func rerun(t *testing.T, env ...string) ([]byte, error) {
 	return cmd.CombinedOutput()
 }
 
-var (
-	whole            = sync.OnceValues(func() ([]byte, error) { return compile("standin/rdma.c") })
-	withoutRDMACalls = sync.OnceValues(func() ([]byte, error) { return compile("-DcuMulticastUnbind=absent") })
-)
+var compiled = sync.OnceValues(compile)
 
-// compile returns the stand-in, with more arguments for the compiler, as a shared library.
-func compile(more ...string) (_ []byte, err error) {
+// compile returns the stand-in as a shared library.
+func compile() (_ []byte, err error) {
 	dir, err := os.MkdirTemp("", "standin")
 	if err != nil {
 		return nil, err
@@ -180,8 +170,7 @@ func compile(more ...string) (_ []byte, err error) {
 		return nil, err
 	}
 	cc := exec.Command("cc", "-shared", "-fPIC", "-pthread", "-Wall", "-D_GNU_SOURCE",
-		"-o", "driver.so", "standin/device.c", "standin/memory.c", "standin/multicast.c", "standin/register.c")
-	cc.Args = append(cc.Args, more...)
+		"-o", "driver.so", "standin/device.c", "standin/memory.c", "standin/multicast.c", "standin/rdma.c", "standin/register.c")
 	cc.Dir = dir
 	if output, err := cc.CombinedOutput(); err != nil {
 		return nil, fmt.Errorf("%w\n%s", err, output)

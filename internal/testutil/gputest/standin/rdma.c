@@ -1,4 +1,4 @@
-// The calls that serve a NIC, which a driver may lack.
+// The calls that serve a NIC.
 #include <sys/mman.h>
 #include <unistd.h>
 
