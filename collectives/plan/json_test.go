@@ -132,7 +132,7 @@ func TestJSONErrorsNameThePlace(t *testing.T) {
 		{`"wait": [1]`, `"wait": [1], "wait": [1]`, `line 6, column 35: the field "wait" is repeated`},
 		{`"wait": [1]`, `"wait": [1,]`, "line 6, column 33: invalid character ']'"},
 		{`"wait": [1]`, `"wait": null`, "line 6, column 30: expected a list, not `null`"},
-		{`"wait": [1]`, `"await": [1]`, `line 6, column 22: unknown field "await": use channel, moves, signal, wait,`},
+		{`"wait": [1]`, `"await": [1]`, `line 6, column 22: unknown field "await": use channel, lag, after, wait, flush, moves, signal`},
 		{`"wait": [1]`, `"wait": 1`, "line 6, column 30: expected a list"},
 		{`"wait": [1]`, `"wait": [1.5]`, "line 6, column 31: expected an integer, not `1.5`"},
 		{`"wait": [1]`, `"wait": [99999999999999999999]`, "line 6, column 31: expected an integer"},

@@ -11,37 +11,38 @@ package plan
 // nothing here changes or keeps one, but for UnmarshalJSON. So while nobody changes it, ranks
 // may check, write and load one concurrently.
 type Plan struct {
-	Name string
+	Name string `json:"name"`
 	// Collective is what the plan claims to compute, and Root its root if it has one.
-	Collective Collective
-	Root       int
+	Collective Collective `json:"collective"`
+	Root       int        `json:"root,omitzero"`
 	// Inputs and Outputs are the numbers of shards in the buffers of a [Custom]
 	// collective. Other collectives say that themselves.
-	Inputs, Outputs int
+	Inputs  int `json:"inputs,omitzero"`
+	Outputs int `json:"outputs,omitzero"`
 	// Chunks is how many chunks a shard has. Zero means 1.
-	Chunks int
+	Chunks int `json:"chunks,omitzero"`
 	// Channels is how many channels one copy of the plan takes. Zero means 1.
-	Channels int
+	Channels int `json:"channels,omitzero"`
 	// InPlace claims that the plan also works if its buffers overlap as the
 	// collective allows.
-	InPlace bool
+	InPlace bool `json:"in_place,omitzero"`
 	// Wide keeps the result of each [Accumulate] unrounded, in up to 4 times the bytes. A sum that
 	// is passed on and added to from the right then has the bits of one [Reduce] of all its inputs.
 	// Such a result is of two sources or more, lies in a slot or in scratch, and cannot be copied.
-	Wide  bool
-	Ranks []Rank
+	Wide  bool   `json:"wide,omitzero"`
+	Ranks []Rank `json:"ranks,omitempty"`
 }
 
 // A Rank is one rank's part in a plan.
 type Rank struct {
 	// Scratch is how many chunks of private memory it needs.
-	Scratch int
+	Scratch int `json:"scratch,omitzero"`
 	// Groups run side by side, and each takes its steps in order. One group owns a
 	// (peer, channel, direction).
-	Groups [][]Step
+	Groups [][]Step `json:"groups,omitempty"`
 	// Want, for a [Custom] collective, says by output chunk which inputs must have
 	// been reduced or copied into it. Without it, nothing is claimed.
-	Want [][]Origin
+	Want [][]Origin `json:"want,omitempty"`
 }
 
 // An Origin is a chunk of a rank's input.
@@ -54,30 +55,35 @@ type Origin struct{ Rank, Chunk int }
 // one peer, it may read a slot or wait for a signal.
 type Step struct {
 	// Channel carries all that the step exchanges with peers.
-	Channel int
-	Moves   []Move
-	// Signal lists the ranks to signal, behind all puts to them on the channel, and
-	// Wait those from which to await a signal. Flush lists those whose earlier puts
-	// and posts on the channel must have ended.
-	Signal, Wait, Flush []int
-	// After lists steps of this rank's other groups that must have ended.
-	After []Ref
+	Channel int `json:"channel,omitzero"`
 	// Lag has the step work so many tiles behind, so that a group need not idle
 	// between two phases. It never falls along a group or an After, and is the same
 	// at both ends of a slot, a put's signal or any other signal.
-	Lag int
+	Lag int `json:"lag,omitzero"`
+	// After lists steps of this rank's other groups that must have ended.
+	After []Ref `json:"after,omitempty"`
+	// Wait lists the ranks from which to await a signal. Flush lists those whose earlier puts
+	// and posts on the channel must have ended.
+	Wait  []int  `json:"wait,omitempty"`
+	Flush []int  `json:"flush,omitempty"`
+	Moves []Move `json:"moves,omitempty"`
+	// Signal lists the ranks to signal, behind all puts to them on the channel.
+	Signal []int `json:"signal,omitempty"`
 }
 
 // A Ref names a step of the same rank.
-type Ref struct{ Group, Step int }
+type Ref struct {
+	Group int `json:"group"`
+	Step  int `json:"step"`
+}
 
 // A Move combines its sources and writes the result to each of its targets. Sends,
 // receives, forwards, puts, gets and local copies are all moves; they differ in
 // where their operands are.
 type Move struct {
-	Action  Action
-	Sources []Operand
-	Targets []Operand
+	Action  Action    `json:"action"`
+	Sources []Operand `json:"from,omitempty"`
+	Targets []Operand `json:"to,omitempty"`
 }
 
 // An Action is how a move combines its sources.
