@@ -162,16 +162,7 @@ func operandsText(operands []Operand) string {
 	const most = 4
 	var words []string
 	for _, o := range operands[:min(len(operands), most)] {
-		switch o.Place {
-		case Slot:
-			words = append(words, fmt.Sprintf("slot(%d)", o.Rank))
-		case PeerInput, PeerOutput:
-			words = append(words, fmt.Sprintf("%s(%d)[%d]", bufferWords[o.Place-PeerInput], o.Rank, o.Chunk))
-		case AllOutputs:
-			words = append(words, fmt.Sprintf("output(all)[%d]", o.Chunk))
-		default:
-			words = append(words, fmt.Sprintf("%s[%d]", bufferWords[o.Place], o.Chunk))
-		}
+		words = append(words, string(appendOperand(nil, o)))
 	}
 	if len(operands) > most {
 		words = append(words, fmt.Sprintf("%d more", len(operands)-most))

@@ -29,12 +29,12 @@ func TestDrawPlan(t *testing.T) {
 	node [shape=box];
 	subgraph cluster_0 {
 		label="rank 0";
-		r0g0s0 [label="rank 0, group 0, step 0\nchannel 0, lag 0\ncopy input[1] to slot(1)"];
+		r0g0s0 [label="rank 0, group 0, step 0\nchannel 0, lag 0\ncopy in[1] to slot@1"];
 		r0g0s1 [label="rank 0, group 0, step 1\nchannel 0, lag 0\nsignal [1]", color=red];
 	}
 	subgraph cluster_1 {
 		label="rank 1";
-		r1g0s0 [label="rank 1, group 0, step 0\nchannel 0, lag 0\ncopy slot(0) to output[0]"];
+		r1g0s0 [label="rank 1, group 0, step 0\nchannel 0, lag 0\ncopy slot@0 to out[0]"];
 	}
 	r0g0s0 -> r0g0s1 [label="order", weight=8];
 	r0g0s0 -> r1g0s0 [label="slot", color=blue];

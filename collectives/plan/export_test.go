@@ -19,7 +19,7 @@ const (
 
 // JSONWords lists every key, action and place that a file can spell.
 func JSONWords() (keys, actions, places []string) {
-	for _, object := range []any{fileJSON{}, rankJSON{}, stepJSON{}, refJSON{}, moveJSON{}} {
+	for _, object := range []any{fileJSON{}, Rank{}, Step{}, Ref{}, Move{}} {
 		keys = append(keys, jsonKeys(reflect.TypeOf(object))...)
 	}
 	return keys, jsonActions, jsonPlaces

@@ -2,15 +2,27 @@ package plan
 
 import (
 	"bytes"
-	"encoding/json"
+	"cmp"
 	"fmt"
 	"strconv"
 	"strings"
+
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
 )
 
 // Version is that of the JSON that this release writes. It reads all up to that, and
 // refuses later ones.
 const Version = 1
+
+// A fileJSON is a plan behind its version. A planJSON lacks the methods of a Plan.
+type (
+	fileJSON struct {
+		Version versionJSON `json:"version"`
+		planJSON
+	}
+	planJSON Plan
+)
 
 var jsonActions = []string{Copy: "copy", Accumulate: "accumulate", Reduce: "reduce", Post: "post"}
 
@@ -54,79 +66,55 @@ func parseOperand(text string) (o Operand, ok bool) {
 // MarshalJSON writes [Version] of the format, with a line for each step and without
 // fields that have their defaults. The same plan always gives the same text.
 func (p Plan) MarshalJSON() ([]byte, error) {
-	w := new(jsonWriter)
-	fmt.Fprintf(w, `{"version": %d`, Version)
-	w.text("name", p.Name)
-	w.text("collective", string(p.Collective))
-	w.number("root", p.Root, 0)
-	w.number("inputs", p.Inputs, 0)
-	w.number("outputs", p.Outputs, 0)
-	w.number("chunks", p.Chunks, 1)
-	w.number("channels", p.Channels, 1)
-	w.flag("in_place", p.InPlace)
-	w.flag("wide", p.Wide)
-	w.key("ranks")
-	writeLines(w, 0, p.Ranks, w.rank)
-	w.WriteByte('}')
+	header := fileJSON{Version, planJSON(p)}
+	header.Ranks = nil
+	for _, count := range []*int{&header.Chunks, &header.Channels} {
+		if *count == 1 {
+			*count = 0
+		}
+	}
+	w := newJSONWriter()
+	w.object(header, "ranks", func() { writeLines(w, 0, p.Ranks, w.rank) })
 	if w.err != nil {
 		return nil, invalidf("plan %q: %w", p.Name, w.err)
 	}
 	return w.Bytes(), nil
 }
 
+// A jsonWriter breaks the lines, and leaves what is on each to package json.
 type jsonWriter struct {
 	bytes.Buffer
-	err error
+	options json.Options
+	err     error
 }
 
-func (w *jsonWriter) key(name string) {
+func newJSONWriter() *jsonWriter {
+	w := new(jsonWriter)
+	w.options = json.JoinOptions(
+		jsontext.SpaceAfterColon(true), jsontext.SpaceAfterComma(true),
+		jsontext.AllowInvalidUTF8(true), jsontext.EscapeForHTML(true), jsontext.EscapeForJS(true),
+		json.WithMarshalers(json.JoinMarshalers(
+			json.MarshalFunc(w.action),
+			json.MarshalFunc(w.operand),
+			json.MarshalFunc(func(o Origin) ([]byte, error) { return w.operand(PeerIn(o.Rank, o.Chunk)) }))))
+	return w
+}
+
+func (w *jsonWriter) value(v any) {
+	err := json.MarshalWrite(&w.Buffer, v, w.options)
+	w.err = cmp.Or(w.err, err)
+}
+
+// object writes the fields of v, and then one more, whose value comes from last.
+func (w *jsonWriter) object(v any, key string, last func()) {
+	w.value(v)
+	w.Truncate(w.Len() - len("}"))
 	if !bytes.HasSuffix(w.Bytes(), []byte("{")) {
 		w.WriteString(", ")
 	}
-	w.WriteString(`"` + name + `": `)
-}
-
-func (w *jsonWriter) text(key, value string) {
-	quoted, _ := json.Marshal(value) // A string always can be.
-	w.key(key)
-	w.Write(quoted)
-}
-
-// flag leaves out a value that is false.
-func (w *jsonWriter) flag(key string, value bool) {
-	if value {
-		w.key(key)
-		w.WriteString("true")
-	}
-}
-
-// number leaves out a value that is zero, or what zero stands for.
-func (w *jsonWriter) number(key string, value, zeroMeans int) {
-	if value != 0 && value != zeroMeans {
-		w.key(key)
-		w.integer(value)
-	}
-}
-
-func (w *jsonWriter) integer(n int) { w.Write(strconv.AppendInt(w.AvailableBuffer(), int64(n), 10)) }
-
-func writeList[T any](w *jsonWriter, items []T, write func(T)) {
-	w.WriteByte('[')
-	for i, item := range items {
-		if i > 0 {
-			w.WriteString(", ")
-		}
-		write(item)
-	}
-	w.WriteByte(']')
-}
-
-// writeField leaves out an empty list.
-func writeField[T any](w *jsonWriter, key string, items []T, write func(T)) {
-	if len(items) > 0 {
-		w.key(key)
-		writeList(w, items, write)
-	}
+	w.WriteString(`"` + key + `": `)
+	last()
+	w.WriteByte('}')
 }
 
 // writeLines writes a list with a line for each item.
@@ -147,43 +135,23 @@ func writeLines[T any](w *jsonWriter, depth int, items []T, write func(T)) {
 }
 
 func (w *jsonWriter) rank(r Rank) {
-	w.WriteByte('{')
-	w.number("scratch", r.Scratch, 0)
-	writeField(w, "want", r.Want, func(origins []Origin) {
-		writeList(w, origins, func(o Origin) { w.operand(PeerIn(o.Rank, o.Chunk)) })
+	w.object(Rank{Scratch: r.Scratch, Want: r.Want}, "groups", func() {
+		writeLines(w, 1, r.Groups, func(steps []Step) { writeLines(w, 2, steps, func(s Step) { w.value(s) }) })
 	})
-	w.key("groups")
-	writeLines(w, 1, r.Groups, func(steps []Step) { writeLines(w, 2, steps, w.step) })
-	w.WriteByte('}')
 }
 
-func (w *jsonWriter) step(s Step) {
-	w.WriteByte('{')
-	w.number("channel", s.Channel, 0)
-	w.number("lag", s.Lag, 0)
-	writeField(w, "after", s.After, func(r Ref) { fmt.Fprintf(w, `{"group": %d, "step": %d}`, r.Group, r.Step) })
-	writeField(w, "wait", s.Wait, w.integer)
-	writeField(w, "flush", s.Flush, w.integer)
-	writeField(w, "moves", s.Moves, w.move)
-	writeField(w, "signal", s.Signal, w.integer)
-	w.WriteByte('}')
-}
-
-func (w *jsonWriter) move(m Move) {
-	if int(m.Action) >= len(jsonActions) {
-		w.err = fmt.Errorf("a move has the unknown action %d", m.Action)
-		return
+func (w *jsonWriter) action(a Action) ([]byte, error) {
+	if int(a) >= len(jsonActions) {
+		w.err = fmt.Errorf("a move has the unknown action %d", a)
+		return nil, w.err
 	}
-	w.WriteString(`{"action": "` + jsonActions[m.Action] + `"`)
-	writeField(w, "from", m.Sources, w.operand)
-	writeField(w, "to", m.Targets, w.operand)
-	w.WriteByte('}')
+	return jsontext.AppendQuote(nil, jsonActions[a])
 }
 
-func (w *jsonWriter) operand(o Operand) {
+func (w *jsonWriter) operand(o Operand) ([]byte, error) {
 	if int(o.Place) >= len(jsonPlaces) {
 		w.err = fmt.Errorf("an operand has the unknown place %d", o.Place)
-		return
+		return nil, w.err
 	}
-	w.Write(append(appendOperand(append(w.AvailableBuffer(), '"'), o), '"'))
+	return jsontext.AppendQuote(nil, appendOperand(nil, o))
 }

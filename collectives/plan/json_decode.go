@@ -18,54 +18,18 @@ import (
 // empty step become over a hundred.
 const mostEmptyObjects = 1 << 18
 
-// These types name the fields in JSON. A conversion to one stops compiling if its fields fall behind.
+// These types let a decoder call package json without being called again for the same value.
 type (
-	fileJSON struct {
-		Version versionJSON `json:"version"`
-		planJSON
-	}
 	versionJSON int
-	planJSON    struct {
-		Name       string     `json:"name"`
-		Collective Collective `json:"collective"`
-		Root       int        `json:"root"`
-		Inputs     int        `json:"inputs"`
-		Outputs    int        `json:"outputs"`
-		Chunks     int        `json:"chunks"`
-		Channels   int        `json:"channels"`
-		InPlace    bool       `json:"in_place"`
-		Wide       bool       `json:"wide"`
-		Ranks      []Rank     `json:"ranks"`
-	}
-	rankJSON struct {
-		Scratch int        `json:"scratch"`
-		Groups  [][]Step   `json:"groups"`
-		Want    [][]Origin `json:"want"`
-	}
-	stepJSON struct {
-		Channel int    `json:"channel"`
-		Moves   []Move `json:"moves"`
-		Signal  []int  `json:"signal"`
-		Wait    []int  `json:"wait"`
-		Flush   []int  `json:"flush"`
-		After   []Ref  `json:"after"`
-		Lag     int    `json:"lag"`
-	}
-	refJSON struct {
-		Group int `json:"group"`
-		Step  int `json:"step"`
-	}
-	moveJSON struct {
-		Action  Action    `json:"action"`
-		Sources []Operand `json:"from"`
-		Targets []Operand `json:"to"`
-	}
+	refJSON     Ref
+	moveJSON    Move
 )
 
 func jsonKeys(object reflect.Type) (keys []string) {
 	for _, field := range reflect.VisibleFields(object) {
 		if !field.Anonymous {
-			keys = append(keys, field.Tag.Get("json"))
+			key, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+			keys = append(keys, key)
 		}
 	}
 	return keys
@@ -115,10 +79,6 @@ func (r *jsonReader) value(d *jsontext.Decoder, target any) (err error) {
 	}
 	var text string
 	switch v := target.(type) {
-	case *Rank:
-		err = json.UnmarshalDecode(d, (*rankJSON)(v))
-	case *Step:
-		err = json.UnmarshalDecode(d, (*stepJSON)(v))
 	case *Ref:
 		*v = Ref{math.MinInt, math.MinInt} // A field that is missing keeps this.
 		err = json.UnmarshalDecode(d, (*refJSON)(v))
