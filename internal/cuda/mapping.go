@@ -6,6 +6,8 @@ import (
 	"os"
 	"slices"
 	"sync"
+
+	"github.com/ibchan/ibchan/internal/abi"
 )
 
 // A Mapping lets a device's kernels read and write memory that CUDA did not allocate.
@@ -32,7 +34,7 @@ func (d *Device) mapPages(b []byte, kind pageKind) (_ *Mapping, err error) {
 	if err != nil {
 		return nil, err
 	}
-	at, page := addressOf(b), hostAddr(os.Getpagesize())
+	at, page := hostAddr(abi.Addr(b)), hostAddr(os.Getpagesize())
 	defer func() {
 		if err != nil {
 			err = fmt.Errorf("gpu: mapping %d bytes of %s at %#x for GPU %d: %w", len(b), kind, at, d.ordinal, err)

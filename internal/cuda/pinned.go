@@ -3,6 +3,8 @@ package cuda
 import (
 	"fmt"
 	"os"
+
+	"github.com/ibchan/ibchan/internal/abi"
 )
 
 // Pinned implements gpu.Pinned.
@@ -25,7 +27,8 @@ func (d *Device) AllocPinned(n int) (*Pinned, error) {
 		return nil, fmt.Errorf("gpu: allocating %d bytes of pinned host memory: %w", n, err)
 	}
 	ptr := roundUp(base, Ptr(page))
-	p := &Pinned{ptr: ptr, bytes: hostBytes(ptr, n)}
+	// Pinned memory has one address for the host and the devices.
+	p := &Pinned{ptr: ptr, bytes: abi.Bytes(uint64(ptr), n)}
 	p.life.track(ptr, max(n, 1), true, func() error { return c.freeHost(base) })
 	clear(p.bytes)
 	return p, nil

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/inuse"
 )
 
@@ -16,12 +17,12 @@ type Span struct {
 
 // Read implements gpu.Span.Read.
 func (s Span) Read(dst []byte) error {
-	return s.withCopyStream(Ptr(addressOf(dst)), len(dst), func(l copyStream) error { return l.read(dst, s.Ptr) })
+	return s.withCopyStream(Ptr(abi.Addr(dst)), len(dst), func(l copyStream) error { return l.read(dst, s.Ptr) })
 }
 
 // Write implements gpu.Span.Write.
 func (s Span) Write(src []byte) error {
-	return s.withCopyStream(Ptr(addressOf(src)), len(src), func(l copyStream) error { return l.write(s.Ptr, src) })
+	return s.withCopyStream(Ptr(abi.Addr(src)), len(src), func(l copyStream) error { return l.write(s.Ptr, src) })
 }
 
 // CopyFrom implements gpu.Span.CopyFrom.

@@ -5,6 +5,8 @@ import (
 	"math/bits"
 	"slices"
 	"sync"
+
+	"github.com/ibchan/ibchan/internal/abi"
 )
 
 // Private is memory for ibchan's own use, whose Close waits for no kernel. The kernels that use it must have ended by
@@ -68,9 +70,9 @@ func (d *Device) AllocPrivatePinned(n int) (*Private, error) {
 		}
 		s = &spare{span: Span{d, p.ptr, len(p.bytes)}, pinned: true, memory: p}
 	} else {
-		clear(hostBytes(s.span.Ptr, n))
+		clear(abi.Bytes(uint64(s.span.Ptr), n))
 	}
-	return &Private{Host: hostBytes(s.span.Ptr, n), close: sync.OnceValue(s.giveBack)}, nil
+	return &Private{Host: abi.Bytes(uint64(s.span.Ptr), n), close: sync.OnceValue(s.giveBack)}, nil
 }
 
 // takeSpare returns nil if none fits.
