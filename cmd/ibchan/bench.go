@@ -76,7 +76,7 @@ func (b *benchmark) spawn(ctx context.Context) error {
 	self, err := os.Executable()
 	job := launch.Job{
 		Ranks: b.ranks, Path: self, Args: os.Args[1:], Stdout: os.Stdout, Stderr: os.Stderr,
-		Env: func(int) []string { return []string{childVariable + "=1"} },
+		Env: []string{childVariable + "=1"},
 	}
 	if err == nil && b.options.Peer == bench.MPI {
 		job, err = b.underMPIRun(job)

@@ -58,7 +58,7 @@ func (b *benchmark) underMPIRun(job launch.Job) (launch.Job, error) {
 		args = append(args, "--allow-run-as-root") // It starts only this program, which is root already.
 	}
 	job.Ranks, job.Path, job.Args = 1, path, append(append(args, job.Path), job.Args...)
-	job.Env = func(int) []string { return []string{childVariable + "=1", "IBCHAN_SIZE=" + ranks} }
+	job.Env = append(job.Env, "IBCHAN_SIZE="+ranks)
 	return job, err
 }
 

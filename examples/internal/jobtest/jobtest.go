@@ -43,7 +43,7 @@ func Launched(t *testing.T, ranks int, args ...string) string {
 	err := launch.Run(t.Context(), launch.Job{
 		Ranks: ranks, Path: self(t), Args: args, Stdout: &output, Stderr: &output,
 		// An MPS server has too few connections for processes that inherit the test's 32.
-		Env: func(int) []string { return append([]string{"CUDA_DEVICE_MAX_CONNECTIONS=2"}, childSettings...) },
+		Env: append([]string{"CUDA_DEVICE_MAX_CONNECTIONS=2"}, childSettings...),
 	})
 	require.NoError(t, err, "%s", &output)
 	return output.String()

@@ -27,8 +27,8 @@ type Job struct {
 	Ranks int
 	Path  string   // found on $PATH unless it has a slash
 	Args  []string // without the program's name
-	// Env, if set, returns NAME=value settings that override all others.
-	Env func(rank int) []string
+	// Env has NAME=value settings that override all others.
+	Env []string
 	// Stdin goes to rank 0. A nil stream is the null device.
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer

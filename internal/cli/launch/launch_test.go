@@ -50,14 +50,14 @@ func TestEnvironment(t *testing.T) {
 	for range 2 {
 		var out strings.Builder
 		job := shell(3, `echo $IBCHAN_RANK $IBCHAN_LOCAL_RANK $IBCHAN_SIZE $EXTRA "<$(cat)>" $IBCHAN_ADDR $IBCHAN_SECRET`, &out)
-		job.Env = func(rank int) []string { return []string{fmt.Sprint("EXTRA=x", rank)} }
+		job.Env = []string{"EXTRA=x"}
 		job.Stdin = strings.NewReader("input")
 		require.NoError(t, Run(t.Context(), job))
 		lines := slices.Sorted(strings.Lines(out.String()))
 		first := strings.Fields(lines[0])
 		require.Len(t, first, 7)
 		common := " " + first[5] + " " + first[6] + "\n"
-		assert.Equal(t, []string{"0 0 3 x0 <input>" + common, "1 1 3 x1 <>" + common, "2 2 3 x2 <>" + common}, lines)
+		assert.Equal(t, []string{"0 0 3 x <input>" + common, "1 1 3 x <>" + common, "2 2 3 x <>" + common}, lines)
 		assert.Regexp(t, `^127\.0\.0\.1:\d+$`, first[5])
 		secrets = append(secrets, first[6])
 	}

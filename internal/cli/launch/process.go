@@ -30,10 +30,7 @@ type process struct {
 func start(job Job, rank int, common []string, exited chan<- *process) (*process, error) {
 	cmd := exec.Command(job.Path, job.Args...)
 	id := strconv.Itoa(rank)
-	cmd.Env = slices.Concat(os.Environ(), common, []string{"IBCHAN_RANK=" + id, "IBCHAN_LOCAL_RANK=" + id})
-	if job.Env != nil {
-		cmd.Env = append(cmd.Env, job.Env(rank)...)
-	}
+	cmd.Env = slices.Concat(os.Environ(), common, []string{"IBCHAN_RANK=" + id, "IBCHAN_LOCAL_RANK=" + id}, job.Env)
 	if rank == 0 {
 		cmd.Stdin = job.Stdin
 	}

@@ -56,7 +56,7 @@ func timeStart(ctx context.Context, library string) (s start, err error) {
 	var out bytes.Buffer
 	if err := launch.Run(ctx, launch.Job{
 		Ranks: connectRanks, Path: self, Args: []string{"-connect", library}, Stdout: &out, Stderr: os.Stderr,
-		Env: func(int) []string { return env },
+		Env: env,
 	}); err != nil {
 		return s, fmt.Errorf("%s: %w", library, err)
 	}

@@ -175,7 +175,7 @@ func runProcesses(t *testing.T, job Job) {
 	var output bytes.Buffer
 	err = launch.Run(t.Context(), launch.Job{
 		Ranks: job.Ranks / max(job.Crowd, 1), Path: self, Args: []string{"-test.v", "-test.run=" + pattern},
-		Env:    func(int) []string { return env },
+		Env:    env,
 		Stdout: &output, Stderr: &output,
 	})
 	text := output.String()
