@@ -7,7 +7,6 @@ import (
 	"io"
 	"math"
 	"slices"
-	"strconv"
 
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/plotter"
@@ -58,7 +57,7 @@ func (r *Report) Plot(w io.Writer, format string) error {
 			return err
 		}
 	}
-	times.Y.Scale, times.Y.Tick.Marker = plot.LogScale{}, plot.TickerFunc(decadeTicks)
+	times.Y.Scale, times.Y.Tick.Marker = plot.LogScale{}, plot.LogTicks{Prec: -1}
 	times.Y.Min, times.Y.Max = math.Pow(10, math.Floor(math.Log10(times.Y.Min))), math.Pow(10, math.Floor(math.Log10(times.Y.Max))+1)
 	rates.Y.Min, rates.Y.Max = 0, rates.Y.Max*1.05
 
@@ -152,17 +151,6 @@ func sizeTicks(low, high float64) (ticks []plot.Tick) {
 			tick.Label = bytesize.Format(1 << e)
 		}
 		ticks = append(ticks, tick)
-	}
-	return ticks
-}
-
-func decadeTicks(low, high float64) (ticks []plot.Tick) {
-	for e := int(math.Round(math.Log10(low))); e <= int(math.Round(math.Log10(high))); e++ {
-		decade := math.Pow10(e)
-		ticks = append(ticks, plot.Tick{Value: decade, Label: strconv.FormatFloat(decade, 'f', -1, 64)})
-		for minor := 2 * decade; minor < min(9.5*decade, high); minor += decade {
-			ticks = append(ticks, plot.Tick{Value: minor})
-		}
 	}
 	return ticks
 }

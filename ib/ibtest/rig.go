@@ -15,6 +15,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/internal/wait"
 )
 
 const (
@@ -104,19 +105,7 @@ func (r *rig) do(qp ib.QP, requests ...ib.WorkRequest) ib.Status {
 }
 
 // spin calls done until it returns true, and reports whether it did in time.
-func spin(done func() bool) bool {
-	for start := time.Now(); !done(); {
-		switch waited := time.Since(start); {
-		case waited > timeout:
-			return false
-		case waited > 200*time.Microsecond:
-			time.Sleep(50 * time.Microsecond)
-		default:
-			runtime.Gosched()
-		}
-	}
-	return true
-}
+func spin(done func() bool) bool { return wait.Until(timeout, done) }
 
 // completions polls for exactly n completions.
 func (e *end) completions(n int) []ib.Completion {

@@ -168,13 +168,8 @@ func (p path) sweep(ctx context.Context, c collective, ranks int, typ string) (*
 	return report, nil
 }
 
-// runBench fails if any result is wrong, since the command does.
-func runBench(ctx context.Context, env, args []string) (*bench.Report, error) {
-	return runBenchUnder(ctx, nil, env, args)
-}
-
-// runBenchUnder has a launcher, if there is one, start the command.
-func runBenchUnder(ctx context.Context, launcher, env, args []string) (_ *bench.Report, err error) {
+// runBench fails if any result is wrong, since the command does. A launcher, if there is one, starts the command.
+func runBench(ctx context.Context, env, args []string, launcher ...string) (_ *bench.Report, err error) {
 	dir, err := os.MkdirTemp("", "figures")
 	if err != nil {
 		return nil, err

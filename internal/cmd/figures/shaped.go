@@ -26,7 +26,7 @@ func shapedSection(ctx context.Context) (string, []byte, error) {
 	for _, hosts := range []int{2, 4} {
 		layout := fmt.Sprintf("%dx%d", hosts, shapedRankCount/hosts)
 		for _, c := range collectives {
-			report, err := runBenchUnder(ctx, []string{shapedRig, layout, shapedRate}, nil, slices.Concat([]string{c.name}, strings.Fields(shapedFlags)))
+			report, err := runBench(ctx, nil, slices.Concat([]string{c.name}, strings.Fields(shapedFlags)), shapedRig, layout, shapedRate)
 			if err != nil {
 				return "", nil, fmt.Errorf("%s on %s: %w", c.name, layout, err)
 			}

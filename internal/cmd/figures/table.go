@@ -7,6 +7,9 @@ import (
 	"strconv"
 	"strings"
 
+	"golang.org/x/text/language"
+	"golang.org/x/text/message"
+
 	"github.com/ibchan/ibchan/bench"
 	"github.com/ibchan/ibchan/internal/bytesize"
 )
@@ -124,9 +127,5 @@ func micros(t float64) string {
 	if t < 99.95 {
 		return strconv.FormatFloat(t, 'f', 1, 64)
 	}
-	text := strconv.FormatFloat(t, 'f', 0, 64)
-	for i := len(text) - 3; i > 0; i -= 3 {
-		text = text[:i] + "," + text[i:]
-	}
-	return text
+	return message.NewPrinter(language.English).Sprintf("%.0f", t)
 }
