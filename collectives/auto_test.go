@@ -46,6 +46,7 @@ func TestAutoChooses(t *testing.T) {
 	}
 	const (
 		twoLevels = "two_level two_level leader/two_level leader/two_level leader/two_level leader/direct leader/direct two_level/direct leader"
+		onTCP     = "leader/two_level leader/two_level leader/two_level leader/two_level leader/two_level leader/direct leader/direct two_level/direct leader"
 		flat      = "direct direct one_shot/two_shot direct direct direct direct direct direct"
 	)
 	// Each row is for 4 KiB and 256 MiB of the collectives, in the table's order.
@@ -57,10 +58,10 @@ func TestAutoChooses(t *testing.T) {
 	}{
 		{"a mapped pair", with(jobOn(rdmaLink, 2), func(j *job) { j.allMapped = true }), false, strings.Replace(flat, "/two_shot", "", 1)},
 		{"one host", with(jobOn(rdmaLink, 8), func(j *job) { j.allMapped = true }), false, flat},
-		{"one host on tcp", jobOn(tcpLink, 8), false, "direct direct one_shot/two_shot direct/ring direct direct direct direct direct"},
+		{"one host on tcp", jobOn(loopbackLink, 8), false, "bruck/direct pat/direct bruck/two_shot tree/ring direct direct direct bruck/direct pat/direct"},
 		{"a rank a host", jobOn(tcpLink, 1, 1, 1, 1), false, "direct direct one_shot/two_shot direct/two_level direct/two_level direct direct direct direct"},
-		{"two hosts", jobOn(tcpLink, 4, 4), false, twoLevels},
-		{"unequal hosts", jobOn(tcpLink, 4, 3), false, twoLevels},
+		{"two hosts", jobOn(tcpLink, 4, 4), false, onTCP},
+		{"unequal hosts", jobOn(tcpLink, 4, 3), false, onTCP},
 		{"four hosts", hostsOf8(rdmaLink, 4), false, twoLevels},
 		{"deterministic", hostsOf8(rdmaLink, 4), true, "chain two_level one_shot/chain leader/two_level chain leader/direct leader/direct two_level/direct leader"},
 		{"rails", with(hostsOf8(rdmaLink, 4), onRails), false, "two_level two_level leader/two_level leader/two_level leader/two_level leader leader two_level leader"},
@@ -133,8 +134,8 @@ func TestModelCountsThePlansBytes(t *testing.T) {
 	for _, j := range []job{jobOn(rdmaLink, 4, 4), jobOn(rdmaLink, 2, 2, 2, 2), hostsOf8(rdmaLink, 4)} {
 		for _, e := range table[:8] {
 			for _, r := range e.rows {
-				// What PAT and a tree send between hosts depends on the ranks' numbers, and the model takes the worst.
-				if r.traffic == nil || r.algorithm == PAT || r.algorithm == Tree {
+				// What PAT, Bruck and a tree send between hosts depends on the ranks' numbers, and the model takes the worst.
+				if r.traffic == nil || r.algorithm == PAT || r.algorithm == Bruck || r.algorithm == Tree {
 					continue
 				}
 				p, err := plan.Builtin(string(e.collective)+"/"+r.algorithm.String(), j.forPlans(0))
@@ -165,7 +166,7 @@ func TestManualHasTheModelsTimes(t *testing.T) {
 	for _, c := range []plan.Collective{plan.AllReduce, plan.Broadcast} {
 		fmt.Fprintf(&want, "| `%s` | 16 ranks | 32 ranks | 256 ranks | 1,024 ranks |\n|---|--:|--:|--:|--:|\n", c)
 		for _, r := range entryOf(c, false).rows {
-			if r.algorithm.NeedsRegistered() {
+			if r.algorithm.NeedsRegistered() || r.algorithm == Bruck {
 				continue
 			}
 			fmt.Fprintf(&want, "| `%v` |", r.algorithm)

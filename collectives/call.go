@@ -161,6 +161,9 @@ func (c *call) fit(e *engine) error {
 			g.Channels = min(g.Channels, max(quick.Div(hotRingBytes, g.ChannelBytes), p.channels))
 		}
 	}
+	if e.sockets {
+		grain = maxTileBytes // Each tile may take a system call.
+	}
 	n := p.needs
 	if n.width > 1 {
 		n.width = c.width()

@@ -130,9 +130,9 @@ func broadcastFrom(root, count int) ranktest.Trial {
 	return ranktest.Trial{Collective: plan.Broadcast, Algorithm: collectives.Direct, Type: oracle.Int32, Count: count, Root: root}
 }
 
-// An empty call fills no slot, so only the buffers for fingerprints hold a root back.
+// A root can fill the slots of all channels. An empty call fills none, so then only the buffers for fingerprints hold it back.
 func TestRootRunsAheadOfItsReceivers(t *testing.T) {
-	const buffers = 32
+	const slots, buffers = 3 * 3, 32
 	ranktest.Each(t, mixed(nicPaths...), func(t *testing.T, path ranktest.Path) {
 		j := start(t, ranktest.Job{Path: path, Ranks: 4, Config: tiny}, 16)
 		calls := func(b *ranktest.Bench, n, count int) (err error) {
@@ -142,14 +142,14 @@ func TestRootRunsAheadOfItsReceivers(t *testing.T) {
 			return err
 		}
 		root := j.benches[0]
-		require.NoError(t, calls(root, 3, 4))
-		require.NoError(t, calls(root, buffers-3, 0))
+		require.NoError(t, calls(root, slots, 4))
+		require.NoError(t, calls(root, buffers-slots, 0))
 		next := ranktest.Go(func() error { return calls(root, 2*buffers, 0) })
 		// This is long enough for the watchdog to look, and to find the others merely late.
 		time.Sleep(500 * time.Millisecond)
 		require.Empty(t, next, "the root has overrun its receivers' buffers")
 		require.NoError(t, errors.Join(ranktest.All(j.ranks[1:], func(r ranktest.Rank) error {
-			return errors.Join(calls(j.benches[r.Rank()], 3, 4), calls(j.benches[r.Rank()], 3*buffers-3, 0))
+			return errors.Join(calls(j.benches[r.Rank()], slots, 4), calls(j.benches[r.Rank()], 3*buffers-slots, 0))
 		})...))
 		require.NoError(t, next.Next(t))
 		j.run(t, ranktest.Trial{Op: oracle.Sum, Type: oracle.Int32, Count: 4})

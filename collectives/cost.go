@@ -8,16 +8,18 @@ type link struct {
 	// hop is the time from a send to its receive, and message what a rank spends on each.
 	hop, message float64
 	bytesPerNano float64
-	// parallel is how many ranks of a host can send at that rate at once.
-	parallel int
+	// parallel is how many ranks of a host can send at that rate at once, and posters how many messages it can start at once.
+	parallel, posters int
+	// packing is what chunks that share a slot cost beyond their bytes, as a share of those.
+	packing float64
 }
 
 var (
 	mappedLink = link{hop: 2000, bytesPerNano: 300}
-	rdmaLink   = link{hop: 5000, message: 1000, bytesPerNano: 50, parallel: 8}
-	tcpLink    = link{hop: 30000, message: 10000, bytesPerNano: 1.5, parallel: 2}
-	// loopbackLink is tcp between the ranks of one host.
-	loopbackLink = link{hop: 4000, message: 8000, bytesPerNano: 2, parallel: 8}
+	rdmaLink   = link{hop: 5000, message: 1000, bytesPerNano: 50, parallel: 8, posters: 8}
+	tcpLink    = link{hop: 40000, message: 30000, bytesPerNano: 1.5, parallel: 2, posters: 1}
+	// loopbackLink is tcp between the ranks of one host. Its limit is the copies, which a chunk with a slot to itself is spared.
+	loopbackLink = link{hop: 5000, message: 12000, bytesPerNano: 1, parallel: 1, posters: 1, packing: 0.5}
 )
 
 // A model is a job as the cost model sees it.
@@ -59,10 +61,10 @@ func (t traffic) widened(width int) traffic {
 
 // time is the latency, and the time of the bytes on the slower level.
 func (m *model) time(t traffic) float64 {
-	crowding := max(float64(t.senders)/float64(m.nic.parallel), 1)
-	latency := float64(t.steps)*mappedLink.hop + float64(t.hops)*m.nic.hop + float64(t.messages)*m.nic.message*crowding
+	crowding := func(room int) float64 { return max(float64(t.senders)/float64(room), 1) }
+	latency := float64(t.steps)*mappedLink.hop + float64(t.hops)*m.nic.hop + float64(t.messages)*m.nic.message*crowding(m.nic.posters)
 	windows := max(float64(t.chunk)/float64(m.window), 1)
-	return windows*latency + max(float64(t.local)/mappedLink.bytesPerNano, float64(t.bytes)/m.nic.bytesPerNano*crowding)
+	return windows*latency + max(float64(t.local)/mappedLink.bytesPerNano, float64(t.bytes)/m.nic.bytesPerNano*crowding(m.nic.parallel))
 }
 
 // An estimate gives an algorithm's traffic for shards of so many bytes.
@@ -108,14 +110,16 @@ func (m *model) rootedRing(shard int) traffic {
 
 func (m *model) depth() int { return bits.Len(uint(m.ranks - 1)) }
 
+func (m *model) packed(bytes int) int { return bytes + int(m.nic.packing*float64(bytes)) }
+
 func (m *model) pat(shard int) traffic {
-	return traffic{hops: m.depth(), messages: m.depth(), bytes: (m.ranks - 1) * shard, senders: m.most, chunk: m.ranks / 2 * shard, peers: 2*m.depth() - 1}
+	return traffic{hops: m.depth(), messages: m.depth(), bytes: m.packed((m.ranks - 1) * shard), senders: m.most, chunk: m.ranks / 2 * shard, peers: 2*m.depth() - 1}
 }
 
 // bruck sends about half of all shards in each exchange.
 func (m *model) bruck(shard int) traffic {
 	t := m.pat(shard)
-	t.bytes = m.depth() * (m.ranks / 2) * shard
+	t.bytes = m.packed(m.depth() * (m.ranks / 2) * shard)
 	return t
 }
 

@@ -19,7 +19,9 @@ type job struct {
 	most, fewest int
 	// hostsMapped says that the ranks of each host map each other, and allMapped that all ranks do.
 	hostsMapped, allMapped, onGPU bool
-	geometry                      ibchan.Geometry
+	// sockets says that the NICs are the tcp NIC.
+	sockets  bool
+	geometry ibchan.Geometry
 	// sharedBytes is the shared memory of a block on this rank's GPU. Ranks may differ in
 	// it, so no algorithm may be chosen by it.
 	sharedBytes int
@@ -34,7 +36,7 @@ func jobOf(comm *ibchan.Comm) job {
 		nic = tcpLink
 	}
 	j := newJob(t.Hosts, comm.Geometry(), nic)
-	j.rails, j.allMapped, j.hostsMapped = network.Rails, t.Mapped, network.HostsMapped
+	j.rails, j.allMapped, j.hostsMapped, j.sockets = network.Rails, t.Mapped, network.HostsMapped, network.TCP && !t.Mapped
 	if device := comm.Device(); device != nil {
 		j.onGPU, j.sharedBytes = true, device.SharedBytes()
 	}

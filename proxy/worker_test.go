@@ -3,6 +3,7 @@ package proxy_test
 import (
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -214,4 +215,25 @@ func TestOrderAndHints(t *testing.T) {
 	}
 	assert.Equal(t, []request{{ib.FetchAdd, 0, 0, true}, {ib.CompareSwap, initial, 3, false}, {ib.CompareSwap, initial + 2, 3, false}}, signals)
 	assert.EqualValues(t, initial+7, b.counter(1))
+}
+
+func TestPatientDescriptorWaitsForCompany(t *testing.T) {
+	a, b := newPair(t, sim.New(sim.Config{}))
+	header := connect(a, b, proxy.QueueConfig{Depth: 4, First: true, Patience: time.Hour})
+	credits, data := connect(a, b, proxy.QueueConfig{Depth: 4, Expendable: true}), connect(a, b, proxy.QueueConfig{Depth: 4})
+	header.post(put{add: 1})
+	credits.post(put{counter: 1, add: 1})
+	credits.flush()
+	require.Zero(t, b.counter(0), "a credit is no company")
+	// Each post is a chance, since one may come between the pass's look at it and its turn.
+	await(t, "the header", func() bool {
+		data.post(put{counter: 2, add: 1})
+		data.flush()
+		return b.counter(0) == 1
+	})
+
+	brief := connect(a, b, proxy.QueueConfig{Depth: 4, Patience: time.Millisecond})
+	brief.post(put{counter: 3, add: 7})
+	brief.flush()
+	require.EqualValues(t, 7, b.counter(3))
 }

@@ -133,7 +133,7 @@ func TestBadUsage(t *testing.T) {
 		bench + "-b 2K -e 1K":             "is above the last",
 		bench + "-d quad":                 "quad",
 		bench + "-o mulsum":               "mulsum",
-		bench + "--algo tree":             "use auto, direct, ring, pat, hierarchical, two_level, zero_copy, nvls, registered_two_level",
+		bench + "--algo tree":             "use auto, direct, ring, pat, hierarchical, two_level, leader, zero_copy, nvls, registered_two_level",
 		bench + "--algo best":             "best",
 		bench + "--algo nvls":             "needs registered buffers (-R 2)",
 		bench + "-R 3":                    "use 0, 1 or 2",

@@ -95,7 +95,7 @@ func TestSweeps(t *testing.T) {
 		inTwoLevels := slices.Clone(meanings)
 		for i, m := range meanings {
 			inTwoLevels[i].algos = cmp.Or(map[string]string{
-				"reduce_scatter": "two_level", "all_reduce": "leader", "broadcast": "leader", "reduce": "leader",
+				"reduce_scatter": "leader two_level", "all_gather": "leader two_level", "all_reduce": "leader", "broadcast": "leader", "reduce": "leader",
 				"gather": "leader direct", "scatter": "leader direct", "alltoall": "two_level direct",
 			}[m.name], m.algos)
 		}

@@ -31,6 +31,9 @@ type recipe struct {
 	split bool
 	// zeroCopy has a two-level plan reach into its peers' buffers.
 	zeroCopy bool
+	// inPairs has a rank send to the one that it receives from, if the number of ranks is a power of two. That takes half
+	// the links, and acknowledgements ride with data.
+	inPairs bool
 }
 
 // recipes has the steps for each row of the table in package collectives, which this package cannot import.
@@ -38,7 +41,7 @@ var recipes = map[string]recipe{
 	"reduce_scatter/direct":               {steps: author.directReduceScatter},
 	"reduce_scatter/ring":                 {steps: author.ringReduceScatter},
 	"reduce_scatter/pat":                  {steps: author.patReduceScatter},
-	"reduce_scatter/bruck":                {steps: author.bruckReduceScatter},
+	"reduce_scatter/bruck":                {steps: author.bruckReduceScatter, inPairs: true},
 	"reduce_scatter/leader":               {steps: author.leaderReduceScatter},
 	"reduce_scatter/two_level":            {steps: author.twoLevelReduceScatter},
 	"reduce_scatter/registered_two_level": {steps: author.twoLevelReduceScatter, zeroCopy: true},
@@ -47,7 +50,7 @@ var recipes = map[string]recipe{
 	"reduce_scatter/zero_copy":            {steps: author.zeroCopyReduceScatter},
 	"all_gather/direct":                   {steps: author.directAllGather},
 	"all_gather/ring":                     {steps: author.ringAllGather},
-	"all_gather/pat":                      {steps: author.patAllGather},
+	"all_gather/pat":                      {steps: author.patAllGather, inPairs: true},
 	"all_gather/leader":                   {steps: author.leaderAllGather},
 	"all_gather/two_level":                {steps: author.twoLevelAllGather},
 	"all_gather/registered_two_level":     {steps: author.twoLevelAllGather, zeroCopy: true},
@@ -58,7 +61,7 @@ var recipes = map[string]recipe{
 	"all_reduce/two_shot":                 {steps: author.twoShot, split: true},
 	"all_reduce/ring":                     {steps: author.ringAllReduce, split: true},
 	"all_reduce/pat":                      {steps: author.patAllReduce, split: true},
-	"all_reduce/bruck":                    {steps: author.bruckAllReduce},
+	"all_reduce/bruck":                    {steps: author.bruckAllReduce, inPairs: true},
 	"all_reduce/two_level":                {steps: author.twoLevelAllReduce},
 	"all_reduce/registered_two_level":     {steps: author.twoLevelAllReduce, zeroCopy: true},
 	"all_reduce/leader":                   {steps: author.leaderAllReduce},
@@ -81,7 +84,7 @@ var recipes = map[string]recipe{
 	"scatter/direct":                      {steps: author.directScatter},
 	"scatter/leader":                      {steps: author.leaderScatter},
 	"alltoall/direct":                     {steps: author.directAllToAll},
-	"alltoall/bruck":                      {steps: author.bruckAllToAll},
+	"alltoall/bruck":                      {steps: author.bruckAllToAll, inPairs: true},
 	"alltoall/two_level":                  {steps: author.twoLevelAllToAll},
 	"barrier/direct":                      {steps: author.directBarrier},
 	"barrier/pat":                         {steps: author.patBarrier},
@@ -142,6 +145,7 @@ func builtinRanks(name string, job Job, first, last int, weighs bool) (needs Nee
 		header.Chunks = job.Ranks
 	}
 	a := author{builder: NewBuilder(header, job.Ranks), size: job.Ranks, root: header.Root, needs: &needs, weighs: weighs, zeroCopy: r.zeroCopy, balance: job.Balance}
+	a.inPairs = r.inPairs && a.size&(a.size-1) == 0
 	switch err = a.builder.err; {
 	case err != nil:
 	case first < 0 || last >= a.size:
@@ -173,10 +177,10 @@ func builtinRanks(name string, job Job, first, last int, weighs bool) (needs Nee
 
 // An author writes one rank's part of a built-in plan.
 type author struct {
-	builder           *Builder
-	rank, size, root  int
-	layout            *layout
-	zeroCopy, balance bool
+	builder                    *Builder
+	rank, size, root           int
+	layout                     *layout
+	zeroCopy, balance, inPairs bool
 	// needs gets weights and shards only if weighs is set.
 	needs  *Needs
 	weighs bool
@@ -209,8 +213,13 @@ func (s *StepBuilder) lastMove() MoveRef {
 	return MoveRef{Ref{s.group.index, s.index}, len(s.step.Moves) - 1}
 }
 
-// at returns the rank at a distance round the ring.
-func (a author) at(distance int) int { return around(a.rank+distance, a.size) }
+// at returns the rank at a distance round the ring or, if ranks are in pairs, the one that differs in those bits.
+func (a author) at(distance int) int {
+	if a.inPairs {
+		return a.rank ^ max(distance, -distance)
+	}
+	return around(a.rank+distance, a.size)
+}
 
 // ahead lists the peers in the order in which to send to them, and behind in the
 // order in which they then reach this rank.

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"runtime"
 	"slices"
 	"testing"
@@ -317,7 +318,12 @@ func TestManyQueuePairsShareOneSocket(t *testing.T) {
 	require.Len(t, a.cq.sockets, 1)
 	control, err := unix.GetsockoptString(int(a.cq.qps[1].link.fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION)
 	require.NoError(t, err)
-	require.Equal(t, "reno", control)
+	want, err := os.ReadFile("/proc/sys/net/ipv4/tcp_congestion_control")
+	require.NoError(t, err)
+	if bytes.HasPrefix(want, []byte("bbr")) {
+		want = []byte("reno")
+	}
+	require.Equal(t, string(bytes.TrimSpace(want)), control)
 }
 
 func TestConnectEnds(t *testing.T) {

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	keepFor  = 50 * time.Microsecond
+	keepFor  = 500 * time.Microsecond
 	yieldFor = 2 * time.Millisecond
 	// MaxSleep bounds how late a long wait notices its end.
 	MaxSleep = time.Millisecond

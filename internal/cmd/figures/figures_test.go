@@ -115,6 +115,15 @@ after
 	require.True(t, bytes.HasPrefix(plot, []byte("\x89PNG")))
 }
 
+func TestASurveyShowsTheSweepThatFailed(t *testing.T) {
+	read := setUp(t, fake+`[ $(wc -l <"$0.calls") != 2 ]`, "<!-- some -->\n<!-- /some -->\n")
+	s := survey{name: "some", flags: "--flag", jobs: []string{"4"}}
+	require.ErrorContains(t, section{s.name, s.make}.remake(t.Context()), "all_gather of 4 ranks: exit status 1")
+	require.Contains(t, read(), "ibchan bench reduce_scatter --flag --ranks 4\n")
+	require.Contains(t, read(), "| 4 | `reduce_scatter` | **5.66** | 2.00 | 1.2 / 2.5 | 100,000 / 1,600,000 | 100,000 / 1,600,000 |\n"+
+		"| 4 | `all_gather` | failed | | | | |\n| 4 | `all_reduce` | **2.83** | 1.00 |")
+}
+
 func TestAFailureLeavesThePage(t *testing.T) {
 	for want, c := range map[string]struct{ script, page string }{
 		"exit status 1":   {fake + "exit 1\n", "<!-- some -->\nold\n<!-- /some -->\n"},

@@ -18,13 +18,16 @@ import (
 // A section is a part of the page that lies between marks of its name.
 type section struct {
 	name string
-	// make returns the text, and the plot if there is one.
+	// make returns the text, and the plot if there is one. A text that comes with an error says what is missing.
 	make func(context.Context) (text string, plot []byte, err error)
 }
 
 func sections() (all []section) {
 	for _, p := range paths {
 		all = append(all, section{p.name, p.make})
+	}
+	for _, s := range surveys {
+		all = append(all, section{s.name, s.make})
 	}
 	return append(all, section{"host-shaped", shapedSection}, section{"gpu-signal", signalSection}, section{"gpu-connect", connectSection})
 }
@@ -72,9 +75,9 @@ func remakeAll(ctx context.Context, names []string) error {
 }
 
 func (s section) remake(ctx context.Context) error {
-	text, plot, err := s.make(ctx)
-	if err != nil {
-		return err
+	text, plot, failure := s.make(ctx)
+	if text == "" {
+		return failure
 	}
 	file := filepath.Join(*docs, "performance.md")
 	page, err := os.ReadFile(file)
@@ -90,7 +93,7 @@ func (s section) remake(ctx context.Context) error {
 			return err
 		}
 	}
-	return os.WriteFile(file, []byte(remade), 0o644)
+	return errors.Join(failure, os.WriteFile(file, []byte(remade), 0o644))
 }
 
 // splice replaces what lies between a page's marks of a name.

@@ -202,6 +202,14 @@ func (p *Agent) Call(o Order, out *Outcome) error {
 	return out.set(b.Call(o.Trial))
 }
 
+// CallAndBarrier is for a call that may end before its error is known.
+func (p *Agent) CallAndBarrier(o Order, out *Outcome) error {
+	if err := p.Call(o, out); err != nil || out.Err != "" {
+		return err
+	}
+	return p.Barrier(o, out)
+}
+
 func (p *Agent) Barrier(o Order, out *Outcome) error {
 	ctx, b := p.begin(o)
 	if err := b.Group.Barrier(ctx); err != nil {

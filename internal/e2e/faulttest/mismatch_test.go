@@ -41,7 +41,11 @@ func TestCallsThatDifferFailEveryProcess(t *testing.T) {
 		for _, c := range cases {
 			j.connect(Order{})
 			began := time.Now()
-			running := append(j.without(0).start("Call", Order{Trial: c.others}), j.ranks[0].start("Call", Order{Trial: c.odd}))
+			method := "Call"
+			if c.field == "root" && path.NIC != "" {
+				method = "CallAndBarrier" // Both roots only send.
+			}
+			running := append(j.without(0).start(method, Order{Trial: c.others}), j.ranks[0].start(method, Order{Trial: c.odd}))
 			running.fail(began, ibchan.ErrMismatch, fmt.Sprintf(
 				`call 2 differs between ranks: (.*; )?%s is (%[2]s on rank 0 and %[3]s on rank [12]|%[3]s on rank [12] and %[2]s on rank 0)`,
 				c.field, c.ours, c.theirs))

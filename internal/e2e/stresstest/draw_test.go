@@ -247,7 +247,7 @@ func (m method) registered() bool { return m.algorithm.NeedsRegistered() }
 // allows applies the limits in docs/algorithms.md.
 func (j *job) allows(m method) bool {
 	switch m.algorithm {
-	case collectives.PAT:
+	case collectives.PAT, collectives.Bruck:
 		return m.collective == plan.Barrier || j.geometry.SlotBytes() >= 16*j.ranks
 	case collectives.Chain:
 		return j.geometry.SlotBytes() >= 64
@@ -255,6 +255,8 @@ func (j *job) allows(m method) bool {
 		return j.evenHosts()
 	case collectives.TwoLevel, collectives.Leader:
 		combines := m.collective == plan.Gather || m.collective == plan.Scatter || m.collective == plan.AllToAll
+		sharded := m.collective == plan.ReduceScatter || m.collective == plan.AllGather
+		combines = combines || sharded && m.algorithm == collectives.Leader
 		return !combines || j.geometry.SlotBytes() >= 16*j.ranks
 	case collectives.RegisteredTwoLevel:
 		return !j.large() && (j.mixed || j.path.NIC == "")

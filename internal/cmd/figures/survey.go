@@ -1,0 +1,87 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/ibchan/ibchan/bench"
+	"github.com/ibchan/ibchan/internal/benchutil/nccl"
+	"github.com/ibchan/ibchan/internal/bytesize"
+)
+
+// A survey is a table with a line for each collective in each of some jobs, from one sweep beside the peer.
+type survey struct {
+	name, flags string
+	// A job is a number of ranks on this host or, if rate is set, a layout of shaped hosts that share its GPU.
+	jobs []string
+	rate string
+}
+
+const surveyHostFlags = "--memory host --vs mpi -b 1K -f 4 -n 500 --round-bytes 32M"
+
+var (
+	surveyed = []string{"reduce_scatter", "all_gather", "all_reduce", "broadcast", "reduce", "alltoall", "sendrecv"}
+	surveys  = []survey{
+		{name: "host-all-tcp", flags: surveyHostFlags + " -e 64M --nic tcp", jobs: []string{"2", "8"}},
+		{name: "gpu-shaped", flags: "--memory gpu --vs nccl -b 4K -e 64M -f 4 --round-bytes 32M -T 10", jobs: []string{"2x4", "4x2"}, rate: "10gbit"},
+	}
+)
+
+// commandLine returns the variables, the launcher and the arguments of a sweep.
+func (s survey) commandLine(job, collective string) (env, launcher, args []string) {
+	args = slices.Concat([]string{collective}, strings.Fields(s.flags))
+	if s.rate == "" {
+		return nil, nil, append(args, "--ranks", job)
+	}
+	// The rig names the interface.
+	for _, name := range slices.Sorted(maps.Keys(nccl.SharedGPU)) {
+		if name != "NCCL_SOCKET_IFNAME" {
+			env = append(env, name+"="+nccl.SharedGPU[name])
+		}
+	}
+	return env, []string{shapedRig, job, s.rate}, args
+}
+
+// make goes on after a sweep has failed, since the peer sometimes hangs.
+func (s survey) make(ctx context.Context) (string, []byte, error) {
+	var lines strings.Builder
+	var last *bench.Report
+	var failure error
+	for _, job := range s.jobs {
+		for _, collective := range surveyed {
+			env, launcher, args := s.commandLine(job, collective)
+			cells := "failed | | | |"
+			if report, err := runBench(ctx, env, args, launcher...); err != nil {
+				failure = fmt.Errorf("%s of %s ranks: %w", collective, job, err)
+			} else {
+				last, cells = report, surveyCells(report)
+			}
+			fmt.Fprintf(&lines, "| %s | `%s` | %s |\n", job, collective, cells)
+		}
+	}
+	if last == nil || ctx.Err() != nil {
+		return "", nil, failure
+	}
+	env, launcher, args := s.commandLine(s.jobs[0], surveyed[0])
+	text := fmt.Sprintf("```\n%s\n```\n\nOn %s. A time is ibchan / %s, in µs a call.\n\n| Ranks | Collective | Peer / ibchan | Worst size |",
+		strings.Join(slices.Concat(env, launcher, []string{"ibchan", "bench"}, args), " "), last.Hardware, last.Peer)
+	for _, row := range surveyRows(last) {
+		text += " " + bytesize.Format(row.Bytes) + " |"
+	}
+	return text + "\n| --- | --- | --: | --: | --: | --: | --: |\n" + lines.String(), nil, failure
+}
+
+func surveyRows(r *bench.Report) []bench.Row {
+	return []bench.Row{r.Rows[0], r.Rows[len(r.Rows)/2], r.Rows[len(r.Rows)-1]}
+}
+
+func surveyCells(r *bench.Report) string {
+	cells := fmt.Sprintf("**%.2f** | %.2f", meanRatio(r), worstRatio(r))
+	for _, row := range surveyRows(r) {
+		cells += " | " + micros(row.Micros) + " / " + micros(row.PeerMicros)
+	}
+	return cells
+}
