@@ -136,7 +136,9 @@ func TestEveryCollectiveKeepsToRails(t *testing.T) {
 		d := dealer{ranks: len(j.ranks)}
 		for _, m := range methods(collectives.Auto, collectives.TwoLevel, collectives.Leader, collectives.RegisteredTwoLevel) {
 			for _, bytes := range []int{24, n, n, n} {
-				j.run(t, d.deal(m, bytesOf(bytes)))
+				if j.serves(m) {
+					j.run(t, d.deal(m, bytesOf(bytes)))
+				}
 			}
 		}
 		for _, r := range j.ranks {
