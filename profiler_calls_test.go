@@ -159,9 +159,14 @@ func TestEventsOfEachCall(t *testing.T) {
 			sent, before := bytesByChannel(t, j.ranks), time.Now()
 			j.each(c.run)
 			after := time.Now()
+			// A call with a root need not start at channel 0.
+			used := 0
 			for ch, now := range bytesByChannel(t, j.ranks) {
-				require.Equal(t, ch < c.channels && !c.empty, now > sent[ch], "bytes on channel %d in %+v", ch, c.want)
+				if now > sent[ch] {
+					used++
+				}
 			}
+			require.True(t, used == c.channels && !c.empty || used == 0 && c.empty, "bytes on %d channels in %+v", used, c.want)
 			j.flush()
 			for rank := range j.ranks {
 				calls := j.logOf(rank).calls

@@ -141,8 +141,8 @@ func (s staging) try(t *testing.T, j *job, kernels []neighbours) error {
 
 func TestEarlyDispatch(t *testing.T) {
 	// A channel takes at least 4 KiB of a shard, so this is the least that needs all eight.
-	// A long one goes in slots, even to a mapped peer.
-	const shard, long, ranks = 8 << 10, 128 << 10, 2
+	// A long one goes in slots, even to a mapped peer, and fills one on each channel.
+	const shard, long, ranks = 8 << 10, 256 << 10, 2
 	ctx := t.Context()
 	reduceScatter := func(shard int) staging {
 		return staging{

@@ -146,12 +146,12 @@ func (g *gpuProgram) assignWarps(p *Program, sharedLimit int) error {
 	if staged < 1 {
 		return fmt.Errorf("%d groups need more shared memory than the GPU's %d bytes", len(p.groups), sharedLimit)
 	}
-	// The last poster compares the call, unless it would then hold up its own sends for a trip across the network.
-	comparers := 0
-	if g.job.peerEnds[2] > g.job.peerEnds[1] {
-		comparers = 1
+	// The last poster compares the call before its own sends, unless another warp does. That is worth a worker
+	// only if the wait would be for the network.
+	warps, free, movers, comparers := 0, executorWarps-controlWarps*len(p.groups), count(moves), 0
+	if g.job.peerEnds[2] > g.job.peerEnds[1] || free > movers*maxWorkers {
+		free, comparers = free-1, 1
 	}
-	warps, free, movers := 0, executorWarps-controlWarps*len(p.groups)-comparers, count(moves)
 	for i := range p.groups {
 		group, workers := &g.job.warpGroups[i], 0
 		if moves[i] {

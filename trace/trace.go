@@ -41,7 +41,8 @@ type Call struct {
 	Start, Stop time.Time
 	// Failed says that an error ended it.
 	Failed bool
-	// Channels has one entry for each channel that it used, by the channel's number.
+	// Channels has one entry for each channel that it used, from its first on. That is channel 0, except for
+	// a call with a root in a job whose ranks do not all map each other.
 	Channels []Channel
 }
 

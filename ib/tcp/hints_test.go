@@ -21,7 +21,7 @@ func TestWhatMayWaitForOtherTraffic(t *testing.T) {
 		return func() { l.answer(ib.Success, &frame{signaled: true, unawaited: unawaited}) }
 	}
 	poll := func() {
-		for range 2 * maxWaitPolls {
+		for range maxWaitPolls {
 			l.isDue()
 		}
 	}
@@ -37,7 +37,7 @@ func TestWhatMayWaitForOtherTraffic(t *testing.T) {
 		"nothing comes in many polls":          {[]func(){post(1), poll}, 1},
 		"nothing comes in a long time":         {[]func(){serve(true), expire}, 1},
 	} {
-		l = &link{cq: &cq{sockets: map[socket]*link{1: nil, 2: nil}}}
+		l = &link{cq: &cq{}}
 		l.batch.init()
 		q = &qp{link: l, requests: make([]request, 8)}
 		for range 2 {

@@ -17,8 +17,8 @@ const (
 	// turn is about the most bytes that a link moves each way while others wait.
 	turn = 1 << 20
 
-	// What may wait for other traffic leaves alone after so many polls for each socket, or after so long. A call
-	// takes a system call for each peer, and one more for each acknowledgement that leaves before the next call does.
+	// What may wait for other traffic leaves alone after so many polls, or after so long. Polls are counted because a
+	// rank that has lost its core for a while is no less likely to send soon.
 	maxWaitPolls = 256
 	maxWait      = time.Millisecond
 )
@@ -138,7 +138,7 @@ func (l *link) hasOutput() bool {
 // sendLater notes that the link has output that may wait for more.
 func (l *link) sendLater() {
 	if l.waitUntil == 0 {
-		l.waitUntil, l.waitPolls = clock()+maxWait, maxWaitPolls*len(l.cq.sockets)
+		l.waitUntil, l.waitPolls = clock()+maxWait, maxWaitPolls
 	}
 	l.schedule()
 }

@@ -14,8 +14,9 @@ import (
 	"github.com/ibchan/ibchan/internal/wait"
 )
 
-// inspectEvery is how soon the host finds a failed request that its owner has not polled for.
-const inspectEvery = 5 * wait.MaxNap
+// inspectEvery is how soon the host finds a failed request that its owner has not polled for. Looking
+// more often would take idle ranks over 1% of a core.
+const inspectEvery = 10 * wait.MaxNap
 
 // direct is what a network has beside its NICs if it serves IBGDA.
 type direct struct {

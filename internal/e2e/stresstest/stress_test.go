@@ -39,7 +39,7 @@ var gpuMenu = menu{
 	mixed:  []ranktest.Path{ranktest.GPUSim.Mixed()},
 	faults: []faultKind{none, completion, abort, closing, cancel, mismatch},
 	ranks:  4, calls: 100, timeout: 5 * time.Second, abreast: 1,
-	shortRun: 400, covers: everyCall,
+	shortRun: 1200, covers: everyCall,
 }
 
 func TestStress(t *testing.T) {
