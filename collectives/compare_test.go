@@ -172,9 +172,11 @@ func TestMismatchOfRanksThatOnlySend(t *testing.T) {
 			return b.Err()
 		},
 		"they go on": func(b *ranktest.Bench) error {
-			for b.Try(broadcastFrom(b.Comm.Rank(), 0)) == nil {
+			for {
+				if b.Try(broadcastFrom(b.Comm.Rank(), 0)) != nil {
+					return b.Err()
+				}
 			}
-			return b.Err()
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -132,7 +132,7 @@ func (j *job) scheduleRelays(rank int) (*relaySchedule, error) {
 	}
 	near := slices.DeleteFunc(slices.Clone(local), func(peer int) bool { return peer == rank })
 	far := slices.DeleteFunc(union(w.peers), func(peer int) bool { return j.hostOf[peer] == host })
-	w.peers, w.nearPeers = append(near, far...), len(near)
+	w.peers, w.nearPeers = slices.Concat(near, far), len(near)
 	return &w.relaySchedule, nil
 }
 

@@ -139,7 +139,7 @@ func (w *Watchdog) refresh(limit time.Duration, peers ...int) {
 // and gives the peers this rank's last calls, for those that they have yet to make.
 func (w *Watchdog) Leave(limit time.Duration) error {
 	if latest, _ := w.self.Log.Marks(); latest == 0 || w.self.Word.Err() != nil {
-		return nil
+		return nil //nolint:nilerr // An earlier failure is for the calls to return.
 	}
 	w.refresh(limit, w.unconfirmed()...)
 	for peer := range w.linked {

@@ -68,20 +68,16 @@ func (s survey) make(ctx context.Context) (string, []byte, error) {
 	env, launcher, args := s.commandLine(s.jobs[0], surveyed[0])
 	text := fmt.Sprintf("```\n%s\n```\n\nOn %s. A time is ibchan / %s, in µs a call.\n\n| Ranks | Collective | Peer / ibchan | Worst size |",
 		strings.Join(slices.Concat(env, launcher, []string{"ibchan", "bench"}, args), " "), last.Hardware, last.Peer)
-	for _, row := range surveyRows(last) {
-		text += " " + bytesize.Format(row.Bytes) + " |"
-	}
-	return text + "\n| --- | --- | --: | --: | --: | --: | --: |\n" + lines.String(), nil, failure
+	sizes := surveyColumns(last, func(row bench.Row) string { return bytesize.Format(row.Bytes) })
+	return text + " " + sizes + " |\n| --- | --- | --: | --: | --: | --: | --: |\n" + lines.String(), nil, failure
 }
 
-func surveyRows(r *bench.Report) []bench.Row {
-	return []bench.Row{r.Rows[0], r.Rows[len(r.Rows)/2], r.Rows[len(r.Rows)-1]}
+// surveyColumns has a cell for the shortest size, the middle one and the longest.
+func surveyColumns(r *bench.Report, cell func(bench.Row) string) string {
+	return cell(r.Rows[0]) + " | " + cell(r.Rows[len(r.Rows)/2]) + " | " + cell(r.Rows[len(r.Rows)-1])
 }
 
 func surveyCells(r *bench.Report) string {
-	cells := fmt.Sprintf("**%.2f** | %.2f", meanRatio(r), worstRatio(r))
-	for _, row := range surveyRows(r) {
-		cells += " | " + micros(row.Micros) + " / " + micros(row.PeerMicros)
-	}
-	return cells
+	times := surveyColumns(r, func(row bench.Row) string { return micros(row.Micros) + " / " + micros(row.PeerMicros) })
+	return fmt.Sprintf("**%.2f** | %.2f | %s", meanRatio(r), worstRatio(r), times)
 }
