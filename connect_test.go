@@ -175,6 +175,14 @@ func TestConnectGivesUp(t *testing.T) {
 		_, err := ibchan.Local(t.Context(), 2, ibchan.Config{Geometry: small.Geometry, Transport: ibchan.IBRC, NIC: fabric, Timeout: 300 * time.Millisecond})
 		require.ErrorIs(t, err, ibchan.ErrTimeout)
 	})
+	requireNoLeaks(t, "with no peer to blame", func(t *testing.T) {
+		ibchan.FailLinks(t, func(ctx context.Context) error {
+			<-ctx.Done()
+			return ctx.Err()
+		})
+		_, err := ibchan.Local(t.Context(), 2, ibchan.Config{Geometry: small.Geometry, Timeout: 300 * time.Millisecond})
+		ranktest.RequireError(t, err, ibchan.ErrTimeout, "not done in 300ms")
+	})
 	requireNoLeaks(t, "with the embedder", func(t *testing.T) {
 		fails := func(context.Context, []byte) ([][]byte, error) { return nil, cause }
 		_, err := ibchan.Connect(t.Context(), ibchan.Config{Size: 2, Exchange: fails})

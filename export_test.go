@@ -20,6 +20,13 @@ func ChangeLinks(t *testing.T, change func(*transport.Config)) {
 	}
 }
 
+// FailLinks puts fail in place of the last step of Connect until the test ends.
+func FailLinks(t *testing.T, fail func(context.Context) error) {
+	connect := connectLinks
+	t.Cleanup(func() { connectLinks = connect })
+	connectLinks = func(_ *transport.Links, ctx context.Context, _ transport.Config) error { return fail(ctx) }
+}
+
 // Secret returns that of the communicator's links.
 func (c *Comm) Secret() string { return string(c.mesh.Secret()) }
 

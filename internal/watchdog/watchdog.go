@@ -152,12 +152,17 @@ func (w *Watchdog) Leave(limit time.Duration) error {
 	return nil
 }
 
+// isPeer checks the rank in an error, which may name none.
+func (w *Watchdog) isPeer(rank int) bool {
+	return rank >= 0 && rank < len(w.replies) && rank != w.self.Rank
+}
+
 // explainLimit is how long an error waits for a peer's log.
 const explainLimit = 300 * time.Millisecond
 
 // Explain moves a mismatch back to the first call that differs, if its fingerprints show that there may be an earlier one.
 func (w *Watchdog) Explain(e *fault.MismatchError) {
-	if e.Mine.Sequence == e.Theirs.Sequence && e.Mine.Layout == e.Theirs.Layout {
+	if !w.isPeer(e.Peer) || e.Mine.Sequence == e.Theirs.Sequence && e.Mine.Layout == e.Theirs.Layout {
 		return
 	}
 	w.refresh(explainLimit, e.Peer)
@@ -197,6 +202,9 @@ func (w *Watchdog) WatchStep(op string, callsMade func() (uint32, bool)) (stop f
 
 // DescribeStep says which call a peer was lately making on the control links, for the end of an error.
 func (w *Watchdog) DescribeStep(peer int) string {
+	if !w.isPeer(peer) {
+		return ""
+	}
 	if r := w.recent(peer); r.Step[0] != 0 {
 		return fmt.Sprintf("; rank %d is in %q", peer, bytes.TrimRight(r.Step[:], "\x00"))
 	}
