@@ -2,6 +2,7 @@ package ranktest
 
 import (
 	"errors"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -23,10 +24,12 @@ func Start(t testing.TB, job Job) []Rank {
 		ranks[i].Comm = comm
 	}
 	t.Cleanup(func() {
+		// A mismatch that the test has seen on one rank may reach another during its Close.
+		differed := slices.ContainsFunc(ranks, func(r Rank) bool { return errors.Is(r.Err(), ibchan.ErrMismatch) })
 		for _, r := range ranks {
 			// The test has judged Close already if it ended the rank itself.
 			ended := r.Err() != nil
-			if err := r.Close(); err != nil && !ended {
+			if err := r.Close(); err != nil && !ended && (!differed || !errors.Is(err, ibchan.ErrMismatch)) {
 				t.Errorf("closing rank %d: %v", r.Rank(), err)
 			}
 			require.NoError(t, r.Stream.Close())
