@@ -124,7 +124,7 @@ func (e *hostExecutor) receive(ctx context.Context, f *hostFlow, ch int, label c
 		return false, nil
 	}
 	if f.labelled {
-		return true, from.Recv(ctx, slot)
+		return true, (*endpoint.Receiver)(from).RecvPart(ctx, slot, label.Count)
 	}
 	if e.agreement != nil {
 		if err := e.agreement.VerifyPeer(ctx, f.peer); err != nil {

@@ -102,10 +102,13 @@ func TestSendRecv(t *testing.T) {
 
 func TestSendRecvWithLargeTiles(t *testing.T) {
 	const ranks, most = 3, 5 << 20
-	ranktest.Each(t, slices.Concat(nvl, mixed(ranktest.GPUTCP)), func(t *testing.T, path ranktest.Path) {
+	ranktest.Each(t, slices.Concat(nvl, mixed(ranktest.HostTCP, ranktest.GPUTCP)), func(t *testing.T, path ranktest.Path) {
 		j := start(t, ranktest.Job{Path: path, Ranks: ranks}, most)
-		messages := allPairs(ranks, 1, func(i int) int { return []int{most - 99, 4097, 100_000, 40_001}[i%4] })
-		j.must(t, func(b *ranktest.Bench) error { return deliver(t, b, messages) })
+		// The longest message is a rank's own in the first round, and then goes to each of its peers.
+		for round := range 4 {
+			messages := allPairs(ranks, 1, func(i int) int { return []int{most - 99, 4097, 100_000, 40_001}[(i+round)%4] })
+			j.must(t, func(b *ranktest.Bench) error { return deliver(t, b, messages) })
+		}
 	})
 }
 

@@ -5,6 +5,7 @@ import (
 
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/reduce"
 	"github.com/ibchan/ibchan/proxy"
 )
 
@@ -20,7 +21,10 @@ func (r *Receiver) End() *End {
 }
 
 // Recv copies a message out of the ring, a slot at a time.
-func (r *Receiver) Recv(ctx context.Context, p []byte) error {
+func (r *Receiver) Recv(ctx context.Context, p []byte) error { return r.RecvPart(ctx, p, len(p)) }
+
+// RecvPart is Recv into a part of a buffer. The length of the whole decides whether the stores go past the caches.
+func (r *Receiver) RecvPart(ctx context.Context, p []byte, whole int) error {
 	if err := r.take(ctx, "recv"); err != nil {
 		return err
 	}
@@ -35,7 +39,8 @@ func (r *Receiver) Recv(ctx context.Context, p []byte) error {
 		if err != nil {
 			return err
 		}
-		p = p[copy(p, r.Collect(slot)):] // If p was lent and holds the data, the copy returns at once.
+		reduce.Copy(p[:len(slot)], r.Collect(slot), reduce.ForOutput(whole)) // If p was lent and holds the data, this returns at once.
+		p = p[len(slot):]
 		r.Release()
 	}
 	return nil
