@@ -22,7 +22,7 @@ var errClosed = fault.New(ErrClosed, "the communicator is closed")
 
 // Close ends this rank's part in the job, and frees its windows and all else
 // that it holds. Calls that are waiting return [ErrClosed]. Peers carry on, and
-// fail only if they wait for this rank.
+// fail only if they wait for this rank, or if it is too starved of CPU to send its goodbye in 200 ms.
 //
 // Close first gives transfers and kernels in flight 400 ms to finish; call
 // [Comm.Wait] to give kernels longer. If they do not, it aborts the communicator

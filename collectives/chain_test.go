@@ -105,7 +105,7 @@ func TestDeterministicBeyond32Ranks(t *testing.T) {
 				trial.Type, trial.Op = []oracle.Type{oracle.BFloat16, oracle.Float32}[i%2], []oracle.Op{oracle.Sum, oracle.Avg}[i/2]
 				b.Run(trial)
 			}
-			r.Barrier(t) // So many ranks on a busy machine may need longer than Close allows.
+			r.LastBarrier(t)
 		})
 	})
 }

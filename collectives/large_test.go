@@ -112,7 +112,7 @@ func TestLargeJobInTwoProcesses(t *testing.T) {
 			for _, c := range []plan.Collective{plan.Broadcast, plan.Gather, plan.Scatter} {
 				b.Run(ranktest.Trial{Collective: c, Algorithm: collectives.Direct, Count: n, Root: 3})
 			}
-			r.Barrier(t) // So many ranks on a busy machine may need longer than Close allows.
+			r.LastBarrier(t)
 		})
 	})
 }

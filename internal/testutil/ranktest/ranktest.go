@@ -163,6 +163,15 @@ func (r Rank) Barrier(t testing.TB) {
 	require.NoError(t, err)
 }
 
+// LastBarrier keeps a crowd of ranks from closing until all are done. On a busy machine a goodbye may take longer
+// than Close allows, so a rank that has passed it may seem lost. One that has died fails the test by its exit status.
+func (r Rank) LastBarrier(t testing.TB) {
+	t.Helper()
+	if _, err := r.Exchange(context.Background(), nil); !errors.Is(err, ibchan.ErrPeerLost) {
+		require.NoError(t, err)
+	}
+}
+
 func runProcesses(t *testing.T, job Job) {
 	t.Helper()
 	self, err := os.Executable()
