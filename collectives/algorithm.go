@@ -55,8 +55,8 @@ const (
 // traits hold for an algorithm in every collective that has it.
 type traits struct {
 	name string
-	// twoLevel says that it reduces by host, and keeps to the rails that all hosts have.
-	rankOrder, twoLevel bool
+	// twoLevel says that it reduces by host, and onRails that it keeps to the rails that all hosts have.
+	rankOrder, twoLevel, onRails bool
 	// registered says that it needs both buffers in windows, and evenHosts that it needs as
 	// many ranks on every host.
 	registered, evenHosts bool
@@ -69,17 +69,17 @@ var traitsOf = [...]traits{
 	Direct:             {name: "direct", rankOrder: true},
 	Ring:               {name: "ring"},
 	PAT:                {name: "pat", fits: query.fitsPAT},
-	Hierarchical:       {name: "hierarchical", evenHosts: true, fits: query.fitsHierarchical},
+	Hierarchical:       {name: "hierarchical", onRails: true, evenHosts: true, fits: query.fitsHierarchical},
 	OneShot:            {name: "one_shot", rankOrder: true},
 	TwoShot:            {name: "two_shot", rankOrder: true},
 	Tree:               {name: "tree"},
 	ZeroCopy:           {name: "zero_copy", rankOrder: true, registered: true},
 	NVLS:               {name: "nvls", registered: true},
-	TwoLevel:           {name: "two_level", twoLevel: true, fits: query.fitsTwoLevel},
-	Leader:             {name: "leader", twoLevel: true, fits: query.fitsLeader},
-	Chain:              {name: "chain", rankOrder: true, fits: query.fitsChain},
+	TwoLevel:           {name: "two_level", twoLevel: true, onRails: true, fits: query.fitsTwoLevel},
+	Leader:             {name: "leader", twoLevel: true, onRails: true, fits: query.fitsLeader},
+	Chain:              {name: "chain", rankOrder: true, onRails: true, fits: query.fitsChain},
 	Bruck:              {name: "bruck", rankOrder: true, fits: query.fitsPAT},
-	RegisteredTwoLevel: {name: "registered_two_level", twoLevel: true, registered: true},
+	RegisteredTwoLevel: {name: "registered_two_level", twoLevel: true, onRails: true, registered: true},
 }
 
 var algorithmNames = func() (names []string) {

@@ -90,7 +90,7 @@ func (q query) drawbacks(r *row) drawbacks {
 	return drawbacks{
 		count(!q.canRun(r.algorithm)),
 		count(q.reduces && q.deterministic && !t.rankOrder),
-		count(q.rails != nil && !t.twoLevel && r.algorithm != Hierarchical && r.algorithm != Chain),
+		count(q.rails != nil && !t.onRails),
 		max(r.traffic(&q.model, 0).peers, smallJob-1), // Each peer costs rings and queue pairs.
 		count(q.reduces && !q.deterministic && !inOrder),
 	}

@@ -77,14 +77,7 @@ type gpuProgram struct {
 func (e *gpuExecutor) upload(p *Program, c *code) (*gpuProgram, error) {
 	peers, peerEnds := p.peerLists()
 	instructions, lanes := abi.AsBytes(c.instructions), abi.AsBytes(c.lanes)
-	image := slices.Concat(instructions, lanes, abi.AsBytes(peers))
-	var held ibchan.Hold // Close must not free the memory before it has been written.
-	defer held.Release()
-	_ = held.Add(e.comm, ibchan.Buffer{}) // An empty buffer is never refused.
-	memory, err := e.comm.Alloc(max(len(image), 1))
-	if err == nil {
-		err = memory.Write(image)
-	}
+	memory, err := e.allocCopy(slices.Concat(instructions, lanes, abi.AsBytes(peers)))
 	if err == nil && p.scratchChunks > 0 {
 		err = e.need(&e.scratch, scratchBytes)
 	}
@@ -118,6 +111,18 @@ func (p *Program) peerLists() (peers []uint32, ends [3]uint32) {
 		ends[list] = uint32(len(peers))
 	}
 	return peers, ends
+}
+
+// allocCopy returns GPU memory that holds image for as long as the communicator lasts.
+func (e *gpuExecutor) allocCopy(image []byte) (gpu.Span, error) {
+	var held ibchan.Hold // Close must not free the memory before it has been written.
+	defer held.Release()
+	_ = held.Add(e.comm, ibchan.Buffer{}) // An empty buffer is never refused.
+	memory, err := e.comm.Alloc(max(len(image), 1))
+	if err == nil {
+		err = memory.Write(image)
+	}
+	return memory, err
 }
 
 // need allocates zeroed memory, unless that has been done.

@@ -3,7 +3,6 @@ package collectives
 import (
 	"slices"
 
-	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
@@ -42,16 +41,12 @@ func (e *gpuExecutor) uploadRelays(s *relaySchedule) (*relayArgs, error) {
 	for _, peer := range s.peers {
 		peers = append(peers, uint32(peer))
 	}
-	image := slices.Concat(abi.AsBytes(messages), abi.AsBytes(peers))
-	var held ibchan.Hold // Close must not free the memory before it has been written.
-	defer held.Release()
-	_ = held.Add(e.comm, ibchan.Buffer{}) // An empty buffer is never refused.
-	memory, err := e.comm.Alloc(len(image))
+	memory, err := e.allocCopy(slices.Concat(abi.AsBytes(messages), abi.AsBytes(peers)))
 	if err != nil {
 		return nil, err
 	}
 	args.messages, args.peers = memory.Ptr, memory.Ptr+gpu.Ptr(len(abi.AsBytes(messages)))
-	return args, memory.Write(image)
+	return args, nil
 }
 
 // runRelay launches a block for every channel, since other ranks' messages may need them all.

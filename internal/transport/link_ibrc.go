@@ -7,7 +7,6 @@ import (
 	"math"
 	"time"
 
-	"github.com/ibchan/ibchan/ib/tcp"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/alloc"
 	"github.com/ibchan/ibchan/proxy"
@@ -51,7 +50,7 @@ func (a *ibrcQueues) create() (err error) {
 // patience lets a kernel's fingerprint wait for the call's first data, where each packet is a system call.
 // Goroutines post both before they have the proxy start either.
 func (a *ibrcQueues) patience(column int) time.Duration {
-	if a.n.fabric.Name() == (tcp.Fabric{}).Name() && a.ls.cfg.Device != nil && a.n.isHeader(column) && !isExpendable(column) {
+	if a.n.isTCP() && a.ls.cfg.Device != nil && a.n.isHeader(column) && !isExpendable(column) {
 		return 20 * time.Microsecond
 	}
 	return 0

@@ -175,9 +175,9 @@ func (ls *Links) findHosts(ctx context.Context, links []*link) error {
 func (ls *Links) HostsMapped() bool { return ls.hostsMapped }
 
 // OnTCP reports whether the job as a whole has taken the tcp NIC.
-func (ls *Links) OnTCP() bool {
-	return ls.network != nil && ls.network.fabric.Name() == tcp.Fabric{}.Name()
-}
+func (ls *Links) OnTCP() bool { return ls.network != nil && ls.network.isTCP() }
+
+func (n *network) isTCP() bool { return n.fabric.Name() == tcp.Fabric{}.Name() }
 
 func (ls *Links) spansHosts() bool { return slices.Max(ls.topology.Hosts) > 0 }
 
