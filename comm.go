@@ -33,7 +33,9 @@ type Comm struct {
 	device *gpu.Device
 	self   endpoint.Rank
 	gpus   []gpu.UUID // by rank
-	roster transport.Roster
+	// askedGeometry is cfg.Geometry before its defaults were filled in.
+	askedGeometry Geometry
+	roster        transport.Roster
 	// A communicator that is made from another inherits placement and gpuShare, since the ranks that
 	// were left out are still on the machine. It inherits its rail too, which can take seconds to find.
 	placement *transport.Placement

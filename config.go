@@ -224,7 +224,7 @@ func (cfg *Config) checkGeometry() error {
 		return invalidConfig("Geometry.QueueDepth is %d, and the limit is %d for ibgda", cfg.Geometry.QueueDepth, ibgda.MaxDepth)
 	}
 	// The defaults are filled in for good once it is known where the ranks are.
-	_, err := resolveGeometry(cfg.Geometry, maxDefaultSlotBytes)
+	_, err := resolveGeometry(cfg.Geometry, usualDefaults)
 	return err
 }
 

@@ -39,7 +39,7 @@ func Connect(ctx context.Context, cfg Config) (*Comm, error) {
 }
 
 func newComm(cfg Config) *Comm {
-	c := &Comm{cfg: cfg, log: cfg.Logger.With("rank", cfg.Rank), phaseStart: time.Now()}
+	c := &Comm{cfg: cfg, askedGeometry: cfg.Geometry, log: cfg.Logger.With("rank", cfg.Rank), phaseStart: time.Now()}
 	c.word = fault.NewWord(cfg.Size, failureHandler{c})
 	c.self = endpoint.Rank{
 		Rank: cfg.Rank, Timeout: cfg.Timeout, Word: c.word, Links: make([]atomic.Pointer[endpoint.Link], cfg.Size),
@@ -89,7 +89,7 @@ func (c *Comm) connect(ctx context.Context, rendezvous bootstrap.Config) (err er
 	c.endPhase("agree")
 	c.self.Alone = !c.roster.SharesProcesses() && runtime.GOMAXPROCS(0) > 1
 	if c.cfg.Memory == GPUMemory {
-		if err := c.openGPU(ctx); err != nil {
+		if err := c.openGPU(); err != nil {
 			return err
 		}
 		c.endPhase("gpu")
@@ -131,7 +131,7 @@ func (c *Comm) linkConfig() transport.Config {
 	return links
 }
 
-func (c *Comm) openGPU(ctx context.Context) (err error) {
+func (c *Comm) selectGPU() (err error) {
 	c.device, err = gpu.Select(c.cfg.GPU, c.placement.LocalRank)
 	if errors.Is(err, gpu.ErrUnavailable) {
 		return err
@@ -141,9 +141,10 @@ func (c *Comm) openGPU(ctx context.Context) (err error) {
 	if major, minor := c.device.Capability(); major < 8 {
 		return fmt.Errorf("%v has compute capability %d.%d; the kernels need 8.0 or later", c.device, major, minor)
 	}
-	if c.gpus, err = transport.Gather(ctx, c.mesh, c.device.UUID()); err != nil {
-		return err
-	}
+	return nil
+}
+
+func (c *Comm) openGPU() error {
 	if share := &c.gpuShare; share.Ranks == 0 {
 		for rank, uuid := range c.gpus {
 			if uuid == c.device.UUID() {

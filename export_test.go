@@ -54,4 +54,13 @@ func (c *Comm) SlotFree() (uint64, error) {
 	return alloc.BlockAt(device, addr, 8).ReadWord(0)
 }
 
-var ResolveGeometry = resolveGeometry
+func ResolveGeometry(g Geometry) (Geometry, error) { return resolveGeometry(g, usualDefaults) }
+
+// MappedGeometry is that of ranks on one host, which are on the GPUs that gpus number. Those have 132 multiprocessors.
+func MappedGeometry(asked Geometry, gpus ...byte) (Geometry, error) {
+	var all []settings
+	for _, number := range gpus {
+		all = append(all, settings{Geometry: asked, GPU: [16]byte{number}, Multiprocessors: 132})
+	}
+	return all[0].geometry(defaultsFor(len(all), true, leastMultiprocessors(all)))
+}

@@ -12,13 +12,27 @@ const (
 	maxRingBytes  = 1 << 30
 )
 
-// resolveGeometry fills in the defaults, with slots of up to slotBytes if ChannelBytes
+// geometryDefaults are those that depend on the job.
+type geometryDefaults struct{ channels, slotBytes int }
+
+// usualDefaults serve a job that has a NIC between its ranks, which does best with large messages.
+var usualDefaults = geometryDefaults{channels: 8, slotBytes: 128 << 10}
+
+// channelsFor takes no more than the usual channels by default if their rings would be too large.
+func (d geometryDefaults) channelsFor(g Geometry) int {
+	if g.ChannelBytes > maxRingBytes/d.channels {
+		d = usualDefaults
+	}
+	return cmp.Or(g.Channels, d.channels)
+}
+
+// resolveGeometry fills in the defaults, with slots of up to d.slotBytes if ChannelBytes
 // is zero. Its error names the field that is invalid.
-func resolveGeometry(g Geometry, slotBytes int) (Geometry, error) {
-	g.Channels = cmp.Or(g.Channels, 8)
+func resolveGeometry(g Geometry, d geometryDefaults) (Geometry, error) {
+	g.Channels = d.channelsFor(g)
 	g.Depth = cmp.Or(g.Depth, 4)
 	largestSlot := maxRingBytes / max(g.Channels, 1) / max(g.Depth, 1) / slotAlignment * slotAlignment
-	g.ChannelBytes = cmp.Or(g.ChannelBytes, g.Depth*min(slotBytes, largestSlot))
+	g.ChannelBytes = cmp.Or(g.ChannelBytes, g.Depth*min(d.slotBytes, largestSlot))
 	g.QPsPerConnection = cmp.Or(g.QPsPerConnection, 1)
 	g.QueueDepth = cmp.Or(g.QueueDepth, max(64, g.Depth))
 
@@ -45,16 +59,26 @@ func resolveGeometry(g Geometry, slotBytes int) (Geometry, error) {
 	return g, nil
 }
 
-const minDefaultSlotBytes, maxDefaultSlotBytes = 16 << 10, 128 << 10
+// mostDefaultChannels is as many blocks as fill NVLink: a multiprocessor stores about 50 GB/s.
+const mostDefaultChannels = 32
 
-// defaultSlotBytes keeps the rings of mapped peers small enough for the cache,
-// however many there are. A NIC does best with large messages.
-func (cfg *Config) defaultSlotBytes(oneHost bool) int {
-	slot := maxDefaultSlotBytes
-	for oneHost && cfg.allowsNVL() && slot > minDefaultSlotBytes && slot*(cfg.Size-1) > maxDefaultSlotBytes {
-		slot /= 2
+// defaultsFor serves ranks that each have so many multiprocessors of a GPU, or none on host memory. mapped says
+// that they may all map each other.
+func defaultsFor(ranks int, mapped bool, multiprocessors int) geometryDefaults {
+	if !mapped {
+		return usualDefaults
 	}
-	return slot
+	d, leastSlot := usualDefaults, 16<<10
+	if multiprocessors > 0 {
+		// A GPU pays a system fence for each slot.
+		leastSlot = 32 << 10
+		d.channels = max(min(multiprocessors, mostDefaultChannels)/d.channels, 1) * d.channels
+	}
+	// The rings of all peers together should fit the cache.
+	for d.slotBytes > leastSlot && d.slotBytes*(ranks-1) > usualDefaults.slotBytes {
+		d.slotBytes /= 2
+	}
+	return d
 }
 
 // shape returns that of a link with one lane for each channel.

@@ -21,12 +21,33 @@ func TestGeometryFillsInDefaults(t *testing.T) {
 		{4096}:          {4096, 256 << 10, 4, 1, 64},
 		{3000, 0, 1000}: {3000, 352_000, 1000, 1, 1000},
 	} {
-		g, err := ibchan.ResolveGeometry(geometry(given), 128<<10)
+		g, err := ibchan.ResolveGeometry(geometry(given))
 		require.NoError(t, err)
 		require.Equal(t, geometry(want), g)
 		require.Equal(t, want[1], g.SlotBytes()*g.Depth)
 	}
 	require.Zero(t, ibchan.Geometry{}.SlotBytes())
+}
+
+func TestGPUsOfOneHostGetTheChannelsThatFit(t *testing.T) {
+	for _, c := range []struct {
+		asked          ibchan.Geometry
+		gpus           []byte
+		channels, slot int
+	}{
+		{gpus: []byte{0, 1}, channels: 32, slot: 128 << 10},
+		{gpus: []byte{0, 1, 2, 3, 4, 5, 6, 7}, channels: 32, slot: 32 << 10},
+		{gpus: []byte{0, 0, 0}, channels: 32, slot: 64 << 10},
+		{gpus: []byte{1, 0, 0, 0, 0, 0}, channels: 24, slot: 32 << 10},
+		{gpus: make([]byte, 8), channels: 16, slot: 32 << 10},
+		{gpus: make([]byte, 20), channels: 8, slot: 32 << 10},
+		{asked: ibchan.Geometry{Channels: 5}, gpus: []byte{0, 1}, channels: 5, slot: 128 << 10},
+		{asked: ibchan.Geometry{ChannelBytes: 64 << 20}, gpus: []byte{0, 1}, channels: 8, slot: 16 << 20},
+	} {
+		g, err := ibchan.MappedGeometry(c.asked, c.gpus...)
+		require.NoError(t, err)
+		require.Equal(t, [2]int{c.channels, c.slot}, [2]int{g.Channels, g.SlotBytes()}, "GPUs %v", c.gpus)
+	}
 }
 
 func geometry(f [5]int) ibchan.Geometry {
@@ -48,7 +69,7 @@ func TestGeometryNamesTheInvalidField(t *testing.T) {
 		for _, value := range append(c.values, -1, math.MinInt, math.MaxInt) {
 			var fields [5]int
 			fields[c.field] = value
-			ranktest.RequireError(t, errOf(ibchan.ResolveGeometry(geometry(fields), 128<<10)), ibchan.ErrInvalid, "Geometry."+c.name+" is ")
+			ranktest.RequireError(t, errOf(ibchan.ResolveGeometry(geometry(fields))), ibchan.ErrInvalid, "Geometry."+c.name+" is ")
 		}
 	}
 }

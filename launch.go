@@ -30,8 +30,8 @@ const opLaunch = "launch"
 // behind all that Launch enqueued before, on any stream, so a channel never has
 // two owners. If the stream is capturing a graph, all that holds for each replay.
 //
-// Blocks that wait for each other must all be running. So they start together, and a
-// launch is refused if the GPU cannot hold its blocks for all ranks that share it. If the
+// Blocks that wait for each other must all be running. So they start together, unless the launch is
+// Independent, and a launch is refused if the GPU cannot hold its blocks for all ranks that share it. If the
 // process's other communicators leave too few multiprocessors, the kernel waits on the GPU for
 // the oldest of theirs. Ranks of one process that share a GPU each need a stream of their own.
 //

@@ -105,6 +105,7 @@ func (p Parent) connectSubset(ctx context.Context, op string, rank int, listener
 	cfg := c.cfg
 	cfg.Rank, cfg.Size, cfg.Geometry = rank, len(tickets), p.geometry
 	cfg.Addr, cfg.Secret, cfg.Exchange = "", nil, nil
+	cfg.optionsHolder = p.optionsHolder
 	if c.device != nil {
 		cfg.GPU = c.device.UUID().String()
 	}
@@ -116,15 +117,24 @@ func (p Parent) connectSubset(ctx context.Context, op string, rank int, listener
 // A Parent makes communicators from another, with a geometry of their own. Its methods are
 // those of the [Comm]. Ranks that end up together must have asked for the same geometry.
 type Parent struct {
+	optionsHolder
 	comm     *Comm
 	geometry Geometry
 }
 
 // WithGeometry returns c as the parent of communicators whose channels have the shape g.
-// A zero field keeps c's value.
+// A zero field keeps c's value. But if c is on GPU memory and has the default number of channels, the
+// new communicator gets the defaults for its own ranks: more channels, say, if they are all on one host.
 func (c *Comm) WithGeometry(g Geometry) Parent {
 	own := c.Geometry()
-	return Parent{c, Geometry{
+	if c.device != nil {
+		// The limits on channels may differ too, so the number that counts is the one that was asked for.
+		own.Channels = c.askedGeometry.Channels
+	}
+	if own.Channels == 0 {
+		own.ChannelBytes = c.askedGeometry.ChannelBytes
+	}
+	return Parent{c.cfg.optionsHolder, c, Geometry{
 		Channels:         cmp.Or(g.Channels, own.Channels),
 		ChannelBytes:     cmp.Or(g.ChannelBytes, own.ChannelBytes),
 		Depth:            cmp.Or(g.Depth, own.Depth),
@@ -141,7 +151,7 @@ func (p Parent) check(ctx context.Context, op string, peers []int) error {
 	if err := p.comm.checkPeers(ctx, op, peers); err != nil {
 		return err
 	}
-	if _, err := resolveGeometry(p.geometry, maxDefaultSlotBytes); err != nil {
+	if _, err := resolveGeometry(p.geometry, usualDefaults); err != nil {
 		return p.comm.invalid(op, "%w", err)
 	}
 	return nil

@@ -5,12 +5,12 @@ import "github.com/ibchan/ibchan/internal/quick"
 // Geometry is the shape of the channels between every two ranks. It is set at
 // connect, and is the same on all ranks. A zero field asks for its default.
 type Geometry struct {
-	// Channels is the number of channels to each peer, up to 4096. The default
-	// is 8. A GPU collective runs one block for each.
+	// Channels is the number of channels to each peer, up to 4096. A GPU collective runs up to one
+	// block for each. The default is 8, and up to 32 for the GPUs of one host.
 	Channels int
 	// ChannelBytes is the size of a channel's ring, a multiple of 16*Depth. Times
 	// Channels it may be up to 1 GiB, and a channel has three such rings. The default is 128 KiB a slot,
-	// and down to 16 KiB for many ranks that map each other on one host.
+	// and down to 32 KiB on GPUs, or 16 KiB on host memory, for many ranks that map each other on one host.
 	ChannelBytes int
 	// Depth is the number of slots in a ring, from 2 to 1024. The default is 4.
 	Depth int

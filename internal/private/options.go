@@ -16,6 +16,8 @@ type Options struct {
 	LossIsLeave bool
 	// NoUserChannels saves the rings that only the user's own kernels would drive.
 	NoUserChannels bool
+	// MinChannels and MaxChannels, if set, clamp the number of channels. MaxChannels wins.
+	MinChannels, MaxChannels int
 	// ReportAfter, if set, has a kernel's wait reported on stderr once it has lasted so long.
 	ReportAfter time.Duration
 	// FallBackOnTCP lets tests put tcp behind a NIC that they name, as it is behind verbs by default.
@@ -25,10 +27,10 @@ type Options struct {
 	Rendezvous bool
 }
 
-// An OptionsHolder is embedded in ibchan.Config, and adds nothing to its API.
+// An OptionsHolder is embedded in ibchan.Config and ibchan.Parent, and adds nothing to their API.
 type OptionsHolder struct{ options Options }
 
 func (h *OptionsHolder) heldOptions() *Options { return &h.options }
 
-// OptionsOf returns the options of an *ibchan.Config.
+// OptionsOf returns the options of an *ibchan.Config or an *ibchan.Parent.
 func OptionsOf(cfg interface{ heldOptions() *Options }) *Options { return cfg.heldOptions() }
