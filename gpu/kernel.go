@@ -39,12 +39,15 @@ type Launch struct {
 	// Early lets the kernel start while the one before it in the stream still runs, if that one allows it. The kernel
 	// must then wait for that one itself, as ibchan::enter does. Early does nothing to code for GPUs before sm_90.
 	//
-	// A communicator's launch of over 8 blocks is early only in a graph. If its first launch in a graph is early,
+	// A communicator's launch of over 8 blocks is early only in a graph, or if it is Independent. If its first launch in a graph is early,
 	// the kernel before must wait for the communicator's earlier work too.
 	Early bool
 	// Prompt is like Early, except that a communicator's first launch in a graph does not start early. So the kernel
 	// before it never has to wait for the communicator.
 	Prompt bool
+	// Independent says that no block waits for a later one, of this launch or of a peer's. A communicator then need not start
+	// the blocks together, which costs about 2 µs and has to wait until that many multiprocessors are free at once.
+	Independent bool
 }
 
 // Launch enqueues the kernel with a copy of arg as its parameter; see [Arg].

@@ -37,7 +37,7 @@ const opLaunch = "launch"
 
 func (k *Runtime) refuse(err error) error { return fault.Invalid(opLaunch, k.self.Rank, "%w", err) }
 
-// Launch enqueues a kernel behind the runtime's earlier ones, so that all its blocks are resident together.
+// Launch enqueues a kernel behind the runtime's earlier ones, once there is room for all its blocks.
 // Only an error of the driver's fails the communicator.
 func (k *Runtime) Launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 	k.mu.Lock()
@@ -59,7 +59,7 @@ func (k *Runtime) Launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 	}
 	chained := cuda.Launch{
 		Blocks: l.Blocks, Threads: l.Threads, SharedBytes: l.SharedBytes,
-		Stream: cuda.Stream(l.Stream), Early: l.Early, Prompt: l.Prompt, Chain: k.done, Behind: k.behind, Cooperative: true,
+		Stream: cuda.Stream(l.Stream), Early: l.Early, Prompt: l.Prompt, Chain: k.done, Behind: k.behind, Cooperative: !l.Independent,
 	}
 	if err := (*cuda.Kernel)(kernel).Launch(chained, arg); err != nil {
 		k.stream.Store(last)

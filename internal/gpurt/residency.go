@@ -30,7 +30,7 @@ func (k *Runtime) admit(kernel *gpu.Kernel, l *gpu.Launch) error {
 	need := (l.Blocks*ranks + each - 1) / each
 	// A programmatic dependent launch (Early or Prompt) may be a cluster, which must fit within one part of the GPU.
 	available := all
-	if l.Early || l.Prompt {
+	if (l.Early || l.Prompt) && !l.Independent {
 		available = all / 2
 	}
 	// The store precedes the look at other communicators, which may be launching too.
