@@ -44,6 +44,42 @@ func (a author) twoShot() {
 	recv.forPeers(a.behind(), func(s *StepBuilder, peer int) { recvTheirs(s.Lag(1), peer) })
 }
 
+// shareAmongNonRoots gives each rank but the root a chunk, so that no link carries more than one buffer. It returns the
+// peers that have one, and a function that tells which.
+func (a author) shareAmongNonRoots() (owners []int, chunkOf func(rank int) int) {
+	if a.size > 2 {
+		a.builder.header.Chunks = a.size - 1
+	}
+	return without(a.ahead(), a.root), func(rank int) int { return around(rank-a.root, a.size) - 1 }
+}
+
+func (a author) twoShotBroadcast() {
+	owners, chunkOf := a.shareAmongNonRoots()
+	switch {
+	case a.size == 1:
+		a.group().Step().Copy(Out(0), In(0))
+	case a.rank == a.root:
+		a.group().forPeers(owners, func(s *StepBuilder, peer int) { s.Copy(Out(chunkOf(peer)), In(chunkOf(peer))).Also(Peer(peer)) })
+	default:
+		a.group().keepAndSend(chunkOf(a.rank), Peer(a.root), owners...)
+		a.group().forPeers(owners, func(s *StepBuilder, peer int) { s.Recv(Out(chunkOf(peer)), peer) })
+	}
+}
+
+// twoShotReduce works in place as twoShot does.
+func (a author) twoShotReduce() {
+	owners, chunkOf := a.shareAmongNonRoots()
+	a.group().forPeers(owners, func(s *StepBuilder, peer int) { s.Send(peer, In(chunkOf(peer))) })
+	switch {
+	case a.size == 1:
+		a.directReduce()
+	case a.rank == a.root:
+		a.group().forPeers(owners, func(s *StepBuilder, peer int) { s.Recv(Out(chunkOf(peer)), peer) })
+	default:
+		a.group().Step().Reduce(Peer(a.root), a.inRankOrder(In(chunkOf(a.rank)))...)
+	}
+}
+
 func (a author) directAllToAll() {
 	send, recv := a.group(), a.group()
 	send.forPeers(a.ahead(), sendTheirs)
