@@ -10,7 +10,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -32,8 +31,6 @@ type comm struct {
 	scaler     *gpu.Kernel
 	ops        table[scalar]
 	registered table[struct{}]
-	// usual is the number of channels that the communicator would have without minCTAs and maxCTAs.
-	usual int
 	// replaced says that a shrink has aborted the communicator. The program asked for that, so it is not reported as
 	// an error.
 	replaced atomic.Bool
@@ -41,21 +38,22 @@ type comm struct {
 	// enqueuing is held for a call that takes several launches, and guards what follows.
 	enqueuing sync.Mutex
 	scratch   gpu.Span
-	batch     batch
+	// The latest copy to the scratch memory ends at scratchUsed. What a batch has put before scratchKept must stay.
+	scratchUsed, scratchKept int
+	batch                    batch
 	// windows has a lock of its own, because a launch can wait, and programs deregister before they abort.
 	windows windows
 }
 
-const (
-	defaultChannels = 8
-	// mostBlocks is where NCCL caps minCTAs.
-	mostBlocks = 64
-)
+// mostBlocks is where NCCL caps minCTAs.
+const mostBlocks = 64
 
-// channels clamps a number of channels to the handle's minCTAs and maxCTAs, since one block drives one channel.
-func (h *handle) channels(usual int) int {
-	least, most := min(int(h.c.settings.min_blocks), mostBlocks), cmp.Or(int(h.c.settings.max_blocks), math.MaxInt)
-	return min(max(usual, least), most)
+// options clamp the channels to the handle's minCTAs and maxCTAs, since one block drives one channel.
+func (h *handle) options() private.Options {
+	return private.Options{
+		HoldStreams: true, NoDeadline: true, LossIsLeave: true, NoUserChannels: true, ReportAfter: time.Minute,
+		MinChannels: min(int(h.c.settings.min_blocks), mostBlocks), MaxChannels: int(h.c.settings.max_blocks),
+	}
 }
 
 func (h *handle) connect(ctx context.Context, id *uniqueID) error {
@@ -63,23 +61,15 @@ func (h *handle) connect(ctx context.Context, id *uniqueID) error {
 		Rank: int(h.c.rank), Size: int(h.c.size),
 		Memory: ibchan.GPUMemory, GPU: strconv.Itoa(int(h.c.device)),
 	}
-	*private.OptionsOf(&cfg) = private.Options{HoldStreams: true, NoDeadline: true, LossIsLeave: true, NoUserChannels: true, ReportAfter: time.Minute}
-	// The environment chooses the number of channels, unless the limits exclude the default.
-	limited := h.channels(defaultChannels) != defaultChannels
-	if limited {
-		cfg.Geometry.Channels = h.channels(defaultChannels)
-	}
+	*private.OptionsOf(&cfg) = h.options()
 	if err := id.configure(&cfg); err != nil {
 		return err
 	}
 	c, err := ibchan.Connect(ctx, cfg)
-	switch {
-	case err != nil:
+	if err != nil {
 		return err
-	case limited:
-		return h.adopt(ctx, c, defaultChannels)
 	}
-	return h.adopt(ctx, c, c.Geometry().Channels)
+	return h.adopt(ctx, c)
 }
 
 // reserve grows the scratch memory to n bytes. A graph may use the old scratch, so that stays until the communicator
@@ -97,8 +87,8 @@ func (c *comm) reserve(n int) error {
 }
 
 // adopt makes h stand for a new communicator. If it cannot, it closes the communicator.
-func (h *handle) adopt(ctx context.Context, base *ibchan.Comm, usual int) (err error) {
-	c := &comm{Comm: base, usual: usual}
+func (h *handle) adopt(ctx context.Context, base *ibchan.Comm) (err error) {
+	c := &comm{Comm: base}
 	if c.group, err = collectives.New(base); err == nil {
 		c.scaler, err = loadScaler(base.Device())
 	}
@@ -117,7 +107,9 @@ func (h *handle) adopt(ctx context.Context, base *ibchan.Comm, usual int) (err e
 }
 
 func (c *comm) parentOf(child *handle) ibchan.Parent {
-	return c.WithGeometry(ibchan.Geometry{Channels: child.channels(c.usual)})
+	parent := c.WithGeometry(ibchan.Geometry{})
+	*private.OptionsOf(&parent) = child.options()
+	return parent
 }
 
 // split leaves child alone if the color is negative.
@@ -126,7 +118,7 @@ func (c *comm) split(ctx context.Context, child *handle, color, key int) error {
 	if err != nil || part == nil {
 		return err
 	}
-	return child.adopt(ctx, part, c.usual)
+	return child.adopt(ctx, part)
 }
 
 func (c *comm) shrink(ctx context.Context, child *handle, excluded []int, aborts bool) error {
@@ -141,7 +133,7 @@ func (c *comm) shrink(ctx context.Context, child *handle, excluded []int, aborts
 	if err != nil {
 		return err
 	}
-	return child.adopt(ctx, rest, c.usual)
+	return child.adopt(ctx, rest)
 }
 
 // abortForShrink may be repeated.

@@ -34,6 +34,11 @@ func isReduction(r *request) bool {
 	return r.kind == C.KIND_ALL_REDUCE || r.kind == C.KIND_REDUCE_SCATTER || r.kind == C.KIND_REDUCE
 }
 
+// hasOwnOperator reports whether a request reduces by an operator that the program has made.
+func hasOwnOperator(r *request) bool {
+	return isReduction(r) && (r.op < 0 || int(r.op) >= len(operators))
+}
+
 // enqueue runs on the caller's thread, because a request may name that thread's default stream.
 func enqueue(requests []request) error {
 	if len(requests) > 1 {
@@ -54,8 +59,34 @@ func (c *comm) launch(requests []request) error {
 	case r.kind == C.KIND_DESTROY_OP:
 		return c.ops.remove(uint64(r.op), "operator")
 	default:
-		return c.collective(r)
+		c.enqueuing.Lock()
+		defer c.enqueuing.Unlock()
+		return c.collective(c.group, r)
 	}
+}
+
+// collectives launches the first n collectives that share the first request's communicator as a batch, on that
+// request's stream. It returns how many were accepted.
+func (c *comm) collectives(requests []request, n int) (accepted int, err error) {
+	c.enqueuing.Lock()
+	defer c.enqueuing.Unlock()
+	defer func() { c.scratchKept = 0 }()
+	first := &requests[0]
+	err = c.group.Batch(background, func(g *collectives.Group) error {
+		for i := 0; accepted < n; i++ {
+			r := requests[i]
+			if !isCollective(&r) || r.comm != first.comm {
+				continue
+			}
+			r.stream, c.scratchUsed = first.stream, c.scratchKept
+			if err := c.collective(g, &r); err != nil {
+				return err
+			}
+			accepted, c.scratchKept = accepted+1, c.scratchUsed // The call may not have been launched yet.
+		}
+		return nil
+	})
+	return accepted, err
 }
 
 func (c *comm) stream(r *request) gpu.Stream { return c.Device().Stream(gpu.StreamHandle(r.stream)) }
@@ -79,23 +110,21 @@ func (c *comm) buffers(r *request) (dst, src ibchan.Buffer, err error) {
 	return ibchan.GPUBytes(gpu.Ptr(r.dst), written, t), ibchan.GPUBytes(gpu.Ptr(r.src), read, t), nil
 }
 
-func (c *comm) collective(r *request) error {
-	reduces := isReduction(r)
+// collective needs the lock on enqueuing.
+func (c *comm) collective(g *collectives.Group, r *request) error {
 	dst, src, err := c.buffers(r)
 	if err != nil {
 		return err
 	}
-	c.enqueuing.Lock()
-	defer c.enqueuing.Unlock()
 	op := collectives.Sum
-	if reduces && r.op >= 0 && int(r.op) < len(operators) {
-		op = operators[r.op]
-	} else if reduces {
+	if hasOwnOperator(r) {
 		if src, err = c.multiply(r, src); err != nil {
 			return err
 		}
+	} else if isReduction(r) {
+		op = operators[r.op]
 	}
-	err = c.run(r, dst, src, op)
+	err = c.run(g, r, dst, src, op)
 	if !errors.Is(err, ibchan.ErrInvalid) || !overlap(dst, src) {
 		return err
 	}
@@ -106,7 +135,7 @@ func (c *comm) collective(r *request) error {
 	if err := c.copyToScratch(c.stream(r), &src); err != nil {
 		return err
 	}
-	return c.run(r, dst, src, op)
+	return c.run(g, r, dst, src, op)
 }
 
 func overlap(a, b ibchan.Buffer) bool {
@@ -117,7 +146,7 @@ func overlap(a, b ibchan.Buffer) bool {
 func (c *comm) copyToScratch(stream gpu.Stream, buffers ...*ibchan.Buffer) error {
 	const alignment = 16
 	align := func(n int) int { return (n + alignment - 1) / alignment * alignment }
-	total := 0
+	total := c.scratchKept
 	for _, b := range buffers {
 		total = align(total) + b.Len()
 	}
@@ -127,7 +156,8 @@ func (c *comm) copyToScratch(stream gpu.Stream, buffers ...*ibchan.Buffer) error
 	if err := c.touch(stream); err != nil { // An earlier call may still be using the scratch.
 		return err
 	}
-	at := 0
+	at := align(c.scratchKept)
+	c.scratchUsed = total
 	for _, b := range buffers {
 		aside := c.scratch.Slice(at, b.Len())
 		if err := stream.CopyAsync(aside, gpu.Span{Device: c.Device(), Ptr: b.Ptr(), Len: b.Len()}); err != nil {
@@ -138,9 +168,9 @@ func (c *comm) copyToScratch(stream gpu.Stream, buffers ...*ibchan.Buffer) error
 	return nil
 }
 
-func (c *comm) run(r *request, dst, src ibchan.Buffer, op collectives.Op) error {
+func (c *comm) run(g *collectives.Group, r *request, dst, src ibchan.Buffer, op collectives.Op) error {
 	dst, src = c.inWindow(dst), c.inWindow(src)
-	g, root := c.group.On(c.stream(r)), int(r.peer)
+	g, root := g.On(c.stream(r)), int(r.peer)
 	switch r.kind {
 	case C.KIND_ALL_REDUCE:
 		return g.AllReduce(background, dst, src, op)

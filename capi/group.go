@@ -22,11 +22,16 @@ type share struct {
 	firstTransfer, lastCollective int
 	// first and last are the positions of its first and last launch in the schedule, or -1.
 	first, last int
+	// batch is the position of the step that its next collective may join, or -1.
+	batch int
 }
 
-// A step is one call of comm.launch.
+// batchCalls bounds the launches that a step makes before another GPU has its turn.
+const batchCalls = 32
+
+// A step is one call of comm.launch or, if it has several requests, of comm.collectives.
 type step struct {
-	share, request int
+	share, request, requests int
 	// turn counts the steps before it on the same GPU.
 	turn int
 }
@@ -38,6 +43,8 @@ type schedule struct {
 	// shareOf is by request, and turns by GPU.
 	shareOf []int
 	turns   map[int]int
+	// begun says that a call has taken effect.
+	begun bool
 }
 
 var schedules = sync.Pool{New: func() any { return &schedule{turns: make(map[int]int)} }}
@@ -61,6 +68,7 @@ func enqueueGroup(requests []request) error {
 func (s *schedule) recycle() {
 	clear(s.shares)
 	clear(s.turns)
+	s.begun = false
 	s.shares, s.steps, s.shareOf = s.shares[:0], s.steps[:0], s.shareOf[:0]
 	schedules.Put(s)
 }
@@ -77,7 +85,7 @@ func (s *schedule) divide(requests []request) error {
 		}
 		at := slices.IndexFunc(s.shares, func(sh share) bool { return sh.comm == c })
 		if at < 0 {
-			at, s.shares = len(s.shares), append(s.shares, share{c, -1, -1, -1, -1})
+			at, s.shares = len(s.shares), append(s.shares, share{c, -1, -1, -1, -1, -1})
 		}
 		s.shareOf = append(s.shareOf, at)
 		switch sh := &s.shares[at]; {
@@ -100,7 +108,7 @@ func (c *comm) check(r *request) error {
 	if r.peer < 0 || int(r.peer) >= c.Size() {
 		return badArgument("there is no rank %d among %d", r.peer, c.Size())
 	}
-	if isReduction(r) && (r.op < 0 || int(r.op) >= len(operators)) {
+	if hasOwnOperator(r) {
 		if _, ok := c.ops.get(uint64(r.op)); !ok {
 			return badArgument("unknown operator %d", r.op)
 		}
@@ -108,20 +116,31 @@ func (c *comm) check(r *request) error {
 	return nil
 }
 
-// order keeps each GPU's calls in the program's order, except that a communicator's sends and receives become one
-// launch, after its collectives. GPUs take turns, because a launch blocks once a stream is full of kernels that wait
+// order keeps each GPU's calls in the program's order, except that a communicator's collectives join its first in batches, and
+// its sends and receives become one launch after those. GPUs take turns, because a launch blocks once a stream is full of kernels that wait
 // for a rank whose launches this thread has yet to make.
 func (s *schedule) order(requests []request) {
 	add := func(share, request int) {
 		device := s.shares[share].Device().Ordinal()
-		s.steps = append(s.steps, step{share, request, s.turns[device]})
+		s.steps = append(s.steps, step{share, request, 1, s.turns[device]})
 		s.turns[device]++
 	}
 	for i, at := range s.shareOf {
-		if !isTransfer(&requests[i]) {
+		r, sh := &requests[i], &s.shares[at]
+		switch {
+		case isTransfer(r):
+		case !isCollective(r):
+			add(at, i)
+		case hasOwnOperator(r): // Its products are a launch that must follow the calls before it.
+			sh.batch = -1
+			add(at, i)
+		case sh.batch >= 0 && s.steps[sh.batch].requests < batchCalls:
+			s.steps[sh.batch].requests++
+		default:
+			sh.batch = len(s.steps)
 			add(at, i)
 		}
-		if sh := &s.shares[at]; sh.firstTransfer >= 0 && i == max(sh.firstTransfer, sh.lastCollective) {
+		if sh.firstTransfer >= 0 && i == max(sh.firstTransfer, sh.lastCollective) {
 			add(at, sh.firstTransfer)
 		}
 	}
@@ -142,15 +161,26 @@ func (s *schedule) order(requests []request) {
 func (s *schedule) launch(requests []request, i int) error {
 	st := s.steps[i]
 	sh := &s.shares[st.share]
-	if i == sh.first && i != sh.last {
+	several := sh.first != sh.last || st.requests > 1
+	if several && i == sh.first {
 		if err := s.joinStreams(requests, st); err != nil {
 			return err
 		}
 	}
-	if err := sh.launch(requests[st.request:]); err != nil || i != sh.last || i == sh.first {
+	if st.requests > 1 {
+		accepted, err := sh.collectives(requests[st.request:], st.requests)
+		if err != nil {
+			s.begun = s.begun || accepted > 0
+			return err
+		}
+	} else if err := sh.launch(requests[st.request:]); err != nil {
 		return err
 	}
-	return s.joinStreams(requests, st)
+	s.begun = true
+	if several && i == sh.last {
+		return s.joinStreams(requests, st)
+	}
+	return nil
 }
 
 // joinStreams calls touch for the other streams that a step's communicator uses in the group.
@@ -174,7 +204,7 @@ func (s *schedule) joinStreams(requests []request, st step) error {
 // fail ends a group of which some calls will never be launched. The program cannot repeat the group, so its unfinished
 // communicators fail, and no rank waits for them.
 func (s *schedule) fail(err error, from int) error {
-	if from == 0 && errors.Is(err, ibchan.ErrInvalid) {
+	if !s.begun && errors.Is(err, ibchan.ErrInvalid) {
 		return err
 	}
 	if errors.Is(err, ibchan.ErrInvalid) {

@@ -93,5 +93,5 @@ func (c *comm) multiply(r *request, src ibchan.Buffer) (ibchan.Buffer, error) {
 func (c *comm) scale(stream gpu.Stream, args scaleArgs) error {
 	const threads = 1024
 	blocks := min(int(args.count/threads)+1, c.Geometry().Channels)
-	return c.Launch(c.scaler, gpu.Launch{Blocks: blocks, Threads: threads, Stream: stream}, gpu.Arg(&args))
+	return c.Launch(c.scaler, gpu.Launch{Blocks: blocks, Threads: threads, Stream: stream, Independent: true}, gpu.Arg(&args))
 }

@@ -27,7 +27,8 @@ const (
 	Hierarchical
 	// OneShot is an allreduce in which every rank reduces all of every rank's input.
 	OneShot
-	// TwoShot is an allreduce made of a direct reduce-scatter and allgather.
+	// TwoShot is an allreduce made of a direct reduce-scatter and allgather. Its broadcast is a scatter and an allgather,
+	// and its reduce a reduce-scatter and a gather.
 	TwoShot
 	// Tree broadcasts or reduces along a binomial tree.
 	Tree

@@ -53,10 +53,16 @@ func checkBuffer(comm *ibchan.Comm, held *ibchan.Hold, b *ibchan.Buffer) error {
 	return device.Check(b.Ptr(), b.Len())
 }
 
-func overlap(a, b *ibchan.Buffer) bool {
-	offset := int64(address(b) - address(a))
-	return a.Len() > 0 && b.Len() > 0 && offset > -int64(b.Len()) && offset < int64(a.Len())
+// An addressRange is the addresses from start to just before end.
+type addressRange struct{ start, end uint64 }
+
+func rangeOf(b *ibchan.Buffer) addressRange {
+	return addressRange{address(b), address(b) + uint64(b.Len())}
 }
+
+func (a addressRange) overlaps(b addressRange) bool { return max(a.start, b.start) < min(a.end, b.end) }
+
+func overlap(a, b *ibchan.Buffer) bool { return rangeOf(a).overlaps(rangeOf(b)) }
 
 // checkCounts refuses counts that do not divide b among the ranks.
 func checkCounts(name string, counts []int, ranks int, bufferName string, b *ibchan.Buffer) error {

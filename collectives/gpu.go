@@ -48,9 +48,9 @@ func (k *byType) of(c *call) *gpu.Kernel {
 
 // A gpuExecutor launches the kernels.
 type gpuExecutor struct {
-	comm                                    *ibchan.Comm
-	direct, execute, ll, llRagged, zeroCopy byType
-	storeTable, transfer, relay             *gpu.Kernel
+	comm                                   *ibchan.Comm
+	direct, execute, ll, llBatch, zeroCopy byType
+	storeTable, transfer, relay            *gpu.Kernel
 
 	// Launches run one after another, so all programs share these, once one needs them.
 	scratch, gates, table gpu.Span
@@ -69,7 +69,7 @@ func newGPUExecutor(comm *ibchan.Comm) (*gpuExecutor, error) {
 	for typ := range ibchan.DataType(len(byType{})) {
 		l.loadType(e, typ, directImage, executorImage, llImage)
 		e.zeroCopy[typ] = l.load(zeroCopyImage, "zero_copy_"+elementName(typ))
-		e.llRagged[typ] = l.load(llImage, "ll_ragged_"+elementName(typ))
+		e.llBatch[typ] = l.load(llImage, "ll_batch_"+elementName(typ))
 	}
 	return e, l.err
 }

@@ -1,55 +1,125 @@
 package collectives
 
 import (
+	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
 )
 
-// In llArgs, rank r's shard starts at r*stride in the larger buffer, whose end may cut it short.
-//
 //abigen:export
-type llArgs struct {
-	comm                           abi.Comm
-	call                           channel.Fingerprint
-	dst                            gpu.Ptr
-	src                            gpu.Ptr `cuda:"const char*"`
-	shardBytes, stride, wholeBytes uint32
-	gathers                        uint32 // whether every rank gets every result
-	op                             Op
+type (
+	llArgs struct {
+		comm        abi.Comm
+		fingerprint channel.Fingerprint
+		call        llCall
+	}
+	llBatchArgs struct {
+		comm        abi.Comm
+		fingerprint channel.Fingerprint
+		count       uint32
+		compares    bool
+		calls       [batchCalls]llCall
+	}
+)
+
+// An llCall is a collective as the LL kernel runs it. A lane keeps a word for each rank. It loads some of them, and exchanges
+// some with their ranks in the first turn. If the call reduces, it then sets all to their reduction. A two-shot call passes
+// that on in a second turn, or else the one word that came. At last the lane stores some of the words.
+type llCall struct {
+	dst gpu.Ptr
+	src gpu.Ptr `cuda:"const char*"`
+	// The end of the larger buffer may cut the last shards short.
+	shardBytes, wholeBytes uint32
+	turns                  [2]llTurn
+	// The shards of src and dst go to these ranks in order. If only rank 0's word is loaded, it stands for all.
+	loads, stores rankSet
+	twoShot       bool
+	ownShard      uint8 // the one that a second turn sends
+	firstBlock    uint8 // in a batch
+	op            Op
 }
+
+type llTurn struct{ to, from rankSet }
+
+// A rankSet has a bit for each of up to abi.LLRanks ranks.
+type rankSet = uint8
 
 //abigen:export
 const (
 	packetBytes = warpThreads * wordBytes // the payload of an LL packet
 	llWorkers   = 16                      // in a block, at most
+	// llPassBytes is what such a block sends each peer before it waits for theirs.
+	llPassBytes = llWorkers * packetBytes
 )
 
+// mostLLBlocks is how many blocks have packets.
+func mostLLBlocks(g ibchan.Geometry) int { return min(g.Channels, abi.LLPackets/llWorkers) }
+
+// llCallOf describes a rank's part in a call.
+func llCallOf(c *call, rank, ranks int) llCall {
+	all, own, root := rankSet(1<<ranks-1), rankSet(1<<rank), rankSet(1<<c.root)
+	// In a call by one turn, these send and those receive.
+	senders, receivers := all, all
+	switch c.collective {
+	case plan.Broadcast, plan.Scatter:
+		senders = root
+	case plan.ReduceToRoot, plan.Gather:
+		receivers = root
+	}
+	ifIn := func(ranks, set rankSet) rankSet {
+		if ranks&own == 0 {
+			return 0
+		}
+		return set
+	}
+	turn := func(senders, receivers rankSet) llTurn {
+		return llTurn{to: ifIn(senders, receivers&^own), from: ifIn(receivers, senders&^own)}
+	}
+
+	l := llCall{dst: c.dst.Ptr(), src: c.src.Ptr(), shardBytes: uint32(c.shard), wholeBytes: uint32(c.shard * ranks), op: c.op}
+	loads, stores := rankSet(1), senders
+	if c.algorithm == TwoShot {
+		// Each owner has a shard of the buffer, which goes through it.
+		owners := all
+		l.twoShot, l.ownShard = true, uint8(rank)
+		if c.collective.HasRoot() && ranks > 1 {
+			owners &^= root
+			if rank > c.root {
+				l.ownShard--
+			}
+		}
+		l.shardBytes, l.wholeBytes = uint32(roundUp(ceilDiv(c.shard, twoShotOwners(c.collective, ranks)), wordBytes)), uint32(c.shard)
+		l.turns, loads, stores = [2]llTurn{turn(senders, owners), turn(owners, receivers)}, owners, owners
+	} else {
+		l.turns[0] = turn(senders, receivers)
+		if c.shape.Inputs > 1 {
+			loads = all
+		}
+		if c.reduces() {
+			stores = own
+		}
+	}
+	l.loads, l.stores = ifIn(senders, loads), ifIn(receivers, stores)
+	return l
+}
+
+func (l *llCall) ragged() bool {
+	return (uint64(l.dst|l.src)|uint64(l.shardBytes|l.wholeBytes))%wordBytes != 0
+}
+
 func (e *gpuExecutor) runLL(c *call, launch gpu.Launch) error {
-	size := e.comm.Size()
-	shard, stride, whole := c.shard, c.shard, c.shard*size
-	switch c.algorithm {
-	case OneShot:
-		stride, whole = 0, c.shard
-	case TwoShot:
-		shard = roundUp(ceilDiv(c.shard, size), wordBytes)
-		stride, whole = shard, c.shard
-	}
-	packets := ceilDiv(shard, packetBytes)
-	blocks := min(ceilDiv(shard, pieceBytes), e.comm.Geometry().Channels, abi.LLPackets/llWorkers)
-	launch.Blocks, launch.Threads = blocks, (min(ceilDiv(packets, blocks), llWorkers)+1)*warpThreads
+	l := llCallOf(c, e.comm.Rank(), e.comm.Size())
+	shard := int(l.shardBytes)
+	blocks := min(max(min(ceilDiv(shard, pieceBytes), fewBlocks), ceilDiv(shard, llPassBytes)), mostLLBlocks(e.comm.Geometry()))
+	launch.Blocks, launch.Threads = blocks, (min(ceilDiv(shard, blocks*packetBytes), llWorkers)+1)*warpThreads
 	description := c.describe(blocks)
-	args := llArgs{
-		comm: e.handle(), call: description.Fingerprint(), dst: c.dst.Ptr(), src: c.src.Ptr(),
-		shardBytes: uint32(shard), stride: uint32(stride), wholeBytes: uint32(whole), op: c.op,
+	if l.ragged() {
+		args := llBatchArgs{comm: e.handle(), fingerprint: description.Fingerprint(), count: 1, compares: true}
+		args.calls[0] = l
+		return e.comm.Launch(e.llBatch.of(c), launch, gpu.Arg(&args))
 	}
-	kernels := &e.ll
-	if (int(args.dst|args.src)|shard|whole)%wordBytes != 0 {
-		kernels = &e.llRagged
-	}
-	if c.collective == plan.AllGather || c.algorithm == TwoShot {
-		args.gathers = 1
-	}
-	return e.comm.Launch(kernels.of(c), launch, gpu.Arg(&args))
+	args := llArgs{e.handle(), description.Fingerprint(), l}
+	return e.comm.Launch(e.ll.of(c), launch, gpu.Arg(&args))
 }

@@ -113,7 +113,7 @@ func (e *gpuExecutor) encodeTransfers(s *schedule) (blocks int) {
 
 // channelsOf counts the channels that the kernel gives a share of a transfer.
 func channelsOf(bytes int, g ibchan.Geometry) int {
-	tile := min(roundUp(ceilDiv(max(bytes, 1), g.Channels), pieceBytes), g.SlotBytes())
+	tile := min(roundUp(blockShare(bytes, g.Channels), pieceBytes), g.SlotBytes())
 	return min(ceilDiv(bytes, tile), g.Channels)
 }
 

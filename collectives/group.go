@@ -33,6 +33,8 @@ type Group struct {
 	algorithm     Algorithm
 	deterministic bool
 	unchecked     bool
+	// batched says that the group is one that Batch has passed on, or a copy of that.
+	batched bool
 }
 
 // An engine is what a group shares with its copies.
@@ -55,6 +57,7 @@ type engine struct {
 	schedule  schedule
 	// relays is made by the first two-level AllToAllV.
 	relays *relaySchedule
+	batch  llBatch
 }
 
 // New returns a group on comm. For GPU memory it loads the kernels, which can
@@ -79,7 +82,7 @@ func New(comm *ibchan.Comm) (*Group, error) {
 		g.host = &hostExecutor{comm: comm, channels: private.Of(comm).Channels}
 		return g, nil
 	}
-	g.launch = gpu.Launch{Stream: comm.Device().Stream(0), Prompt: true}
+	g.launch = gpu.Launch{Stream: comm.Device().Stream(0), Prompt: true, Independent: true}
 	if g.gpu, err = newGPUExecutor(comm); err != nil {
 		return nil, g.errorIn("load kernels", err)
 	}

@@ -85,7 +85,10 @@ const (
 	// Up to these sizes, a call between mapped ranks spends its time on hops and not on bytes.
 	oneShotBytes = 256 << 10 // that a rank receives
 	pairBytes    = 8 << 20   // between two GPUs
-	llBytes      = 256 << 10 // to each peer
+	// llBesideZeroCopyBytes is sent to each peer.
+	llBesideZeroCopyBytes = 128 << 10
+	// llPasses is how often the blocks of an LL kernel may go round before slots and their fences cost less.
+	llPasses = 4
 )
 
 func always(query) bool { return true }
@@ -103,6 +106,9 @@ func (q query) oneShotWins() bool {
 	// A pair sends as much either way. But two shots read less, and fit LL up to twice the size.
 	return !q.hasLL() || q.shard < pairBytes && q.fitsLL(OneShot) == q.fitsLL(TwoShot)
 }
+
+// starWins reports whether the root's link carries so little that a second hop would cost more.
+func (q query) starWins() bool { return q.ranks <= 2 || q.shard*(q.ranks-1) <= oneShotBytes }
 
 // fitsPAT reports whether a slot holds a word from half of all ranks. A barrier sends none.
 func (q query) fitsPAT() bool {
@@ -132,17 +138,27 @@ func (q query) hasLL() bool { return q.onGPU && q.allMapped && q.ranks <= abi.LL
 // toEachPeer returns the bytes that a direct algorithm sends in each of its exchanges.
 func (q query) toEachPeer(a Algorithm) int {
 	if a == TwoShot {
-		return ceilDiv(q.shard, q.ranks)
+		return ceilDiv(q.shard, twoShotOwners(q.collective, q.ranks))
 	}
 	return q.shard
 }
 
+// twoShotOwners counts the ranks that share the buffer of a two-shot call. A root's link has the whole buffer to carry already.
+func twoShotOwners(c plan.Collective, ranks int) int {
+	if c.HasRoot() {
+		return max(ranks-1, 1)
+	}
+	return ranks
+}
+
 func (q query) fitsLL(a Algorithm) bool {
-	return q.hasLL() && q.shard > 0 && q.toEachPeer(a) <= min(llBytes, q.geometry.Channels*q.geometry.SlotBytes())
+	return q.hasLL() && q.shard > 0 && q.toEachPeer(a) <= min(llPasses*llPassBytes*mostLLBlocks(q.geometry), q.geometry.Channels*q.geometry.SlotBytes())
 }
 
 // llBeatsZeroCopy reports whether a call is so short that LL costs less than two peer barriers.
-func (q query) llBeatsZeroCopy(a Algorithm) bool { return q.fitsLL(a) && q.toEachPeer(a) <= llBytes/2 }
+func (q query) llBeatsZeroCopy(a Algorithm) bool {
+	return q.fitsLL(a) && q.toEachPeer(a) <= llBesideZeroCopyBytes
+}
 
 // fitsZeroCopyKernel reports whether each block has its shared memory, and an LL packet for its
 // peer barriers. The blocks are those of the plan, in which an allreduce has a chunk for each rank.

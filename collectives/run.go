@@ -1,6 +1,7 @@
 package collectives
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -43,6 +44,9 @@ func (g *Group) run(ctx context.Context, c *call) error {
 	} else if err := g.choose(c); err != nil {
 		return g.invalid(op, err)
 	}
+	if g.batched && g.batch.open && c.kernel == &llKernel {
+		return g.postpone(ctx, c)
+	}
 	if c.kernel.planned {
 		if err := g.loadBuiltin(ctx, c); err != nil {
 			return err
@@ -54,12 +58,22 @@ func (g *Group) run(ctx context.Context, c *call) error {
 	return g.began(ctx, op, func() error { return c.kernel.launch(ctx, g.engine, *c, g.launch) })
 }
 
+// abortIfDone is for a call that only enqueues, and so has no wait that ctx could end.
+func (g *Group) abortIfDone(ctx context.Context) error {
+	if ctx.Err() == nil {
+		return nil
+	}
+	g.comm.Abort(context.Cause(ctx))
+	return g.comm.Err()
+}
+
 // began runs a call whose arguments are good. Peers will wait for it, so it must
 // either go ahead or fail them all.
 func (g *Group) began(ctx context.Context, op string, run func() error) error {
-	if g.gpu != nil && ctx.Err() != nil {
-		g.comm.Abort(context.Cause(ctx))
-		return g.comm.Err()
+	if g.gpu != nil {
+		if err := cmp.Or(g.abortIfDone(ctx), g.flush()); err != nil {
+			return err
+		}
 	}
 	err := run()
 	if err == nil || g.comm.Err() != nil {

@@ -53,7 +53,7 @@ var table = []entry{
 	{collective: plan.Gather, rows: gatherRows},
 	{collective: plan.Scatter, rows: gatherRows},
 	{collective: plan.AllToAll, rows: []row{
-		{Direct, always, (*model).direct, nil},
+		{Direct, always, (*model).direct, []*kernel{&llKernel}},
 		{TwoLevel, nil, (*model).combined, nil},
 		{Bruck, nil, (*model).bruck, nil},
 	}},
@@ -72,13 +72,14 @@ var table = []entry{
 // These serve a collective and its mirror image.
 var (
 	rootedRows = []row{
-		{Direct, always, atRoot((*model).direct), nil},
+		{Direct, query.starWins, atRoot((*model).direct), []*kernel{&llKernel}},
+		{TwoShot, always, nil, []*kernel{&llKernel}},
 		{Leader, nil, (*model).leader, nil},
 		{TwoLevel, nil, (*model).twoLevelRooted, nil},
 		{Tree, nil, (*model).tree, nil},
 		{Ring, nil, (*model).rootedRing, nil},
 	}
-	gatherRows = []row{{Direct, always, atRoot((*model).direct), nil}, {Leader, nil, atRoot((*model).combined), nil}}
+	gatherRows = []row{{Direct, always, atRoot((*model).direct), []*kernel{&llKernel}}, {Leader, nil, atRoot((*model).combined), nil}}
 	unevenRows = []row{{Direct, always, (*model).direct, nil}, {TwoLevel, nil, (*model).twoLevel, nil}, {Ring, nil, (*model).ring, nil}}
 )
 

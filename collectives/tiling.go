@@ -40,11 +40,25 @@ func (n *needs) tiling(g ibchan.Geometry, shard, grain int, byNIC bool) tiling {
 	}
 	replicas, limit := quick.Div(g.Channels, n.channels), n.tileLimit(g, byNIC)
 	// Every tile costs a fence or a message, so they are as large as they can be.
-	c.tile = min(roundUp(max(ceilDiv(c.chunk, replicas), 1), grain), roundUp(max(c.chunk, 1), wordBytes), limit)
+	c.tile = min(roundUp(blockShare(c.chunk, replicas), grain), roundUp(max(c.chunk, 1), wordBytes), limit)
 	c.replicas = max(min(ceilDiv(c.chunk, c.tile), replicas), 1)
 	c.width = max(n.width, 1)
 	c.stride = c.width * c.tile
 	return c
+}
+
+// A short call spreads over fewBlocks, which shortens it. It takes another multiprocessor from the program's own kernels
+// only for each blockBytes.
+//
+//abigen:export
+const (
+	fewBlocks  = 8
+	blockBytes = 16 << 10
+)
+
+// blockShare returns how many bytes each block takes, if there are up to so many blocks.
+func blockShare(bytes, blocks int) int {
+	return max(ceilDiv(bytes, blocks), min(ceilDiv(bytes, fewBlocks), blockBytes), 1)
 }
 
 // tileLimit is the largest tile. byNIC says that some ranks of the job may not map

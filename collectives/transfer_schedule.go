@@ -31,8 +31,8 @@ type schedule struct {
 
 // An extent is the memory of one transfer.
 type extent struct {
-	start, end uint64
-	index      int
+	addressRange
+	index int
 }
 
 func (s *schedule) make(transfers []Transfer, rank, size int) {
@@ -98,7 +98,7 @@ func (s *schedule) checkOverlaps() error {
 	add := func(indexes ...int) {
 		for _, i := range indexes {
 			if b := &s.transfers[i].buffer; b.Len() > 0 {
-				s.extents = append(s.extents, extent{address(b), address(b) + uint64(b.Len()), i})
+				s.extents = append(s.extents, extent{rangeOf(b), i})
 			}
 		}
 	}

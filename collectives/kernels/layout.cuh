@@ -15,6 +15,7 @@ constexpr int kDirectWorkers = 8;
 constexpr int kDirectThreads = 640;
 constexpr int kPacketBytes = 512;
 constexpr int kLLWorkers = 16;
+constexpr int kLLPassBytes = 8192;
 constexpr int kExecutorWarps = 20;
 constexpr int kGroupBytes = 21504;
 constexpr int kFlowThreads = 128;
@@ -26,6 +27,8 @@ constexpr int kMaxGroups = 4;
 constexpr int kWholeExtent = -1;
 constexpr int kCachedInstructions = 16;
 constexpr int kCachedLanes = 64;
+constexpr int kFewBlocks = 8;
+constexpr int kBlockBytes = 16384;
 constexpr int kFlowUp = 0;
 constexpr int kFlowAcross = 1;
 constexpr int kFlowDown = 2;
@@ -50,16 +53,37 @@ struct DirectArgs {
   Op op;
 };
 
-struct LLArgs {
-  Comm comm;
-  Fingerprint call;
+struct LLTurn {
+  unsigned char to;
+  unsigned char from;
+};
+
+struct LLCall {
   char* dst;
   const char* src;
   unsigned int shard_bytes;
-  unsigned int stride;
   unsigned int whole_bytes;
-  unsigned int gathers;
+  LLTurn turns[2];
+  unsigned char loads;
+  unsigned char stores;
+  bool two_shot;
+  unsigned char own_shard;
+  unsigned char first_block;
   Op op;
+};
+
+struct LLArgs {
+  Comm comm;
+  Fingerprint fingerprint;
+  LLCall call;
+};
+
+struct LLBatchArgs {
+  Comm comm;
+  Fingerprint fingerprint;
+  unsigned int count;
+  bool compares;
+  LLCall calls[32];
 };
 
 struct Buffer {
@@ -312,15 +336,27 @@ static_assert(offsetof(DirectArgs, src) == 128, "offset");
 static_assert(offsetof(DirectArgs, shard_bytes) == 136, "offset");
 static_assert(offsetof(DirectArgs, tile_bytes) == 144, "offset");
 static_assert(offsetof(DirectArgs, op) == 148, "offset");
+static_assert(sizeof(LLTurn) == 2, "size");
+static_assert(offsetof(LLTurn, from) == 1, "offset");
+static_assert(sizeof(LLCall) == 40, "size");
+static_assert(offsetof(LLCall, src) == 8, "offset");
+static_assert(offsetof(LLCall, shard_bytes) == 16, "offset");
+static_assert(offsetof(LLCall, whole_bytes) == 20, "offset");
+static_assert(offsetof(LLCall, turns) == 24, "offset");
+static_assert(offsetof(LLCall, loads) == 28, "offset");
+static_assert(offsetof(LLCall, stores) == 29, "offset");
+static_assert(offsetof(LLCall, two_shot) == 30, "offset");
+static_assert(offsetof(LLCall, own_shard) == 31, "offset");
+static_assert(offsetof(LLCall, first_block) == 32, "offset");
+static_assert(offsetof(LLCall, op) == 33, "offset");
 static_assert(sizeof(LLArgs) == 160, "size");
-static_assert(offsetof(LLArgs, call) == 64, "offset");
-static_assert(offsetof(LLArgs, dst) == 120, "offset");
-static_assert(offsetof(LLArgs, src) == 128, "offset");
-static_assert(offsetof(LLArgs, shard_bytes) == 136, "offset");
-static_assert(offsetof(LLArgs, stride) == 140, "offset");
-static_assert(offsetof(LLArgs, whole_bytes) == 144, "offset");
-static_assert(offsetof(LLArgs, gathers) == 148, "offset");
-static_assert(offsetof(LLArgs, op) == 152, "offset");
+static_assert(offsetof(LLArgs, fingerprint) == 64, "offset");
+static_assert(offsetof(LLArgs, call) == 120, "offset");
+static_assert(sizeof(LLBatchArgs) == 1408, "size");
+static_assert(offsetof(LLBatchArgs, fingerprint) == 64, "offset");
+static_assert(offsetof(LLBatchArgs, count) == 120, "offset");
+static_assert(offsetof(LLBatchArgs, compares) == 124, "offset");
+static_assert(offsetof(LLBatchArgs, calls) == 128, "offset");
 static_assert(sizeof(Buffer) == 48, "size");
 static_assert(offsetof(Buffer, window) == 8, "offset");
 static_assert(offsetof(Buffer, offset) == 40, "offset");

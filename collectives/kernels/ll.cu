@@ -1,4 +1,4 @@
-// Short direct collectives between a few ranks that map each other, by the LL protocol.
+// Short collectives between a few ranks that map each other, by the LL protocol.
 //
 // A warp takes 512 bytes of each shard at a time, from its loads to its stores, and waits for no other warp.
 // The last warp of block 0 compares the call meanwhile.
@@ -10,8 +10,8 @@ namespace ibchan::kernels {
 constexpr int kMaxThreads = (kLLWorkers + 1) * kWarp;
 
 // Returns how much of a shard lies at and after pos, which is at offset in the larger buffer.
-__device__ inline int left(const LLArgs& args, u32 pos, u32 offset) {
-  return min(static_cast<int>(args.shard_bytes - pos), static_cast<int>(args.whole_bytes - offset));
+__device__ inline int left(const LLCall& call, u32 pos, u32 offset) {
+  return min(static_cast<int>(call.shard_bytes - pos), static_cast<int>(call.whole_bytes - offset));
 }
 
 __device__ inline bool is_word(const char* p, int n) {
@@ -21,7 +21,6 @@ __device__ inline bool is_word(const char* p, int n) {
 // These touch no more than n bytes, at any alignment.
 
 __device__ __noinline__ Word load_part(const char* p, int n) {
-  if (is_word(p, n)) return load<Word>(p, {});
   unsigned char bytes[sizeof(Word)] = {};
 #pragma unroll
   for (int i = 0; i < sizeof bytes; ++i) {
@@ -33,7 +32,6 @@ __device__ __noinline__ Word load_part(const char* p, int n) {
 }
 
 __device__ __noinline__ void store_part(char* p, int n, Word w) {
-  if (is_word(p, n)) return store(p, w, {});
   unsigned char bytes[sizeof w];
   memcpy(bytes, &w, sizeof w);
 #pragma unroll
@@ -42,37 +40,37 @@ __device__ __noinline__ void store_part(char* p, int n, Word w) {
   }
 }
 
-// Calls whole(rank, offset) for each of the first shards that reaches pos or, if the call is ragged,
-// part(rank, offset).
-template <bool kRagged, class Whole, class Part>
-__device__ inline void each_word(const LLArgs& args, u32 shards, u32 pos, Whole whole, Part part) {
-  const auto each = [&](auto visit) {
-    u32 offset = pos, end = pos < args.shard_bytes ? args.whole_bytes : 0;
-#pragma unroll
-    for (int rank = 0; rank < kRanks; ++rank, offset += args.stride) {
-      asm volatile("" : "+r"(offset));  // Or each rank's addresses would take registers for the whole call.
-      if (rank < shards && offset < end) visit(rank, offset);
-    }
-  };
-  kRagged ? each(part) : each(whole);
+// Deals a buffer's shards to a set of ranks, and calls visit(rank, offset) for each shard that reaches pos.
+template <class Visit>
+__device__ inline void each_word(const LLCall& call, u32 ranks, u32 pos, Visit visit) {
+  u32 offset = pos, end = pos < call.shard_bytes ? call.whole_bytes : 0;
+  each_of(ranks, [&](int rank) {
+    asm volatile("" : "+r"(offset));  // Or each rank's addresses would take registers for the whole call.
+    if (offset < end) visit(rank, offset);
+    offset += call.shard_bytes;
+  });
 }
 
 template <bool kRagged>
-__device__ inline void load_words(const LLArgs& args, u32 shards, u32 pos, Word (&words)[kRanks]) {
-  each_word<kRagged>(
-      args, shards, pos, [&](u32 rank, u32 at) { words[rank] = load<Word>(args.src + at, {}); },
-      [&](u32 rank, u32 at) { words[rank] = load_part(args.src + at, left(args, pos, at)); });
+__device__ inline void load_words(const LLCall& call, u32 pos, Word (&words)[kRanks]) {
+  each_word(call, call.loads, pos, [&](u32 rank, u32 at) {
+    const char* p = call.src + at;
+    const int n = left(call, pos, at);
+    words[rank] = !kRagged || is_word(p, n) ? load<Word>(p, {}) : load_part(p, n);
+  });
 }
 
 template <bool kRagged>
-__device__ inline void store_words(const LLArgs& args, u32 shards, u32 pos, const Word (&words)[kRanks]) {
-  each_word<kRagged>(
-      args, shards, pos, [&](u32 rank, u32 at) { store(args.dst + at, words[rank], {}); },
-      [&](u32 rank, u32 at) { store_part(args.dst + at, left(args, pos, at), words[rank]); });
+__device__ inline void store_words(const LLCall& call, u32 pos, const Word (&words)[kRanks]) {
+  each_word(call, call.stores, pos, [&](u32 rank, u32 at) {
+    char* p = call.dst + at;
+    const int n = left(call, pos, at);
+    !kRagged || is_word(p, n) ? store(p, words[rank], {}) : store_part(p, n, words[rank]);
+  });
 }
 
 template <class Element>
-__device__ inline Word reduce(const LLArgs& args, const Word (&words)[kRanks]) {
+__device__ inline Word reduce(Op op, u32 ranks, const Word (&words)[kRanks]) {
   Word result;
   const auto fold_words = [&](auto fold, u32 divisor) {
     using F = decltype(fold);
@@ -81,18 +79,18 @@ __device__ inline Word reduce(const LLArgs& args, const Word (&words)[kRanks]) {
     for (auto& a : acc) a = F::identity();
 #pragma unroll
     for (int rank = 0; rank < kRanks; ++rank) {
-      if (rank == args.comm.size) break;
+      if (rank == ranks) break;
       F::next(acc, words[rank], 1);
     }
-    F::finish(result, acc, divisor, args.comm.size);
+    F::finish(result, acc, divisor, ranks);
   };
   if constexpr (Element::kMayOverflow) {
-    if (args.op == Op::kAvg) {
-      fold_words(Mean<Element, false>{}, args.comm.size);
+    if (op == Op::kAvg) {
+      fold_words(Mean<Element, false>{}, ranks);
       return result;
     }
   }
-  with_fold<Element>(args.op, [&](auto fold) { fold_words(fold, args.op == Op::kAvg ? args.comm.size : 1); });
+  with_fold<Element>(op, [&](auto fold) { fold_words(fold, op == Op::kAvg ? ranks : 1); });
   return result;
 }
 
@@ -103,79 +101,110 @@ __device__ inline void admit_next() {
 #endif
 }
 
-// Takes the packet at pos of each shard through its turns: one to reduce, one to gather, or both.
+// Takes the packet at pos of each shard through the call's turns.
 template <class Element, bool kRagged>
-__device__ inline bool exchange_packet(const LLArgs& args, Meter& meter, LLExchange& packets, u32 pos) {
-  constexpr bool kReduces = !is_bytes<Element>;
-  const Comm& comm = args.comm;
+__device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, Meter& meter, LLExchange& packets,
+                                       u32 pos, bool last_call) {
   Word words[kRanks] = {};
   const auto offer = [&](Word own) {
 #pragma unroll
     for (Word& w : words) w = own;
   };
-  load_words<kRagged>(args, kReduces ? comm.size : 1, pos, words);
+  load_words<kRagged>(call, pos, words);
   if (__any_sync(kAllLanes, failed(comm))) return false;
-  if (!kReduces) offer(words[0]);
+  if (call.loads == 1) offer(words[0]);
 
 #pragma unroll 1
-  for (bool reduces = kReduces;; reduces = false) {
-    meter.time(comm, Meter::kCopying, [&] { packets.send(words); });
-    if (!packets.receive(words)) return false;
-    admit_next();  // The peers' blocks have all started, so the next kernel cannot keep them out.
-    if (!reduces) break;
-    if constexpr (kReduces) meter.time(comm, Meter::kReducing, [&] { offer(reduce<Element>(args, words)); });
-    if (!args.gathers) break;
+  for (bool first = true;; first = false) {
+    const LLTurn turn = first ? call.turns[0] : call.turns[1];
+    meter.time(comm, Meter::kCopying, [&] { packets.send(words, turn.to); });
+    if (!packets.receive(words, turn.from)) return false;
+    // The peers' blocks have all started, so the next kernel cannot keep them out. A peer may give an earlier
+    // call of a batch another launch.
+    if (last_call) admit_next();
+    if (!first) break;
+    if constexpr (!is_bytes<Element>) {
+      meter.time(comm, Meter::kReducing, [&] { offer(reduce<Element>(call.op, comm.size, words)); });
+    } else if (call.two_shot) {
+      Word received = words[0];  // A rank that is alone keeps its own.
+      each_of(turn.from, [&](int rank) { received = words[rank]; });
+      offer(received);
+    }
+    if (!call.two_shot) break;
   }
-  store_words<kRagged>(args, args.gathers ? comm.size : 1, pos, words);
+  store_words<kRagged>(call, pos, words);
   return true;
 }
 
+// A block's share of a call: so many bytes of each shard from first on, and again after every stride.
+struct BlockShare {
+  u32 first, bytes, stride;
+};
+
 // Tallies what a block sends each peer, a lane to a peer, as one post for each turn of a pass.
-__device__ inline void count(const LLArgs& args, u32 block_bytes, bool reduces) {
+__device__ inline void count(const Comm& comm, const LLCall& call, BlockShare share) {
   const u32 peer = lane_id();
-  if (peer >= args.comm.size || peer == args.comm.rank) return;
+  if (peer >= comm.size || peer == comm.rank) return;
+  const int shards[] = {call.loads == 1 ? 0 : __popc(call.loads & (1u << peer) - 1), call.own_shard};
   u32 bytes = 0, posts = 0;
-  for (u32 pos = blockIdx.x * block_bytes; pos < args.shard_bytes; pos += gridDim.x * block_bytes) {
-    const auto part = [&](u32 rank) {
-      return min(max(left(args, pos, rank * args.stride + pos), 0), static_cast<int>(block_bytes));
-    };
-    bytes += (reduces ? part(peer) : 0) + (args.gathers ? part(args.comm.rank) : 0);
-    posts += reduces + args.gathers;
+  for (u32 pos = share.first; pos < call.shard_bytes; pos += share.stride) {
+#pragma unroll
+    for (int turn = 0; turn < 2; ++turn) {
+      if (!(call.turns[turn].to >> peer & 1)) continue;
+      bytes += min(max(left(call, pos, shards[turn] * call.shard_bytes + pos), 0), static_cast<int>(share.bytes));
+      ++posts;
+    }
   }
-  detail::count(args.comm, {static_cast<int>(peer), static_cast<int>(blockIdx.x)}, bytes, posts);
+  if (posts != 0) detail::count(comm, {static_cast<int>(peer), static_cast<int>(blockIdx.x)}, bytes, posts);
 }
 
+// Runs calls side by side. Unless compares is set, an earlier launch has compared them with the peers'.
 template <class Element, bool kRagged>
-__device__ inline void ll(const LLArgs& args) {
+__device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, const LLCall* calls, u32 call_count,
+                          bool compares) {
   __shared__ Meter meter;
-  const Comm& comm = args.comm;
   // The shuffle tells the compiler that a warp's lanes stay together.
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), workers = blockDim.x / kWarp - 1;
+  const auto share_of = [&](const LLCall& call) {
+    const u32 bytes = workers * kPacketBytes;
+    u32 block = blockIdx.x;
+    if (kRagged) block += (block < call.first_block ? gridDim.x : 0) - call.first_block;
+    return BlockShare{block * bytes, bytes, gridDim.x * bytes};
+  };
   enter(comm);
   meter.start(comm, blockDim.x - 1);
   bool ok = true;
   if (warp < workers) {
-    const u32 index = blockIdx.x * workers + warp;
-    LLExchange packets(comm, index);
+    LLExchange packets(comm, blockIdx.x * workers + warp);
 #pragma unroll 1
-    for (u32 pos = index * kPacketBytes; ok && pos < args.shard_bytes;
-         pos += gridDim.x * workers * kPacketBytes) {
-      ok = exchange_packet<Element, kRagged>(args, meter, packets, pos + lane_id() * sizeof(Word));
+    for (u32 i = 0; i < call_count; ++i) {
+      const LLCall& call = calls[i];
+      const BlockShare share = share_of(call);
+#pragma unroll 1
+      for (u32 pos = share.first + warp * kPacketBytes; ok && pos < call.shard_bytes; pos += share.stride) {
+        ok = exchange_packet<Element, kRagged>(comm, call, meter, packets, pos + lane_id() * sizeof(Word),
+                                               i + 1 == call_count);
+      }
     }
     packets.save();
   } else {
     admit_next();
-    count(args, workers * kPacketBytes, !is_bytes<Element>);
-    ok = blockIdx.x != 0 || detail::agree_among_mapped(comm, args.call);
+#pragma unroll 1
+    for (u32 i = 0; i < call_count; ++i) count(comm, calls[i], share_of(calls[i]));
+    ok = blockIdx.x != 0 || !compares || detail::agree_among_mapped(comm, fingerprint);
   }
-  meter.end(comm, args.call, gridDim.x, workers, ok);
+  meter.end(comm, fingerprint, gridDim.x, workers, ok);
 }
 
-// A call is ragged if some address or length is no multiple of a word. That has kernels of its own, since
-// its code would make the others spill registers. Ranks need not agree on which they run.
-#define LL_KERNEL(name, Element)                                              \
-  IBCHAN_KERNEL(ll_##name, kMaxThreads, LLArgs) { ll<Element, false>(args); } \
-  IBCHAN_KERNEL(ll_ragged_##name, kMaxThreads, LLArgs) { ll<Element, true>(args); }
+// A call is ragged if some address or length is no multiple of a word. Those go to the kernels for batches,
+// since their code would slow the others. Ranks need not agree on which they run.
+#define LL_KERNEL(name, Element)                                                       \
+  IBCHAN_KERNEL(ll_##name, kMaxThreads, LLArgs) {                                      \
+    ll<Element, false>(args.comm, args.fingerprint, &args.call, 1, true);              \
+  }                                                                                    \
+  IBCHAN_KERNEL(ll_batch_##name, kMaxThreads, LLBatchArgs) {                           \
+    ll<Element, true>(args.comm, args.fingerprint, args.calls, args.count, args.compares); \
+  }
 
 LL_KERNEL(bytes, Bytes)
 IBCHAN_EACH_ELEMENT(LL_KERNEL)

@@ -41,8 +41,10 @@ class Share {
         has_header_(has_header && blockIdx.x == 0) {
     // All rings of a peer have at most 1 GiB, so this needs no slow division of 64 bits.
     if (total < channels_ * tile_) {
-      const u32 unit = channels_ * kCopyBytes;
-      tile_ = min((static_cast<u32>(total) + unit - 1) / unit * kCopyBytes, tile_);
+      // This is blockShare in Go.
+      const auto shared_by = [&](u32 blocks) { return (static_cast<u32>(total) + blocks - 1) / blocks; };
+      const u32 share = max(shared_by(channels_), min(shared_by(kFewBlocks), kBlockBytes));
+      tile_ = min((share + kCopyBytes - 1) / kCopyBytes * kCopyBytes, tile_);
     }
     header_alone_ = has_header_ && min(u64{tile_}, total) + kHeaderBytes > comm.slot_bytes;
   }

@@ -80,8 +80,8 @@ __device__ inline bool peer_barrier(const ZeroCopyArgs& args, LLExchange& packet
   Word words[kRanks];
 #pragma unroll
   for (Word& w : words) w = mine;
-  packets.send(words);
-  if (!packets.receive(words)) return false;
+  packets.send(words, packets.peers());
+  if (!packets.receive(words, packets.peers())) return false;
   packets.acquire();
   bool same = true;
 #pragma unroll

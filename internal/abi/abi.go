@@ -189,8 +189,7 @@ type State struct {
 	// Rotations rises by LaunchTickets with each launch whose first channel depends on how many came before.
 	Rotations uint64
 	_         [Line - 16]byte
-	// Turns counts the exchanges of each LL packet.
-	Turns [LLPackets]uint8
+	LL        [LLPackets]LLState
 }
 
 // Tally counts what has happened on one channel to one peer.

@@ -10,12 +10,23 @@ import "unsafe"
 const (
 	LLRanks = 8
 	// LLPackets is how many packets a rank keeps for each peer, in two copies each.
-	LLPackets = 128
+	LLPackets = 512
 	// LLOffset is the packets' distance from the first fingerprint buffer that the peer fills.
 	LLOffset = uint32(llPackets - inbox)
 )
 
 const llBytes = 2 * LLPackets * uint64(unsafe.Sizeof(LLPacket{}))
+
+// An LLState is how far the packets of one index have got.
+//
+//abigen:export
+type LLState struct {
+	// Turn counts their exchanges.
+	Turn uint32
+	// Flags has a byte of the flags that the next copy's words were last sent with, by rank, and then a byte of those
+	// that they last came with. The other copy's two bytes follow.
+	Flags uint32
+}
 
 // A LLPacket is an LL packet: 16 bytes from each lane of a warp. The lowest bit of every word is its flag.
 //

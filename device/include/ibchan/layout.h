@@ -34,7 +34,7 @@ enum {
   IBCHAN_FINGERPRINT_BUFFERS = 32,
   IBCHAN_FINGERPRINT_CREDIT = 16,
   IBCHAN_LL_RANKS = 8,
-  IBCHAN_LL_PACKETS = 128,
+  IBCHAN_LL_PACKETS = 512,
   IBCHAN_LL_OFFSET = 8192,
   IBCHAN_LAUNCH_TICKETS = 65536,
 };
@@ -127,6 +127,11 @@ struct ibchan_log_entry {
   unsigned int checksum;
 };
 
+struct ibchan_ll_state {
+  unsigned int turn;
+  unsigned int flags;
+};
+
 struct ibchan_state {
   unsigned int failed;
   unsigned int history;
@@ -135,7 +140,7 @@ struct ibchan_state {
   unsigned long long blocks;
   unsigned long long rotations;
   unsigned char padding_144[112];
-  unsigned char turns[128];
+  struct ibchan_ll_state ll[512];
 };
 
 struct ibchan_tally {
@@ -303,14 +308,16 @@ static_assert(offsetof(struct ibchan_fingerprint, layout) == 52, "offset");
 static_assert(sizeof(struct ibchan_log_entry) == 64, "size");
 static_assert(offsetof(struct ibchan_log_entry, builtin) == 56, "offset");
 static_assert(offsetof(struct ibchan_log_entry, checksum) == 60, "offset");
-static_assert(sizeof(struct ibchan_state) == 384, "size");
+static_assert(sizeof(struct ibchan_ll_state) == 8, "size");
+static_assert(offsetof(struct ibchan_ll_state, flags) == 4, "offset");
+static_assert(sizeof(struct ibchan_state) == 4352, "size");
 static_assert(offsetof(struct ibchan_state, history) == 4, "offset");
 static_assert(offsetof(struct ibchan_state, last) == 8, "offset");
 static_assert(offsetof(struct ibchan_state, padding_72) == 72, "offset");
 static_assert(offsetof(struct ibchan_state, blocks) == 128, "offset");
 static_assert(offsetof(struct ibchan_state, rotations) == 136, "offset");
 static_assert(offsetof(struct ibchan_state, padding_144) == 144, "offset");
-static_assert(offsetof(struct ibchan_state, turns) == 256, "offset");
+static_assert(offsetof(struct ibchan_state, ll) == 256, "offset");
 static_assert(sizeof(struct ibchan_tally) == 32, "size");
 static_assert(offsetof(struct ibchan_tally, posts) == 8, "offset");
 static_assert(offsetof(struct ibchan_tally, stalls) == 16, "offset");

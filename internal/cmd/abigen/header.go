@@ -163,6 +163,7 @@ var known = map[string]string{
 }
 
 func (h *header) typeOf(t types.Type) string {
+	t = types.Unalias(t)
 	goName := types.TypeString(t, (*types.Package).Name)
 	if name, ok := known[goName]; ok {
 		return name

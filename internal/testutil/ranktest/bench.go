@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -79,16 +79,24 @@ func (b *Bench) Run(trial Trial) {
 // Try makes the call, with fresh inputs, and compares all memory around both
 // buffers with what it should hold. After a wrong result the job can go on.
 func (b *Bench) Try(trial Trial) error {
-	b.calls++
-	trial.Type = cmp.Or(trial.Type, oracle.Uint8)
 	err := b.try(trial)
+	return b.blame(err, fmt.Sprintf("trial %d, %v", b.calls, trial))
+}
+
+// TryBatch is Try for calls in one batch, whose buffers follow each other in the arena. The first says
+// whether to replay them, and none is registered.
+func (b *Bench) TryBatch(trials ...Trial) error {
+	return b.blame(b.tryBatch(trials), fmt.Sprint("the batch ", trials))
+}
+
+func (b *Bench) blame(err error, what string) error {
 	if err == nil {
 		return nil
 	}
 	if !errors.Is(err, errWrong) {
 		b.Abort(err) // Peers may be waiting for the call.
 	}
-	return fmt.Errorf("rank %d of %d, trial %d, %v: %w", b.Comm.Rank(), b.Size(), b.calls, trial, err)
+	return fmt.Errorf("rank %d of %d, %s: %w", b.Comm.Rank(), b.Size(), what, err)
 }
 
 // Call makes a trial's call on whatever the arena holds, and checks nothing. It is for
@@ -108,34 +116,74 @@ func (b *Bench) Call(trial Trial) error {
 
 var errWrong = errors.New("wrong result")
 
+// Contents are what an arena holds before some calls, and what it should hold after them.
+type contents struct {
+	arena        Arena
+	before, want []byte
+	// places says where the calls' buffers are.
+	places []string
+}
+
 func (b *Bench) try(trial Trial) error {
-	typ, err := ibchan.ParseDataType(string(trial.Type))
+	m := contents{arena: b.Arena}
+	if trial.Registered {
+		m.arena = WindowArena(b.t, b.Window)
+	}
+	call, err := b.add(&m, trial)
 	if err != nil {
 		return err
 	}
-	ctx, rank, reference := b.t.Context(), b.Comm.Rank(), trial.reference(b.Topology().Hosts, uint64(b.calls))
+	return b.check(&m, trial.Replays, func() error { return call(b.Group) })
+}
+
+func (b *Bench) tryBatch(trials []Trial) (err error) {
+	m, calls := contents{arena: b.Arena}, make([]func(*collectives.Group) error, len(trials))
+	for i, trial := range trials {
+		if calls[i], err = b.add(&m, trial); err != nil {
+			return err
+		}
+	}
+	return b.check(&m, trials[0].Replays, func() error {
+		return b.Group.Batch(b.t.Context(), func(g *collectives.Group) (err error) {
+			for i := 0; i < len(calls) && err == nil; i++ {
+				err = calls[i](g)
+			}
+			return err
+		})
+	})
+}
+
+// add appends a trial's buffers to m, and returns its call.
+func (b *Bench) add(m *contents, trial Trial) (func(*collectives.Group) error, error) {
+	b.calls++
+	trial.Type = cmp.Or(trial.Type, oracle.Uint8)
+	typ, err := ibchan.ParseDataType(string(trial.Type))
+	if err != nil {
+		return nil, err
+	}
+	rank, reference := b.Comm.Rank(), trial.reference(b.Topology().Hosts, uint64(b.calls))
 	to, from, end := trial.place(reference.Counts, rank, b.calls)
-	arena := b.Arena
-	dst, src := arena.Buffer(to.at, to.n, typ), arena.Buffer(from.at, from.n, typ)
+	start := (len(m.before) + 15) / 16 * 16
+	to.at, from.at = start+to.at, start+from.at
+	dst, src := m.arena.Buffer(to.at, to.n, typ), m.arena.Buffer(from.at, from.n, typ)
 	if trial.Registered {
-		arena = WindowArena(b.t, b.Window)
 		dst, src = ibchan.Registered(b.Window, to.at, to.n, typ), ibchan.Registered(b.Window, from.at, from.n, typ)
 	}
-	group := b.Group.Using(trial.Algorithm)
 	if trial.Algorithm != collectives.Auto && trial.Program == nil && trial.Counts == nil {
-		if got, err := group.AlgorithmFor(trial.collective(), dst, src); err != nil {
-			return err
+		if got, err := b.Group.Using(trial.Algorithm).AlgorithmFor(trial.collective(), dst, src); err != nil {
+			return nil, err
 		} else if got != trial.Algorithm {
-			return fmt.Errorf("the group would run %v", got)
+			return nil, fmt.Errorf("the group would run %v", got)
 		}
 	}
 
 	input, hasInput := reference.Input(rank)
 	output, hasOutput := reference.Output(rank)
-	memory := Sentinels(end)
-	copy(memory[from.at:], input)
-	want := slices.Clone(memory)
-	copy(want[to.at:], output)
+	m.before = append(m.before, Sentinels(start+end-len(m.before))...)
+	copy(m.before[from.at:], input)
+	m.want = append(m.want, m.before[len(m.want):]...)
+	copy(m.want[to.at:], output)
+	m.places = append(m.places, fmt.Sprintf("dst at %d+%d and src at %d+%d", to.at, to.n, from.at, from.n))
 	// A buffer that only the root needs may be given or not.
 	if !hasInput && (b.calls+rank)%2 == 0 {
 		src = ibchan.Buffer{}
@@ -143,24 +191,28 @@ func (b *Bench) try(trial Trial) error {
 	if !hasOutput && (b.calls+rank)%2 == 0 {
 		dst = ibchan.Buffer{}
 	}
-	call := func() error { return trial.call(ctx, group, dst, src) }
-	check := func(run func() error) error {
-		arena.Write(0, memory)
+	return func(g *collectives.Group) error { return trial.call(b.t.Context(), g.Using(trial.Algorithm), dst, src) }, nil
+}
+
+// check makes calls, or replays them so often, and compares the arena with m after each time.
+func (b *Bench) check(m *contents, replays int, calls func() error) error {
+	once := func(run func() error) error {
+		m.arena.Write(0, m.before)
 		if err := run(); err != nil {
 			return err
 		}
-		if err := b.Wait(ctx); err != nil {
+		if err := b.Wait(b.t.Context()); err != nil {
 			return err
 		}
-		if err := CompareBytes(want, arena.Read(0, end)); err != nil {
-			return fmt.Errorf("%w with dst at %d+%d and src at %d+%d: %w", errWrong, to.at, to.n, from.at, from.n, err)
+		if err := CompareBytes(m.want, m.arena.Read(0, len(m.want))); err != nil {
+			return fmt.Errorf("%w with %s: %w", errWrong, strings.Join(m.places, ", "), err)
 		}
 		return nil
 	}
-	if trial.Replays == 0 {
-		return check(call)
+	if replays == 0 {
+		return once(calls)
 	}
-	return b.replay(trial.Replays, call, check)
+	return b.replay(replays, calls, once)
 }
 
 // replay has barriers, since making or freeing a graph can wait for another rank's kernel.
