@@ -48,6 +48,8 @@ type runner struct {
 	wholeChunks int
 	// localRank counts the lower ranks on the same host or GPU.
 	localRank int
+	// limits are those on NCCL's blocks, if it is the peer.
+	limits []blockLimit
 
 	mem     memory
 	windows []*channel.Window

@@ -24,14 +24,13 @@ type hello struct {
 	Place      string // identifies the GPU or the host whose memory it uses
 	Hardware   string
 	Need, Free int
+	// Multiprocessors is 0 with host memory.
+	Multiprocessors int
 
 	Routes, PeerRoutes []route
 }
 
 var processID = rand.Text()
-
-// peerBytes is left free on the GPU for each rank's NCCL.
-const peerBytes = 256 << 20
 
 func (r *runner) hello() (h hello, err error) {
 	algorithm := "algorithm " + r.Algorithm.String()
@@ -43,11 +42,11 @@ func (r *runner) hello() (h hello, err error) {
 		r.Registered, r.Types, r.Ops, r.Rounds, r.RoundBytes, algorithm, cmp.Or(r.Peer, "none"), r.peerSettings())
 	h.Process, h.Machine, h.Need = processID, lookUp("/proc/sys/kernel/random/boot_id", `(.+)`), r.need()
 	if r.Peer == NCCL {
-		h.Need += peerBytes
+		h.Options += fmt.Sprintf(", blocks %d %s", r.PeerBlocks, blocksVariable())
 	}
 	h.Routes, h.PeerRoutes = routesOf(r.comm), routesOf(r.PeerComm)
 	if device := r.comm.Device(); device != nil {
-		h.Place, h.Hardware = device.UUID().String(), device.Name()
+		h.Place, h.Hardware, h.Multiprocessors = device.UUID().String(), device.Name(), device.Multiprocessors()
 		h.Free, err = device.FreeBytes()
 		return h, err
 	}
@@ -95,6 +94,18 @@ func (r *runner) meet(ctx context.Context) error {
 		need[h.Place] += h.Need
 		sharers[h.Place]++
 		mostSharers = max(mostSharers, sharers[h.Place])
+	}
+	fit := maxPeerBlocks
+	for _, h := range all {
+		fit = min(fit, r.collective().fittingBlocks(h.Multiprocessors, sharers[h.Place]))
+	}
+	if r.limits, err = r.blockLimits(fit, r.comm.Geometry().Channels, len(all)); err != nil {
+		return err
+	}
+	for _, h := range all {
+		for _, limit := range r.limits {
+			need[h.Place] += limit.bytes()
+		}
 	}
 	for rank, h := range all {
 		if need[h.Place] > h.Free {

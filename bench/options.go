@@ -58,6 +58,9 @@ type Options struct {
 	Peer Peer
 	// PeerAlgorithm is for [NCCL]. The default is [PeerBest].
 	PeerAlgorithm PeerAlgorithm
+	// PeerBlocks is the blocks in a kernel of [NCCL]: from 1 to 64, or [BestBlocks]. By default
+	// it has as many as the communicator has channels, as far as they fit on the GPU.
+	PeerBlocks int
 	// PeerComm is for [IBRC]: this rank's second communicator, connected like the first
 	// but with that transport. The caller closes it.
 	PeerComm *ibchan.Comm
@@ -161,6 +164,9 @@ func (o Options) validate(ranks int) error {
 		return badOptions("%s needs two ranks or more, not %d", o.Collective, ranks)
 	}
 	if err := o.validatePeerAlgorithm(c); err != nil {
+		return err
+	}
+	if err := o.validatePeerBlocks(); err != nil {
 		return err
 	}
 	if o.Peer == MPI {

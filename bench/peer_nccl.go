@@ -6,7 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync/atomic"
+	"sync"
 	"time"
 
 	"github.com/ibchan/ibchan"
@@ -14,26 +14,35 @@ import (
 	"github.com/ibchan/ibchan/internal/benchutil/nccl"
 )
 
-// An ncclPeer is NCCL's communicator.
+// An ncclPeer is NCCL's communicators, one for each limit on its blocks.
 type ncclPeer struct {
 	ours    *ibchan.Comm
 	timeout time.Duration
-	version nccl.Version
-	// comm is nil until connected. The watched call stores it whole for its watcher, and
-	// whichever of close and abort swaps it out ends it.
-	comm  atomic.Pointer[nccl.Comm]
-	stuck bool // A call never returned, so the GPU may still be busy.
+	lib     *nccl.Library
+	stuck   bool // A call never returned, so the GPU may still be busy.
+
+	// mu guards what watched calls add to and their watcher reads. Whichever of close and abort
+	// takes those ends them.
+	mu      sync.Mutex
+	comms   []*nccl.Comm
+	buffers []gpu.Ptr
 }
 
 const abortTime = 5 * time.Second
 
 func (r *runner) enterNCCL(ctx context.Context, stream gpu.Stream) ([]*entrant, error) {
-	p := &ncclPeer{ours: r.comm, timeout: cmp.Or(r.Timeout, defaultTimeout)}
-	r.peer = p
-	if err := p.connect(ctx); err != nil {
+	lib, err := nccl.Open()
+	if err != nil {
 		return nil, err
 	}
-	r.report.Peer, r.report.PeerEnv = "NCCL "+p.version.String(), variables("NCCL_")
+	p := &ncclPeer{ours: r.comm, timeout: cmp.Or(r.Timeout, defaultTimeout), lib: lib}
+	r.peer = p
+	for _, limit := range r.limits {
+		if err := p.connect(ctx, limit); err != nil {
+			return nil, err
+		}
+	}
+	r.report.Peer, r.report.PeerEnv = "NCCL "+lib.Version.String(), variables("NCCL_")
 	r.report.PeerRegistered = r.Registered
 	b, err := r.workload(func(n int) (store, error) {
 		s, registered, err := p.newWindow(ctx, n)
@@ -46,51 +55,74 @@ func (r *runner) enterNCCL(ctx context.Context, stream gpu.Stream) ([]*entrant, 
 	// Grouped receives would overwrite what has yet to be sent.
 	inPlace := r.Collective != AllToAll && r.ours.inPlace
 	var entrants []*entrant
-	for _, name := range r.peerSettings() {
-		run := p.side(b, stream.Handle(), nccl.Algorithm(slices.Index(settings, name)))
-		entrants = append(entrants, &entrant{work: b, timed: run, checked: run, inPlace: inPlace, setting: name})
+	for i, comm := range p.connected() {
+		for _, name := range r.peerSettings() {
+			run := ncclSide(comm, b, stream.Handle(), nccl.Algorithm(slices.Index(settings, name)))
+			entrants = append(entrants, &entrant{work: b, timed: run, checked: run, inPlace: inPlace, setting: name, blocks: r.limits[i].String()})
+		}
 	}
 	return entrants, nil
 }
 
-func (p *ncclPeer) connect(ctx context.Context) error {
-	lib, err := nccl.Open()
+// do runs f under watch, with the device's context current.
+func (p *ncclPeer) do(ctx context.Context, f func() error) error {
+	return p.watch(ctx, func() error { return p.ours.Device().Do(f) })
+}
+
+func (p *ncclPeer) connect(ctx context.Context, limit blockLimit) error {
+	id, err := p.lib.SharedID(ctx, p.ours)
 	if err != nil {
 		return err
 	}
-	p.version = lib.Version
-	id, err := lib.SharedID(ctx, p.ours)
-	if err != nil {
-		return err
+	connect := p.lib.ConnectUpTo
+	if limit.exact {
+		connect = p.lib.Connect
 	}
-	return p.watch(ctx, func() error {
-		return p.ours.Device().Do(func() error {
-			comm, err := lib.Connect(id, p.ours.Rank(), p.ours.Size(), p.ours.Geometry().Channels)
-			p.comm.Store(comm)
+	return p.do(ctx, func() error {
+		comm, err := connect(id, p.ours.Rank(), p.ours.Size(), limit.most)
+		if err != nil {
 			return err
-		})
+		}
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.comms = append(p.comms, comm)
+		return nil
 	})
 }
 
-// newWindow allocates a buffer of NCCL's own, and reports whether it is registered.
+func (p *ncclPeer) connected() []*nccl.Comm {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.comms
+}
+
+// newWindow allocates a buffer of NCCL's own, and reports whether all communicators registered it.
 func (p *ncclPeer) newWindow(ctx context.Context, n int) (store, bool, error) {
 	var data gpu.Ptr
-	var registered bool
-	comm := p.comm.Load()
-	if err := p.watch(ctx, func() error {
-		return p.ours.Device().Do(func() (err error) {
-			data, registered, err = comm.NewWindow(n)
+	all := true
+	if err := p.do(ctx, func() (err error) {
+		if data, err = p.lib.Alloc(n); err != nil {
 			return err
-		})
+		}
+		p.mu.Lock()
+		p.buffers = append(p.buffers, data)
+		p.mu.Unlock()
+		for _, comm := range p.connected() {
+			registered, err := comm.Register(data, n)
+			if err != nil {
+				return err
+			}
+			all = all && registered
+		}
+		return nil
 	}); err != nil {
 		return nil, false, err
 	}
-	return deviceStore(data, n), registered, nil
+	return deviceStore(data, n), all, nil
 }
 
-// side runs NCCL on the stream that ibchan uses. Call it under watch.
-func (p *ncclPeer) side(b *blockwise, stream gpu.StreamHandle, algorithm nccl.Algorithm) side {
-	comm := p.comm.Load()
+// ncclSide runs NCCL on the stream that ibchan uses. Call it under watch.
+func ncclSide(comm *nccl.Comm, b *blockwise, stream gpu.StreamHandle, algorithm nccl.Algorithm) side {
 	if b.nccl == 0 {
 		return groupedSide(comm, b, stream)
 	}
@@ -127,8 +159,8 @@ func groupedSide(comm *nccl.Comm, b *blockwise, stream gpu.StreamHandle) side {
 func (p *ncclPeer) watch(ctx context.Context, f func() error) error {
 	late := fmt.Errorf("NCCL did not finish in %v: raise the timeout, or set NCCL_DEBUG=WARN to hear its side", p.timeout)
 	running, err := oversee(ctx, f, p.timeout, late, func() (err error) {
-		if comm := p.comm.Load(); comm != nil {
-			err = comm.Err()
+		for _, comm := range p.connected() {
+			err = errors.Join(err, comm.Err())
 		}
 		return errors.Join(err, p.ours.Err())
 	})
@@ -141,12 +173,39 @@ func (p *ncclPeer) watch(ctx context.Context, f func() error) error {
 	return err
 }
 
-func (p *ncclPeer) abort() (stuck bool) {
-	if comm := p.comm.Swap(nil); comm != nil {
-		done := make(chan error, 1)
-		go func() { done <- p.ours.Device().Do(comm.Abort) }()
-		p.await(done)
+// take returns what has yet to be ended, which watch then leaves alone.
+func (p *ncclPeer) take() (comms []*nccl.Comm, buffers []gpu.Ptr) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	comms, buffers = p.comms, p.buffers
+	p.comms, p.buffers = nil, nil
+	return comms, buffers
+}
+
+func (p *ncclPeer) free(buffers []gpu.Ptr) (err error) {
+	for _, data := range buffers {
+		err = errors.Join(err, p.lib.Free(data))
 	}
+	return err
+}
+
+func (p *ncclPeer) abort() (stuck bool) {
+	comms, buffers := p.take()
+	if comms == nil {
+		return p.stuck
+	}
+	device, done := p.ours.Device(), make(chan error, 1)
+	go func() {
+		// An abort frees memory, and so may wait for the kernel that only another's abort ends.
+		var aborts sync.WaitGroup
+		errs := make([]error, len(comms))
+		for i, comm := range comms {
+			aborts.Go(func() { errs[i] = device.Do(comm.Abort) })
+		}
+		aborts.Wait()
+		done <- errors.Join(errors.Join(errs...), device.Do(func() error { return p.free(buffers) }))
+	}()
+	p.await(done)
 	return p.stuck
 }
 
@@ -159,6 +218,11 @@ func (p *ncclPeer) await(done <-chan error) {
 }
 
 func (p *ncclPeer) close(ctx context.Context) error {
-	comm := p.comm.Swap(nil) // so that watch leaves it alone
-	return p.watch(ctx, func() error { return p.ours.Device().Do(comm.Close) })
+	comms, buffers := p.take()
+	return p.do(ctx, func() (err error) {
+		for _, comm := range comms {
+			err = errors.Join(err, comm.Close())
+		}
+		return errors.Join(err, p.free(buffers))
+	})
 }

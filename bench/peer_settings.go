@@ -26,8 +26,11 @@ const (
 var settings = []PeerAlgorithm{nccl.Default: PeerDefault, nccl.Ring: PeerRing, nccl.PAT: PeerPAT}
 
 // forcedByVariable names the variable that would override a call's algorithm, if one is set.
-func forcedByVariable() string {
-	for _, name := range []string{"NCCL_ALGO", "NCCL_PROTO"} {
+func forcedByVariable() string { return firstSet("NCCL_ALGO", "NCCL_PROTO") }
+
+// firstSet returns the first of the variables that has a value, or else "".
+func firstSet(names ...string) string {
+	for _, name := range names {
 		if os.Getenv(name) != "" {
 			return name
 		}
@@ -76,12 +79,10 @@ func (r *runner) admit(ctx context.Context, s shape) (admitted []*entrant, err e
 		switch {
 		case err == nil:
 			admitted = append(admitted, e)
-		case !errors.Is(err, nccl.ErrRefused) || len(r.theirs) == 1:
+		case !errors.Is(err, nccl.ErrRefused) || r.theirs[0].setting == r.theirs[len(r.theirs)-1].setting: // It has no other algorithm.
 			return nil, fmt.Errorf("the peer's %s: %w", e.setting, err)
-		case r.report.PeerRefused == nil:
-			r.report.PeerRefused = map[PeerAlgorithm]string{e.setting: err.Error()}
 		default:
-			r.report.PeerRefused[e.setting] = err.Error()
+			r.report.PeerRefused = with(r.report.PeerRefused, e.setting, err.Error())
 		}
 	}
 	return admitted, nil

@@ -17,7 +17,7 @@ import (
 // posing returns an entrant that computes as ours does, and says that a call took micros.
 func posing(r *runner, setting PeerAlgorithm, micros func(shape) (int, error)) *entrant {
 	return &entrant{
-		work: r.ours.work, checked: r.ours.checked, inPlace: true, setting: setting,
+		work: r.ours.work, checked: r.ours.checked, inPlace: true, setting: setting, blocks: "8",
 		timed: func(_ context.Context, s shape, n int) (time.Duration, error) {
 			took, err := micros(s)
 			return time.Duration(n*took) * time.Microsecond, err

@@ -95,22 +95,36 @@ type Row struct {
 
 	PeerMicros float64 `json:"peer_time_us,omitempty"` // out of place
 	PeerWrong  *int    `json:"peer_wrong,omitempty"`   // out of place and, if it can run so, in place
-	// PeerTimes has NCCL's time in each setting that ran, and PeerAlgo names the fastest.
+	// PeerTimes has NCCL's time by each algorithm that ran, with its best blocks. PeerAlgo names the fastest.
 	PeerTimes map[PeerAlgorithm]float64 `json:"peer_times_us,omitempty"`
 	PeerAlgo  PeerAlgorithm             `json:"peer_algo,omitempty"`
+	// PeerBlocks names the blocks of PeerMicros: a number, a range such as "1-64" that NCCL chose
+	// from, or "env" if a variable of NCCL's set them. Earlier reports have none.
+	PeerBlocks string `json:"peer_blocks,omitempty"`
+	// PeerTimesByBlocks has all of NCCL's times, by such a name and then by algorithm.
+	PeerTimesByBlocks map[string]map[PeerAlgorithm]float64 `json:"peer_times_by_blocks_us,omitempty"`
 }
 
-func (r *Row) addPeer(setting PeerAlgorithm, micros float64) {
+func (r *Row) addPeer(setting PeerAlgorithm, blocks string, micros float64) {
 	if r.PeerMicros == 0 || micros < r.PeerMicros {
-		r.PeerMicros, r.PeerAlgo = micros, setting
+		r.PeerMicros, r.PeerAlgo, r.PeerBlocks = micros, setting, blocks
 	}
 	if setting == "" {
 		return
 	}
-	if r.PeerTimes == nil {
-		r.PeerTimes = make(map[PeerAlgorithm]float64)
+	if best, ran := r.PeerTimes[setting]; !ran || micros < best {
+		r.PeerTimes = with(r.PeerTimes, setting, micros)
 	}
-	r.PeerTimes[setting] = micros
+	r.PeerTimesByBlocks = with(r.PeerTimesByBlocks, blocks, with(r.PeerTimesByBlocks[blocks], setting, micros))
+}
+
+// with sets a key of a map, which it makes if that is nil.
+func with[K comparable, V any](m map[K]V, key K, value V) map[K]V {
+	if m == nil {
+		m = make(map[K]V)
+	}
+	m[key] = value
+	return m
 }
 
 // A Result is the time of a call, its bandwidths in 10⁹ bytes a second, and

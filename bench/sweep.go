@@ -82,7 +82,7 @@ func (r *runner) row(ctx context.Context, s shape, op oracle.Op, theirs []*entra
 		return row, err
 	}
 	for i, e := range theirs {
-		row.addPeer(e.setting, times[i+1])
+		row.addPeer(e.setting, e.blocks, times[i+1])
 	}
 	if theirs != nil && r.Checks > 0 {
 		row.PeerWrong = new(sum(wrong[1:]))

@@ -6,7 +6,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/internal/bytesize"
 	"github.com/ibchan/ibchan/internal/stderr"
 )
@@ -17,6 +16,7 @@ const (
 	resultColumns = "  %7v  %6v  %6v  %6v"
 	peerColumns   = "  %7v  %6v  %6v"
 	settingColumn = "  %7v"
+	fastestColumn = "  %12v"
 	nicColumn     = "  %12v"
 	absent        = "N/A"
 )
@@ -73,13 +73,15 @@ func (r *runner) printHeader() {
 		line("peer", "%s on NIC %s, with the same settings; %s", rep.Peer, rep.NIC, ratio)
 	} else if rep.Peer != "" {
 		name := rep.Peer
-		if rep.Memory == ibchan.GPUMemory {
-			name += ", " + counted(g.Channels, "block", "s") + " a rank"
+		if r.limits != nil {
+			name += ", " + describeBlocks(r.limits)
 		}
-		if names := r.peerSettings(); len(names) > 1 {
+		algorithms := r.peerSettings()
+		if len(algorithms) == 1 {
+			name += ", set to " + string(algorithms[0])
+		}
+		if len(algorithms) > 1 || len(r.limits) > 1 {
 			name += ", the fastest of its settings at each size"
-		} else if names != nil {
-			name += ", set to " + string(names[0])
 		}
 		line("peer", "%s; %s", name, ratio)
 		line("variables", "%s", cmp.Or(strings.Join(rep.PeerEnv, " "), "none"))
@@ -91,6 +93,10 @@ func (r *runner) printHeader() {
 	}
 	names += r.settingCells(func(setting PeerAlgorithm) string { return string(setting) })
 	units += r.settingCells(func(PeerAlgorithm) string { return "(us)" })
+	if len(r.limits) > 1 {
+		names += fmt.Sprintf(fastestColumn, "fastest")
+		units += fmt.Sprintf(fastestColumn, "algo/blocks")
+	}
 	if rep.NIC != "none" {
 		names += fmt.Sprintf(nicColumn, "by NIC")
 		units += fmt.Sprintf(nicColumn, "(B)")
@@ -127,6 +133,9 @@ func (r *runner) printRow(row Row) error {
 		}
 		return absent
 	})
+	if len(r.limits) > 1 {
+		line += fmt.Sprintf(fastestColumn, string(row.PeerAlgo)+"/"+row.PeerBlocks)
+	}
 	if row.NICBytes != nil {
 		line += fmt.Sprintf(nicColumn, *row.NICBytes)
 	}

@@ -27,8 +27,9 @@ type entrant struct {
 	inPlace        bool // It can also run so.
 	// method names what runs for a shape. It is nil for another library.
 	method func(shape) (method, error)
-	// setting is one of NCCL's, or empty.
+	// setting and blocks name NCCL's algorithm and its limit on blocks, or are empty.
 	setting PeerAlgorithm
+	blocks  string
 }
 
 // A workload is what is measured, with its buffers.

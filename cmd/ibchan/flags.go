@@ -114,6 +114,7 @@ A flag for the path, the algorithm or the geometry comes before its variable, su
 
 	f.StringVar((*string)(&o.Peer), "vs", "", "compare with a `peer`: nccl, mpi, or ibrc beside --transport ibgda")
 	f.StringVar((*string)(&o.PeerAlgorithm), "peer-algo", "", "NCCL's `setting`: default, ring, pat, or the best of them at each size (default best)")
+	f.Var((*blocks)(&o.PeerBlocks), "peer-blocks", "blocks in NCCL's kernels: a number, or the best that fits at each size (default best, or --channels if given)")
 	f.StringVarP(&b.json, "output_file", "J", "", "write the report to `FILE.json`")
 	f.StringVar(&b.plot, "plot", "", "draw the sweep in `FILE`, a .png or .svg")
 	f.StringVar(&b.trace, "trace", "", "write all ranks' timeline for Perfetto to `FILE.json`, and name the slowest rank")
@@ -164,6 +165,9 @@ func (b *benchmark) resolve(given func(flag string) bool) (err error) {
 	}
 	if err := b.resolveMPI(); err != nil {
 		return err
+	}
+	if o.Peer == bench.NCCL && !given("peer-blocks") && !given("channels") {
+		o.PeerBlocks = bench.BestBlocks
 	}
 	o.Registered = b.register != 0
 	if err := b.resolveAlgorithm(given("root")); err != nil {

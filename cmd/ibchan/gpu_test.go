@@ -4,12 +4,15 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/ibchan/ibchan/bench"
 	"github.com/ibchan/ibchan/internal/benchutil/nccl"
 	"github.com/ibchan/ibchan/internal/cli/doctor"
 	"github.com/ibchan/ibchan/internal/testutil/gputest"
@@ -58,6 +61,7 @@ func requireNCCL(t *testing.T) {
 	t.Helper()
 	gputest.Require(t)
 	requireMPS(t)
+	t.Setenv("NCCL_MAX_CTAS", "") // The command keeps NCCL to what fits.
 	if lib, err := nccl.Open(); err != nil || lib.Version < 23000 {
 		t.Skip("needs NCCL 2.30 or later, for ranks that share a GPU")
 	}
@@ -71,7 +75,8 @@ func TestGPUOthersBesideNCCL(t *testing.T) {
 			o := run(t, 0, "bench "+line+" --ranks 2 --vs nccl --peer-algo default -b 1K -e 1M -f 1024 -n 2 --rounds 1 -T 30 -J out.json")
 			require.Len(t, o.rows(), 2)
 			for _, row := range o.rows() {
-				require.Len(t, row, 16)
+				require.Len(t, row, 17)
+				assert.Contains(t, []string{"default/1-64", "default/8"}, row[16])
 				assert.Equal(t, "0 0 0", row[8]+" "+row[12]+" "+row[14], row)
 			}
 			assert.Equal(t, strings.Contains(line, "-R"), strings.Contains(o.stdout, "and so are the peer's"))
@@ -82,8 +87,8 @@ func TestGPUOthersBesideNCCL(t *testing.T) {
 func TestGPUBesideNCCL(t *testing.T) {
 	requireNCCL(t)
 	for _, o := range []outcome{
-		everyTypeAndOperator(t, "--ranks 3 --vs nccl --peer-algo default"),
-		run(t, 0, "bench all_gather --ranks 2 --vs nccl --peer-algo default -b 1K -e 4M -f 16 -T 30 -J out.json"),
+		everyTypeAndOperator(t, "--ranks 3 --vs nccl --peer-algo default --peer-blocks 8"),
+		run(t, 0, "bench all_gather --ranks 2 --vs nccl --peer-algo default --channels 8 -b 1K -e 4M -f 16 -T 30 -J out.json"),
 	} {
 		for _, row := range o.rows() {
 			require.Len(t, row, 16)
@@ -100,7 +105,7 @@ func TestGPUBesideNCCLsSettings(t *testing.T) {
 		t.Skip("needs NCCL 2.32 or later, for the algorithm of a call")
 	}
 	for line, hasPAT := range map[string]bool{"reduce_scatter --transport ibrc": true, "all_reduce": false} {
-		o := run(t, 0, "bench "+line+" --ranks 2 --vs nccl -b 1K -e 1M -f 1024 -n 2 --rounds 1 -T 30")
+		o := run(t, 0, "bench "+line+" --ranks 2 --vs nccl --peer-blocks 8 -b 1K -e 1M -f 1024 -n 2 --rounds 1 -T 30")
 		require.Len(t, o.rows(), 2)
 		for _, row := range o.rows() {
 			require.Len(t, row, 19)
@@ -139,7 +144,7 @@ func TestGPUGraphs(t *testing.T) {
 
 func TestGPUGraphsBesideNCCL(t *testing.T) {
 	requireNCCL(t)
-	assert.Positive(t, *graphs(t, "reduce_scatter --ranks 2 --vs nccl", 19).report(t).Rows[0].PeerTime)
+	assert.Positive(t, *graphs(t, "reduce_scatter --ranks 2 --vs nccl", 20).report(t).Rows[0].PeerTime)
 }
 
 func TestGPUTrace(t *testing.T) {
@@ -170,6 +175,8 @@ func standIns(t *testing.T) bool {
 		t.Setenv(variable, lib)
 	}
 	t.Setenv("CUDA_MPS_PIPE_DIRECTORY", dir)
+	t.Setenv("NCCL_MAX_CTAS", "")
+	t.Setenv("NCCL_MIN_CTAS", "")
 	return true
 }
 
@@ -236,6 +243,46 @@ func TestPeerAlgoOnStandIns(t *testing.T) {
 	assert.NotContains(t, o.stderr, "RING")
 	assert.Len(t, o.rows()[0], 16)
 	assert.Contains(t, run(t, statusFailed, "bench all_reduce --peer-algo pat"+flags).stderr, "the peer's pat: the algorithm is not available")
+}
+
+func TestPeerBlocksOnStandIns(t *testing.T) {
+	if !standIns(t) {
+		return
+	}
+	const flags = " --vs nccl --peer-algo default -e 96 -c 0 -w 0 -n 1 --rounds 1 -J out.json"
+	o := run(t, 0, "bench all_gather --ranks 3 -R 2"+flags)
+	assert.Contains(t, o.stdout, "1-42 or 8 blocks a rank, set to default, the fastest of its settings at each size")
+	assert.Equal(t, []string{
+		"up to 42 blocks", "8 blocks", "registers 0x10000 with 42", "registers 0x10000 with 8", "registers 0x20000 with 42", "registers 0x20000 with 8",
+		"gathers 4 with 42", "gathers 8 with 42", "gathers 4 with 8", "gathers 8 with 8", "destroys 42", "destroys 8", "free 0x10000", "free 0x20000",
+	}, o.matches(`(?m)^(?:rank 1 .*id 42,|1:?) (.*)$`))
+	row := decode[bench.Report](t, o).Rows[0]
+	require.Len(t, row.PeerTimesByBlocks, 2)
+	assert.Equal(t, min(row.PeerTimesByBlocks["1-42"]["default"], row.PeerTimesByBlocks["8"]["default"]), row.PeerMicros)
+	assert.Equal(t, []string{"default/" + row.PeerBlocks}, o.rows()[0][16:])
+
+	o = run(t, 0, "bench all_gather --ranks 2 --channels 2 --peer-blocks 5"+flags)
+	assert.Equal(t, []string{"5 blocks"}, o.matches(`rank 1 .*id 42, (.*)`))
+	assert.Len(t, o.rows()[0], 16)
+	assert.Contains(t, run(t, statusUsage, "bench all_gather --ranks 3 --peer-blocks 43"+flags).stderr, "hang with 43 blocks a rank, since 42 fit")
+	assert.Contains(t, run(t, statusFailed, "bench all_reduce --ranks 2"+flags+" --peer-algo pat").stderr, "the peer's pat: the algorithm is not")
+
+	o = run(t, statusFailed, "bench reduce_scatter --ranks 2 -T 1"+flags)
+	assert.Equal(t, []string{"64", "8"}, slices.Compact(slices.Sorted(slices.Values(o.matches(`aborted with (\d+)`)))))
+
+	t.Setenv("NCCL_MAX_CTAS", "4")
+	o = run(t, 0, "bench all_gather --ranks 2"+flags)
+	assert.Contains(t, o.stdout, "blocks as NCCL_MAX_CTAS says")
+	assert.Equal(t, []string{"up to 64 blocks"}, o.matches(`rank 1 .*id 42, (.*)`))
+	assert.Equal(t, "env", decode[bench.Report](t, o).Rows[0].PeerBlocks)
+}
+
+// matches returns the group of each match of expr in what was written to stderr.
+func (o outcome) matches(expr string) (groups []string) {
+	for _, m := range regexp.MustCompile(expr).FindAllStringSubmatch(o.stderr, -1) {
+		groups = append(groups, m[1])
+	}
+	return groups
 }
 
 // The stand-in's output buffer is at 0x10000, and its input at 0x20000.

@@ -1,11 +1,13 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/ibchan/ibchan/bench"
 	"github.com/ibchan/ibchan/internal/bytesize"
 	"github.com/ibchan/ibchan/internal/env"
 )
@@ -26,6 +28,31 @@ func (s *size) Set(text string) error {
 	n, err := bytesize.Parse(text)
 	*s = size(n)
 	return err
+}
+
+// blocks is a flag that takes a number of blocks, or "best".
+type blocks int
+
+func (*blocks) Type() string { return "blocks" }
+
+func (b *blocks) String() string {
+	if *b == bench.BestBlocks {
+		return "best"
+	}
+	return strconv.Itoa(int(*b))
+}
+
+func (b *blocks) Set(text string) error {
+	if env.Normalize(text) == "best" {
+		*b = bench.BestBlocks
+		return nil
+	}
+	n, err := strconv.Atoi(text)
+	if err != nil || n < 1 {
+		return errors.New("use best, or a number from 1")
+	}
+	*b = blocks(n)
+	return nil
 }
 
 // A choice is a flag that takes one of some names, or "auto" for the empty one.

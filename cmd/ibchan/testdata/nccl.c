@@ -7,7 +7,8 @@
 
 #include "../../../internal/benchutil/nccl/abi.h"
 
-static atomic_int aborted;
+// A communicator is the address of its flag here, at its most blocks.
+static atomic_int aborted[65];
 static int own;
 static size_t allocated;
 
@@ -15,18 +16,26 @@ int ncclGetVersion(int* version) { return *version = 29901, 0; }
 int ncclGetUniqueId(nccl_id* id) { return id->bytes[127] = 42, 0; }
 
 int ncclCommInitRankConfig(void** comm, int size, nccl_id id, int rank, nccl_config* config) {
-  fprintf(stderr, "rank %d of %d on %s: id %d, %d blocks\n", rank, size, getenv("NCCL_HOSTID"), id.bytes[127],
-          config->maxCTAs);
-  return own = rank, *comm = &aborted, 0;
+  fprintf(stderr, "rank %d of %d on %s: id %d, %s%d blocks\n", rank, size, getenv("NCCL_HOSTID"),
+          id.bytes[127], config->minCTAs == config->maxCTAs ? "" : "up to ", config->maxCTAs);
+  return own = rank, *comm = &aborted[config->maxCTAs], 0;
 }
 
+static int blocks(void* comm) { return (atomic_int*)comm - aborted; }
+
 int ncclCommGetAsyncError(void* comm, int* state) { return *state = 0; }
-int ncclCommDestroy(void* comm) { return 0; }
-int ncclCommAbort(void* comm) { return fputs("NCCL was aborted\n", stderr), aborted = 1, 0; }
-int ncclAllGather(const void* src, void* dst, size_t count, int type, void* comm, void* stream) { return 0; }
+int ncclCommDestroy(void* comm) { return fprintf(stderr, "%d destroys %d\n", own, blocks(comm)), 0; }
+
+int ncclCommAbort(void* comm) {
+  return fprintf(stderr, "NCCL was aborted with %d blocks\n", blocks(comm)), aborted[blocks(comm)] = 1, 0;
+}
+
+int ncclAllGather(const void* src, void* dst, size_t count, int type, void* comm, void* stream) {
+  return fprintf(stderr, "%d gathers %zu with %d\n", own, count, blocks(comm)), 0;
+}
 
 int ncclReduceScatter(const void* src, void* dst, size_t count, int type, int op, void* comm, void* stream) {
-  while (!aborted) usleep(1000);
+  while (!aborted[blocks(comm)]) usleep(1000);
   return 3;
 }
 
@@ -74,7 +83,7 @@ int ncclRecv(void* dst, size_t count, int type, int peer, void* comm, void* stre
 int ncclMemAlloc(void** data, size_t bytes) { return *data = (void*)(allocated += 0x10000), 0; }
 int ncclMemFree(void* data) { return fprintf(stderr, "%d: free %p\n", own, data), 0; }
 int ncclCommWindowRegister(void* comm, void* data, size_t bytes, void** window, int flags) {
-  return *window = data, 0;
+  return fprintf(stderr, "%d registers %p with %d\n", own, data, blocks(comm)), *window = data, 0;
 }
 int ncclCommWindowDeregister(void* comm, void* window) { return 0; }
 

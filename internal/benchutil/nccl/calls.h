@@ -48,15 +48,15 @@ static inline int nccl_version(const nccl_library* l, int* version) { return l->
 static inline int nccl_new_id(const nccl_library* l, nccl_id* id) { return l->ncclGetUniqueId(id); }
 
 static inline int nccl_init(const nccl_library* l, uintptr_t* comm, const nccl_id* id, int rank, int size,
-                            int blocks) {
+                            int min_blocks, int max_blocks) {
   nccl_config config = {
       .size = sizeof config,
       .magic = NCCL_ABI_MAGIC,
       .version = NCCL_ABI_VERSION,
       .blocking = NCCL_ABI_UNSET,
       .cgaClusterSize = NCCL_ABI_UNSET,
-      .minCTAs = blocks,
-      .maxCTAs = blocks,
+      .minCTAs = min_blocks,
+      .maxCTAs = max_blocks,
   };
   return l->ncclCommInitRankConfig((void**)comm, size, *id, rank, &config);
 }

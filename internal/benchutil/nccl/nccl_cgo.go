@@ -68,17 +68,24 @@ type Comm struct {
 	handle atomic.Uintptr
 
 	transfers []C.nccl_transfer // SendRecv's, kept so that it allocates once
-	mu        sync.Mutex        // Abort may come during NewWindow.
-	windows   []window
+	mu        sync.Mutex        // Abort may come during Register.
+	windows   []C.uintptr_t
 }
-
-type window struct{ data, handle C.uintptr_t }
 
 // Connect waits for all ranks, and returns a communicator whose kernels have
 // the given number of blocks.
 func (l *Library) Connect(id ID, rank, size, blocks int) (*Comm, error) {
+	return l.connect(id, rank, size, C.int(blocks), C.int(blocks))
+}
+
+// ConnectUpTo is like Connect, but NCCL chooses each kernel's blocks, up to the given number.
+func (l *Library) ConnectUpTo(id ID, rank, size, blocks int) (*Comm, error) {
+	return l.connect(id, rank, size, C.NCCL_ABI_UNSET, C.int(blocks))
+}
+
+func (l *Library) connect(id ID, rank, size int, minBlocks, maxBlocks C.int) (*Comm, error) {
 	var handle C.uintptr_t
-	result := C.nccl_init(l.calls, &handle, (*C.nccl_id)(unsafe.Pointer(&id)), C.int(rank), C.int(size), C.int(blocks))
+	result := C.nccl_init(l.calls, &handle, (*C.nccl_id)(unsafe.Pointer(&id)), C.int(rank), C.int(size), minBlocks, maxBlocks)
 	if err := l.check("ncclCommInitRankConfig", result); err != nil {
 		return nil, err
 	}
@@ -121,23 +128,39 @@ func (c *Comm) SendRecv(transfers []Transfer, t Type, s gpu.StreamHandle) error 
 		unsafe.SliceData(c.transfers), C.size_t(len(c.transfers)), C.int(t), C.uintptr_t(s)))
 }
 
-// NewWindow allocates n bytes, and registers them as a symmetric window if NCCL
-// can. All ranks call it. The memory lasts until Close or Abort.
-func (c *Comm) NewWindow(n int) (data gpu.Ptr, registered bool, err error) {
-	if c.lib.noWindows != nil {
-		return 0, false, fmt.Errorf("NCCL %v cannot register windows: that takes 2.27", c.lib.Version)
-	}
+// wholePages rounds the size of a window up to what NCCL registers.
+func wholePages(n int) C.size_t {
 	const page = 4096
-	var w window
-	bytes := C.size_t((n + page - 1) / page * page)
-	if err := c.lib.check("ncclMemAlloc", C.nccl_alloc(c.lib.windows, &w.data, bytes)); err != nil {
-		return 0, false, err
+	return C.size_t((n + page - 1) / page * page)
+}
+
+// Alloc allocates n bytes that communicators can register.
+func (l *Library) Alloc(n int) (gpu.Ptr, error) {
+	if l.noWindows != nil {
+		return 0, fmt.Errorf("NCCL %v cannot register windows: that takes 2.27", l.Version)
 	}
-	err = c.lib.check("ncclCommWindowRegister", C.nccl_register(c.lib.windows, c.raw(), &w.handle, w.data, bytes))
+	var data C.uintptr_t
+	err := l.check("ncclMemAlloc", C.nccl_alloc(l.windows, &data, wholePages(n)))
+	return gpu.Ptr(data), err
+}
+
+// Free frees memory from Alloc, once the communicators that registered it have ended.
+func (l *Library) Free(data gpu.Ptr) error {
+	return l.check("ncclMemFree", C.nccl_free(l.windows, C.uintptr_t(data)))
+}
+
+// Register makes n bytes from Alloc a symmetric window until Close or Abort, and reports
+// whether NCCL could. All ranks call it.
+func (c *Comm) Register(data gpu.Ptr, n int) (registered bool, err error) {
+	var window C.uintptr_t
+	err = c.lib.check("ncclCommWindowRegister", C.nccl_register(c.lib.windows, c.raw(), &window, C.uintptr_t(data), wholePages(n)))
+	if window == 0 {
+		return false, err
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.windows = append(c.windows, w)
-	return gpu.Ptr(w.data), w.handle != 0, err
+	c.windows = append(c.windows, window)
+	return true, err
 }
 
 // Err returns a failure of enqueued work.
@@ -151,13 +174,12 @@ func (c *Comm) Close() (err error) {
 	if handle == 0 {
 		return nil
 	}
-	windows := c.takeWindows()
-	for _, w := range windows {
-		if w.handle != 0 {
-			err = errors.Join(err, c.lib.check("ncclCommWindowDeregister", C.nccl_deregister(c.lib.windows, handle, w.handle)))
-		}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, window := range c.windows {
+		err = errors.Join(err, c.lib.check("ncclCommWindowDeregister", C.nccl_deregister(c.lib.windows, handle, window)))
 	}
-	return errors.Join(err, c.lib.check("ncclCommDestroy", C.nccl_destroy(c.lib.calls, handle)), c.lib.free(windows))
+	return errors.Join(err, c.lib.check("ncclCommDestroy", C.nccl_destroy(c.lib.calls, handle)))
 }
 
 // Abort makes running kernels leave and frees the communicator.
@@ -166,19 +188,5 @@ func (c *Comm) Abort() error {
 	if handle == 0 {
 		return nil
 	}
-	return errors.Join(c.lib.check("ncclCommAbort", C.nccl_abort(c.lib.calls, handle)), c.lib.free(c.takeWindows()))
-}
-
-func (c *Comm) takeWindows() (windows []window) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	windows, c.windows = c.windows, nil
-	return windows
-}
-
-func (l *Library) free(windows []window) (err error) {
-	for _, w := range windows {
-		err = errors.Join(err, l.check("ncclMemFree", C.nccl_free(l.windows, w.data)))
-	}
-	return err
+	return c.lib.check("ncclCommAbort", C.nccl_abort(c.lib.calls, handle))
 }

@@ -19,9 +19,12 @@ type Comm struct{}
 func open(string) (*Library, error)                             { return nil, errNoCgo }
 func (*Library) NewID() (ID, error)                             { return ID{}, errNoCgo }
 func (*Library) Connect(ID, int, int, int) (*Comm, error)       { return nil, errNoCgo }
+func (*Library) ConnectUpTo(ID, int, int, int) (*Comm, error)   { return nil, errNoCgo }
+func (*Library) Alloc(int) (gpu.Ptr, error)                     { return 0, errNoCgo }
+func (*Library) Free(gpu.Ptr) error                             { return errNoCgo }
 func (*Comm) Run(Collective, Call) error                        { return errNoCgo }
 func (*Comm) SendRecv([]Transfer, Type, gpu.StreamHandle) error { return errNoCgo }
-func (*Comm) NewWindow(int) (gpu.Ptr, bool, error)              { return 0, false, errNoCgo }
+func (*Comm) Register(gpu.Ptr, int) (bool, error)               { return false, errNoCgo }
 func (*Comm) Err() error                                        { return errNoCgo }
 func (*Comm) Close() error                                      { return errNoCgo }
 func (*Comm) Abort() error                                      { return errNoCgo }

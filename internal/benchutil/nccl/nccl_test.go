@@ -111,8 +111,9 @@ func TestArgumentsArrive(t *testing.T) {
 	require.NoError(t, comm.Close())
 	require.NoError(t, comm.Close())
 
-	comm, err = lib.Connect(id, 0, 1, 1)
+	comm, err = lib.ConnectUpTo(id, 0, 1, 42)
 	require.NoError(t, err)
+	require.ErrorContains(t, comm.Err(), "blocks -2147483648..42", "the minimum is unset")
 	require.EqualError(t, comm.Abort(), `ncclCommAbort: 2: "aborted"`)
 	require.NoError(t, comm.Close())
 }
@@ -160,16 +161,20 @@ func TestWindows(t *testing.T) {
 		data       gpu.Ptr
 		registered bool
 	}{{4097, 0x2000, true}, {1, 0x1000, false}} {
-		data, registered, err := comm.NewWindow(want.bytes)
+		data, err := comm.lib.Alloc(want.bytes)
+		require.NoError(t, err)
+		registered, err := comm.Register(data, want.bytes)
 		require.NoError(t, err)
 		assert.Equal(t, want.data, data)
 		assert.Equal(t, want.registered, registered)
 	}
 	require.NoError(t, comm.Close())
+	require.NoError(t, comm.lib.Free(0x2000))
+	require.NoError(t, comm.lib.Free(0x1000))
 	require.EqualError(t, comm.lib.check("calls", 1), `calls: 1: "register 8192 at 0x2000, flags 1; register 4096 at 0x1000, flags 1; `+
 		`deregister 0x2001; destroy; free 0x2000; free 0x1000;"`)
 
-	_, _, err := connect(t, "-DVERSION=22605", "-DncclCommWindowRegister=other").NewWindow(1)
+	_, err := connect(t, "-DVERSION=22605", "-DncclCommWindowRegister=other").lib.Alloc(1)
 	require.ErrorContains(t, err, "NCCL 2.26.5 cannot register windows")
 }
 
