@@ -80,10 +80,12 @@ func (r *runner) provePlan() error {
 // groupSide returns the side that runs the collective, or the plan, on a group.
 func (r *runner) groupSide(ctx context.Context, b *blockwise, g *collectives.Group) (side, error) {
 	if r.Plan == nil {
-		return b.side(func(ctx context.Context, a arguments) error { return b.ours(ctx, g, a) }), nil
+		return sideOf(b, g, (*collectives.Group).Batch, b.ours), nil
 	}
 	program, err := g.Load(ctx, r.Plan)
-	return b.side(func(ctx context.Context, a arguments) error { return g.Run(ctx, program, a.dst, a.src, a.op) }), r.agree(ctx, err)
+	return sideOf(b, g, (*collectives.Group).Batch, func(ctx context.Context, g *collectives.Group, a arguments) error {
+		return g.Run(ctx, program, a.dst, a.src, a.op)
+	}), r.agree(ctx, err)
 }
 
 // A method is what runs for a shape. Puts and signals have no protocol.

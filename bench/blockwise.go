@@ -58,14 +58,25 @@ func (b *blockwise) buffers(s shape) func(call int) (dst, src ibchan.Buffer) {
 	}
 }
 
-// side makes a side of a library's single call.
-func (b *blockwise) side(call func(context.Context, arguments) error) side {
+// sideOf makes a side of a library's single call, and of its way to make calls as a group.
+// Both work on a handle, such as a communicator.
+func sideOf[H any](b *blockwise, handle H, group func(H, context.Context, func(H) error) error, call func(context.Context, H, arguments) error) side {
 	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
-		buffers, a := b.buffers(s), arguments{op: s.op, seat: b.seat}
+		buffers, a, made := b.buffers(s), arguments{op: s.op, seat: b.seat}, 0
+		calls := func(handle H, count int) (err error) {
+			for end := made + count; made < end && err == nil; made++ {
+				a.dst, a.src = buffers(made)
+				err = call(ctx, handle, a)
+			}
+			return err
+		}
+		if s.group == 1 {
+			return b.mem.time(ctx, func() error { return calls(handle, n) })
+		}
+		oneGroup := func(handle H) error { return calls(handle, s.group) }
 		return b.mem.time(ctx, func() (err error) {
 			for i := 0; i < n && err == nil; i++ {
-				a.dst, a.src = buffers(i)
-				err = call(ctx, a)
+				err = group(handle, ctx, oneGroup)
 			}
 			return err
 		})
@@ -89,9 +100,18 @@ func (b *blockwise) phase(s shape, check int, o origin) int {
 	return phase(s.bytes, check, o.block*b.ranks+o.rank)
 }
 
-// prepare writes the inputs last, since in place they cover outputs.
+// prepare gives each call of a group inputs of its own, as if it were another check.
 func (b *blockwise) prepare(s shape, check int) (err error) {
-	dst, src := b.buffers(s)(0)
+	buffers := b.buffers(s)
+	for call := 0; call < s.group && err == nil; call++ {
+		dst, src := buffers(call)
+		err = b.prepareCall(s, check*s.group+call, dst, src)
+	}
+	return err
+}
+
+// prepareCall writes the inputs last, since in place they cover outputs.
+func (b *blockwise) prepareCall(s shape, check int, dst, src ibchan.Buffer) (err error) {
 	count := b.count(s)
 	for i := 0; i < b.mine.Outputs && err == nil; i++ {
 		err = b.mem.fill(dst.Slice(i*count, count), sentinel, b.phase(s, check, b.origin(b.seat, i)))
@@ -103,14 +123,16 @@ func (b *blockwise) prepare(s shape, check int) (err error) {
 }
 
 func (b *blockwise) verify(s shape, check int, ulps uint64) (wrong int, err error) {
-	dst, _ := b.buffers(s)(0)
-	count := b.count(s)
-	for i := range b.mine.Outputs {
-		n, err := b.mem.compare(dst.Slice(i*count, count), b.phase(s, check, b.origin(b.seat, i)), ulps)
-		if err != nil {
-			return 0, err
+	buffers, count := b.buffers(s), b.count(s)
+	for call := range s.group {
+		dst, _ := buffers(call)
+		for i := range b.mine.Outputs {
+			n, err := b.mem.compare(dst.Slice(i*count, count), b.phase(s, check*s.group+call, b.origin(b.seat, i)), ulps)
+			if err != nil {
+				return 0, err
+			}
+			wrong += n
 		}
-		wrong += n
 	}
 	return wrong, nil
 }

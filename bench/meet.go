@@ -37,8 +37,8 @@ func (r *runner) hello() (h hello, err error) {
 	if r.Plan != nil {
 		algorithm = fmt.Sprintf("plan %.80s", r.Plan.Name)
 	}
-	h.Options = fmt.Sprintf("%s -b %d -e %d -i %d -f %d -w %d -n %d -c %d -G %d -u %d -r %d -R %t -d %v -o %v, %d rounds of %d bytes, %s, peer %s %v",
-		r.Collective, r.MinBytes, r.MaxBytes, r.StepBytes, r.StepFactor, r.Warmup, r.Iters, r.Checks, r.Replays, r.Unalign, r.Root,
+	h.Options = fmt.Sprintf("%s -b %d -e %d -i %d -f %d -w %d -n %d -m %d -c %d -G %d -u %d -r %d -R %t -d %v -o %v, %d rounds of %d bytes, %s, peer %s %v",
+		r.Collective, r.MinBytes, r.MaxBytes, r.StepBytes, r.StepFactor, r.Warmup, r.Iters, r.group(), r.Checks, r.Replays, r.Unalign, r.Root,
 		r.Registered, r.Types, r.Ops, r.Rounds, r.RoundBytes, algorithm, cmp.Or(r.Peer, "none"), r.peerSettings())
 	h.Process, h.Machine, h.Need = processID, lookUp("/proc/sys/kernel/random/boot_id", `(.+)`), r.need()
 	if r.Peer == NCCL {
@@ -120,6 +120,9 @@ func (r *runner) meet(ctx context.Context) error {
 		Memory: memory, Hardware: list(distinct(hardware)), Sharing: mostSharers,
 		Transport: path.Transport, NIC: path.NIC, Rings: path.Rings, Doorbell: path.Doorbell, Modelled: path.Modelled,
 		Geometry: Geometry(r.comm.Geometry()), Iters: r.Iters, Replays: r.Replays, Rounds: r.Rounds, Rows: []Row{},
+	}
+	if r.group() > 1 {
+		r.report.AggIters = r.AggIters
 	}
 	if r.collective().rooted {
 		r.report.Root = r.Root

@@ -16,7 +16,7 @@ func (r *runner) nicBytes(ctx context.Context, s shape) (*int, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := r.turn(ctx, r.ours.timed, false, batch{s, 1}); err != nil {
+	if _, err := r.turn(ctx, r.ours.timed, false, batch{s.alone(), 1}); err != nil {
 		return nil, err
 	}
 	after, err := sentThroughNICs(r.comm)

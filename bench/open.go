@@ -21,12 +21,12 @@ func (r *runner) granule(t ibchan.DataType) int {
 }
 
 func (r *runner) shape(t ibchan.DataType, op collectives.Op, size int) shape {
-	return shape{typ: t, op: op, bytes: size - size%r.granule(t)}
+	return shape{typ: t, op: op, bytes: size - size%r.granule(t), group: r.group()}
 }
 
 func (r *runner) extent() extent {
 	sizes, unit := r.sizes(), r.granule(ibchan.Uint64)
-	return extent{bytes: (max(sizes[len(sizes)-1], 1) + unit - 1) / unit * unit, unalign: r.Unalign}
+	return extent{bytes: (max(sizes[len(sizes)-1], 1) + unit - 1) / unit * unit * r.group(), unalign: r.Unalign}
 }
 
 func (r *runner) seat() seat { return seat{r.comm.Rank(), r.comm.Size(), r.Root} }

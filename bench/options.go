@@ -32,11 +32,14 @@ type Options struct {
 	// more: 1 MiB by default.
 	StepBytes, StepFactor int
 
-	Warmup  int // untimed calls at each size, or None; 1 by default
-	Iters   int // calls in a round, queued back to back; 20 by default
-	Rounds  int // timed rounds at each size, of which the median counts; 3 by default
-	Checks  int // checked calls at each size, or None; 1 by default
-	Unalign int // elements by which the buffers are shifted
+	Warmup int // untimed calls at each size, or None; 1 by default
+	Iters  int // calls in a round, queued back to back; 20 by default
+	Rounds int // timed rounds at each size, of which the median counts; 3 by default
+	Checks int // checked calls at each size, or None; 1 by default
+	// AggIters, if above 1, makes each of those calls so many in a group, on different parts
+	// of the buffers. Times are still those of one call.
+	AggIters int
+	Unalign  int // elements by which the buffers are shifted
 	// RoundBytes, if above 0, gives a round fewer calls than Iters where their sizes
 	// would add up to more than this, but at least one.
 	RoundBytes int
@@ -103,6 +106,8 @@ func (o Options) withDefaults() Options {
 const (
 	maxBytes = bytesize.Max
 	maxSizes = 1 << 20
+	// maxAggIters is below the period of the inputs, so that a group's calls all have different ones.
+	maxAggIters = 4096
 )
 
 func badOptions(format string, args ...any) error {
@@ -132,6 +137,7 @@ func (o Options) validate(ranks int) error {
 		{"step factor", o.StepFactor, 1, 1 << 16},
 		{"number of warm-up iterations", o.Warmup, 0, math.MaxInt32},
 		{"number of iterations", o.Iters, 1, math.MaxInt32},
+		{"number of calls in a group", o.AggIters, 0, maxAggIters},
 		{"size of a round", o.RoundBytes, 0, maxBytes},
 		{"number of rounds", o.Rounds, 1, 1000},
 		{"number of checks", o.Checks, 0, math.MaxInt32},
@@ -146,6 +152,10 @@ func (o Options) validate(ranks int) error {
 	switch {
 	case o.MinBytes > o.MaxBytes:
 		return badOptions("the first size, %s, is above the last, %s", bytesize.Format(o.MinBytes), bytesize.Format(o.MaxBytes))
+	case o.MaxBytes > maxBytes/o.group():
+		return badOptions("%d calls of %s in a group need buffers of over %s", o.AggIters, bytesize.Format(o.MaxBytes), bytesize.Format(maxBytes))
+	case c.oneSided() && o.group() > 1:
+		return badOptions("%s makes no calls that could be grouped (-m)", o.Collective)
 	case len(o.sizes()) > maxSizes:
 		return badOptions("the sweep has over %d sizes: take larger steps", maxSizes)
 	case slices.ContainsFunc(o.Types, func(t ibchan.DataType) bool { return t.Size() == 0 }):
@@ -177,12 +187,15 @@ func (o Options) validate(ranks int) error {
 	return o.validateAlgorithm(ranks)
 }
 
-// iters returns the calls in a round at a size.
+// group returns the calls in an iteration.
+func (o Options) group() int { return max(o.AggIters, 1) }
+
+// iters returns the iterations in a round at a size.
 func (o Options) iters(bytes int) int {
 	if o.RoundBytes == 0 || bytes == 0 {
 		return o.Iters
 	}
-	return min(o.Iters, max(o.RoundBytes/bytes, 1))
+	return min(o.Iters, max(o.RoundBytes/bytes/o.group(), 1))
 }
 
 // sizes lists the sweep, and stops just past maxSizes.

@@ -74,7 +74,7 @@ func (p *mpiPeer) side(b *blockwise) side {
 	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
 		count, places := b.count(s), b.steps(s)
 		series := mpi.Series{
-			Collective: b.mpi, Calls: n, Places: places, Count: count, Root: b.root,
+			Collective: b.mpi, Calls: n * s.group, Places: places, Count: count, Root: b.root,
 			Dst:  b.dst(s.typ).Slice(b.unalign, places*b.room.Outputs*count).Bytes(),
 			Src:  b.src(s.typ).Slice(b.unalign, places*b.room.Inputs*count).Bytes(),
 			Type: mpi.Types[string(typeName(s.typ))], Op: mpi.Ops[string(opNames[s.op])],

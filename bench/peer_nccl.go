@@ -124,26 +124,30 @@ func (p *ncclPeer) newWindow(ctx context.Context, n int) (store, bool, error) {
 // ncclSide runs NCCL on the stream that ibchan uses. Call it under watch.
 func ncclSide(comm *nccl.Comm, b *blockwise, stream gpu.StreamHandle, algorithm nccl.Algorithm) side {
 	if b.nccl == 0 {
-		return groupedSide(comm, b, stream)
+		return sendRecvSide(comm, b, stream)
 	}
 	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
 		call := nccl.Call{
 			Count: b.count(s), Type: nccl.Types[string(typeName(s.typ))], Op: nccl.Ops[string(opNames[s.op])],
 			Root: b.root, Stream: stream, Algorithm: algorithm,
 		}
-		return b.side(func(_ context.Context, a arguments) error {
+		return sideOf(b, comm, ncclGroup, func(_ context.Context, comm *nccl.Comm, a arguments) error {
 			call.Dst, call.Src = a.dst.Ptr(), a.src.Ptr()
 			return comm.Run(b.nccl, call)
 		})(ctx, s, n)
 	}
 }
 
-func groupedSide(comm *nccl.Comm, b *blockwise, stream gpu.StreamHandle) side {
+func ncclGroup(comm *nccl.Comm, _ context.Context, calls func(*nccl.Comm) error) error {
+	return comm.Group(calls)
+}
+
+func sendRecvSide(comm *nccl.Comm, b *blockwise, stream gpu.StreamHandle) side {
 	messages := b.messages(b.seat)
 	transfers := make([]nccl.Transfer, len(messages))
 	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
 		count, t := b.count(s), nccl.Types[string(typeName(s.typ))]
-		return b.side(func(_ context.Context, a arguments) error {
+		return sideOf(b, comm, ncclGroup, func(_ context.Context, comm *nccl.Comm, a arguments) error {
 			for i, m := range messages {
 				data := a.src.Ptr()
 				if m.receives {

@@ -39,6 +39,8 @@ type Report struct {
 	Modelled bool     `json:"modelled"`
 	Geometry Geometry `json:"geometry"`
 	Iters    int      `json:"iters"`
+	// AggIters, if above 0, is the calls that each of Iters stands for, made as a group.
+	AggIters int      `json:"agg_iters,omitempty"`
 	Replays  int      `json:"graph_replays"` // of a round's calls; 0 without graphs
 	Rounds   int      `json:"rounds"`
 	Peer     string   `json:"peer,omitempty"`     // "ibrc", or a library's name and version
@@ -83,7 +85,7 @@ type Row struct {
 	Type  string `json:"type"`
 	Op    string `json:"redop"`
 	Algo  string `json:"algo"`
-	Iters int    `json:"iters"` // calls in a round
+	Iters int    `json:"iters"` // calls in a round, or groups of them
 	// Protocol is "simple", "ll" or "zero_copy". Puts, signals and earlier reports have none.
 	Protocol string `json:"protocol,omitempty"`
 	// NICBytes is the payload that all ranks send through NICs in one call out of place, by their links'

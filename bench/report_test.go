@@ -36,6 +36,7 @@ func TestTable(t *testing.T) {
 	var table strings.Builder
 	r := runner{Options: Defaults(AllGather), report: sampleReport(), algorithms: "direct", protocols: "ll, simple from 2 GiB"}
 	r.Table = &table
+	r.limits = []blockLimit{{most: 8, exact: true}}
 	r.printHeader()
 	for _, row := range r.report.Rows {
 		require.NoError(t, r.printRow(row))

@@ -32,7 +32,7 @@ func (r *runner) sweep(ctx context.Context) error {
 			if err := r.touch(t); err != nil {
 				return err
 			}
-			theirs, err := r.admit(ctx, r.shape(t, op, r.granule(t)))
+			theirs, err := r.admit(ctx, r.shape(t, op, r.granule(t)).alone())
 			if err != nil {
 				return err
 			}
@@ -145,7 +145,7 @@ func (r *runner) time(ctx context.Context, s shape, entrants []*entrant) ([]floa
 	if r.Collective == Signal {
 		ranks &^= 1
 	}
-	calls := float64(r.iters(s.bytes)) * float64(max(r.Replays, 1))
+	calls := float64(r.iters(s.bytes)*s.group) * float64(max(r.Replays, 1))
 	rounds := make([][]float64, len(entrants))
 	for round := range r.Rounds {
 		for i, e := range entrants {
@@ -180,7 +180,7 @@ func (r *runner) time(ctx context.Context, s shape, entrants []*entrant) ([]floa
 func (r *runner) round(ctx context.Context, s shape, e *entrant, isPeer bool) (time.Duration, error) {
 	// Ranks leave a barrier tens of microseconds apart, as long as many small
 	// calls take. One untimed call of the least size lines them up.
-	lineUp, timed := batch{s, 1}, batch{s, r.iters(s.bytes)}
+	lineUp, timed := batch{s.alone(), 1}, batch{s, r.iters(s.bytes)}
 	lineUp.shape.bytes = r.granule(s.typ)
 	if r.Replays > 0 {
 		return r.turn(ctx, r.replayed(e.timed, r.Replays, lineUp), isPeer, timed)
@@ -188,7 +188,7 @@ func (r *runner) round(ctx context.Context, s shape, e *entrant, isPeer bool) (t
 	return r.turn(ctx, e.timed, isPeer, lineUp, timed)
 }
 
-// A batch is calls that are queued back to back.
+// A batch is iterations that are queued back to back.
 type batch struct {
 	shape shape
 	calls int
@@ -228,7 +228,7 @@ func (r *runner) turn(ctx context.Context, side side, isPeer bool, batches ...ba
 	return took, nil
 }
 
-// check makes one call on fresh inputs, and returns its wrong elements on all ranks.
+// check makes one iteration on fresh inputs, and returns its wrong elements on all ranks.
 func (r *runner) check(ctx context.Context, s shape, e *entrant, isPeer bool, check int) (int, error) {
 	checked := e.checked
 	if r.Replays > 0 {

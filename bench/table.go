@@ -57,6 +57,9 @@ func (r *runner) printHeader() {
 		line("sizes", "%s to %s, %s", bytesize.Format(r.MinBytes), bytesize.Format(r.MaxBytes), step)
 	}
 	line("calls", "%d to warm up, median of %s of %d, %d checked", r.Warmup, counted(r.Rounds, "round", "s"), r.Iters, r.Checks)
+	if r.group() > 1 {
+		line("groups", "each of those is a group of %d calls; a time is that of one call", r.AggIters)
+	}
 	if r.RoundBytes > 0 {
 		line("rounds", "have fewer calls where those would exceed %s", bytesize.Format(r.RoundBytes))
 	}

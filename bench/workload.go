@@ -14,9 +14,16 @@ type shape struct {
 	op      collectives.Op
 	bytes   int // as printed
 	inPlace bool
+	group   int // calls in an iteration; more than one are made as a group
 }
 
-// A side is one library's way to make n calls back to back and wait for them.
+// alone returns the shape of one of the calls, outside any group.
+func (s shape) alone() shape {
+	s.group = 1
+	return s
+}
+
+// A side is one library's way to make n iterations of calls back to back and wait for them.
 // The first call uses the start of the buffers, and each later one moves on.
 type side func(ctx context.Context, s shape, n int) (time.Duration, error)
 
@@ -37,15 +44,15 @@ type workload interface {
 	// touch fills all the buffers, so that timed calls meet ordinary numbers on
 	// pages that exist.
 	touch(t ibchan.DataType) error
-	// prepare sets the inputs of a first call, and its outputs to the sentinel.
+	// prepare sets the inputs of a first iteration, and its outputs to the sentinel.
 	prepare(s shape, check int) error
-	// verify counts that call's wrong elements. A reduction may be off by ulps.
+	// verify counts that iteration's wrong elements. A reduction may be off by ulps.
 	verify(s shape, check int, ulps uint64) (int, error)
 }
 
 // An extent is the part of the buffers that calls move through.
 type extent struct {
-	bytes   int // the largest size, and more than 0
+	bytes   int // of a group of the largest size, and more than 0
 	unalign int
 }
 

@@ -80,6 +80,7 @@ A flag for the path, the algorithm or the geometry comes before its variable, su
 	f.VarP((*size)(&o.StepBytes), "stepbytes", "i", "add this to the size at each step")
 	f.IntVarP(&o.StepFactor, "stepfactor", "f", o.StepFactor, "multiply the size by this at each step; above 1 it overrides -i")
 	f.IntVarP(&o.Iters, "iters", "n", o.Iters, "calls in a timed round")
+	f.IntVarP(&o.AggIters, "agg_iters", "m", 1, "make each call this many, in one group; a time is still that of one")
 	f.IntVarP(&o.Warmup, "warmup_iters", "w", o.Warmup, "untimed calls before the rounds")
 	f.IntVar(&o.Rounds, "rounds", o.Rounds, "timed rounds, of which the median counts")
 	f.Var((*size)(&o.RoundBytes), "round-bytes", "give a round fewer calls where their sizes would add up to more than this")
@@ -185,7 +186,7 @@ func (b *benchmark) resolve(given func(flag string) bool) (err error) {
 		value int
 	}{
 		{"channels", c.Geometry.Channels}, {"channel-bytes", c.Geometry.ChannelBytes}, {"depth", c.Geometry.Depth},
-		{"qps", c.Geometry.QPsPerConnection}, {"queue-depth", c.Geometry.QueueDepth}, {"proxies", c.Proxies},
+		{"qps", c.Geometry.QPsPerConnection}, {"queue-depth", c.Geometry.QueueDepth}, {"proxies", c.Proxies}, {"agg_iters", o.AggIters},
 	} {
 		if given(flag.name) && flag.value < 1 {
 			return fmt.Errorf("--%s must be 1 or more", flag.name)

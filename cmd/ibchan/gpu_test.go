@@ -70,7 +70,7 @@ func requireNCCL(t *testing.T) {
 // Each line takes a way through NCCL's side that no other does.
 func TestGPUOthersBesideNCCL(t *testing.T) {
 	requireNCCL(t)
-	for _, line := range []string{"all_reduce -R 2", "broadcast -r 1", "reduce -r 1", "alltoall --hosts 2"} {
+	for _, line := range []string{"all_reduce -R 2", "broadcast -r 1", "reduce -r 1 -m 3", "alltoall --hosts 2"} {
 		t.Run(line, func(t *testing.T) {
 			o := run(t, 0, "bench "+line+" --ranks 2 --vs nccl --peer-algo default -b 1K -e 1M -f 1024 -n 2 --rounds 1 -T 30 -J out.json")
 			require.Len(t, o.rows(), 2)
@@ -134,6 +134,7 @@ func graphs(t *testing.T, line string, columns int) outcome {
 func TestGPUGraphs(t *testing.T) {
 	gputest.Require(t)
 	t.Run("goroutines", func(t *testing.T) { graphs(t, "all_reduce --ranks 3 --in-process", 13) })
+	t.Run("groups", func(t *testing.T) { graphs(t, "all_reduce --ranks 3 --in-process -m 5", 13) })
 	// The checked call is a put, and the third rank's timed graphs are empty.
 	t.Run("beside ibrc", func(t *testing.T) { graphs(t, "signal --ranks 3 --transport ibgda --nic sim --vs ibrc", 16) })
 	t.Run("processes", func(t *testing.T) {

@@ -37,6 +37,17 @@ func TestWhatAGraphHolds(t *testing.T) {
 	assert.Equal(t, "allreduce 1, "+ours+theirs+theirs+checks+ours+checks, run(t, 0, sweep).steps())
 }
 
+func TestAGraphHoldsNCCLsGroups(t *testing.T) {
+	if !standIns(t) {
+		return
+	}
+	o := run(t, 0, "bench all_reduce --vs nccl --peer-algo default -R 2 -m 2 -G 1 -n 2 --rounds 1 -c 0 -e 64")
+	// The stand-in's output buffer is at 0x10000. A single call lines the ranks up.
+	const group, ours = "start 0x10000 0x10040 end ", "begin end replay close"
+	assert.Equal(t, ours+" "+group+"begin "+group+group+"end 0x10000 replay close "+ours,
+		strings.Join(o.matches(`(?m)^(?:graph:|group:|0: allreduce .* to) (\w+)`), " "))
+}
+
 func TestGraphTimeIsForACall(t *testing.T) {
 	if !standIns(t) {
 		return

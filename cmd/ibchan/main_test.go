@@ -164,6 +164,7 @@ func TestBadUsage(t *testing.T) {
 		bench + "--vs mpi -b 8G":                          "MPI counts up to 2147483647 elements",
 		"bench all_reduce --vs mpi -o avg":                "MPI has no operator avg",
 		"bench put --vs mpi --ranks 2":                    "has no peer in MPI",
+		bench + "-m 0":                                    "--agg_iters must be 1 or more",
 		bench + "--peer-blocks 0":                         "use best, or a number from 1",
 		bench + "--peer-blocks best":                      "only the peer nccl has a choice of blocks",
 		bench + "--vs nccl":                               "need --memory gpu",

@@ -24,7 +24,7 @@ func TestBesideMPI(t *testing.T) {
 	for _, c := range []struct{ line, transport, theirs string }{
 		{"reduce_scatter -d double -o max", "nvl", nvl},
 		{"all_gather --transport ibrc", "ibrc", tcp},
-		{"all_reduce -d int32 -o prod -R 2", "nvl", nvl},
+		{"all_reduce -d int32 -o prod -R 2 -m 3", "nvl", nvl},
 		{"broadcast -d uint8", "nvl", nvl},
 		{"reduce -d uint64 -o min", "nvl", nvl},
 		{"gather -d int8", "nvl", nvl},

@@ -68,8 +68,8 @@ int ncclReduceScatterConfig(void) { return NCCL_ABI_INVALID_USAGE; }
 int ncclBroadcastConfig(void) { return NCCL_ABI_INVALID_USAGE; }
 int ncclReduceConfig(void) { return NCCL_ABI_INVALID_USAGE; }
 
-int ncclGroupStart(void) { return 0; }
-int ncclGroupEnd(void) { return 0; }
+int ncclGroupStart(void) { return fputs("group: start\n", stderr), 0; }
+int ncclGroupEnd(void) { return fputs("group: end\n", stderr), 0; }
 
 int ncclSend(const void* src, size_t count, int type, int peer, void* comm, void* stream) {
   return fprintf(stderr, "%d: send %zu at %p to %d\n", own, count, src, peer), 0;

@@ -114,6 +114,10 @@ static inline int nccl_collective(const nccl_library* l, const nccl_configs* con
   }
 }
 
+static inline int nccl_group_start(const nccl_library* l) { return l->ncclGroupStart(); }
+
+static inline int nccl_group_end(const nccl_library* l) { return l->ncclGroupEnd(); }
+
 static inline int nccl_send_recv(const nccl_library* l, uintptr_t comm, const nccl_transfer* transfers,
                                  size_t n, int type, uintptr_t stream) {
   int result = l->ncclGroupStart();

@@ -4,6 +4,7 @@ package nccl
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -114,6 +115,17 @@ func (c *Comm) Run(collective Collective, a Call) error {
 		return fmt.Errorf("%w: %w", ErrRefused, err)
 	}
 	return err
+}
+
+// Group enqueues what calls does on c as one group. NCCL keeps a group for each thread, so
+// the goroutine must stay on its own, as it does in gpu.Device.Do.
+func (c *Comm) Group(calls func(*Comm) error) error {
+	if err := c.lib.check("ncclGroupStart", C.nccl_group_start(c.lib.calls)); err != nil {
+		return err
+	}
+	err := calls(c)
+	// The group ends after an error too, or it would take in the thread's later calls.
+	return cmp.Or(err, c.lib.check("ncclGroupEnd", C.nccl_group_end(c.lib.calls)))
 }
 
 // SendRecv enqueues transfers as one group.

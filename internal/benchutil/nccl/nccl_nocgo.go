@@ -23,6 +23,7 @@ func (*Library) ConnectUpTo(ID, int, int, int) (*Comm, error)   { return nil, er
 func (*Library) Alloc(int) (gpu.Ptr, error)                     { return 0, errNoCgo }
 func (*Library) Free(gpu.Ptr) error                             { return errNoCgo }
 func (*Comm) Run(Collective, Call) error                        { return errNoCgo }
+func (*Comm) Group(func(*Comm) error) error                     { return errNoCgo }
 func (*Comm) SendRecv([]Transfer, Type, gpu.StreamHandle) error { return errNoCgo }
 func (*Comm) Register(gpu.Ptr, int) (bool, error)               { return false, errNoCgo }
 func (*Comm) Err() error                                        { return errNoCgo }

@@ -154,6 +154,13 @@ func TestAlgorithms(t *testing.T) {
 	}
 }
 
+func TestAGroupAlwaysEnds(t *testing.T) {
+	comm := connect(t, "-DVERSION=23004")
+	require.EqualError(t, comm.Group(func(*Comm) error { return nil }), `ncclGroupEnd: 5: "()"`)
+	require.Equal(t, os.ErrClosed, comm.Group(func(*Comm) error { return os.ErrClosed }))
+	require.EqualError(t, comm.lib.check("calls", 1), `calls: 1: "()"`)
+}
+
 func TestWindows(t *testing.T) {
 	comm := connect(t, "-DVERSION=23004")
 	for _, want := range []struct {
