@@ -104,6 +104,8 @@ func (r *runner) methods(b *blockwise, g *collectives.Group) func(shape) (method
 			m.protocol = channel.ZeroCopy
 		}
 		return always(m)
+	case b.uneven: // A group does not say what it would choose.
+		return always(method{algorithm: r.Algorithm.String(), protocol: channel.Simple})
 	case b.algorithms() == nil:
 		return always(method{algorithm: collectives.Direct.String(), protocol: channel.Simple})
 	}

@@ -44,7 +44,7 @@ func everyAlgorithm(t *testing.T, memory ibchan.Memory) {
 				}
 				report, err := jobOn(t, connectRanks(t, ranks, cfg), o, unchanged)
 				require.NoError(t, err)
-				assertRight(t, report, a.String(), true)
+				assertRight(t, report, a.String(), c.name != AllToAllV)
 				assert.Equal(t, transport, report.Transport)
 				protocol := "simple"
 				if o.Registered {

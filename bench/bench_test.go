@@ -150,7 +150,7 @@ func TestCheckCatchesUnwrittenOutputs(t *testing.T) {
 			ReduceScatter: {elements, elements}, AllGather: {3 * elements, 2 * elements}, Put: {3 * elements, 0},
 			AllReduce: {3 * elements, 3 * elements}, Broadcast: {3 * elements, 2 * elements}, Reduce: {elements, elements},
 			Gather: {elements, elements * 2 / 3}, Scatter: {elements, elements * 2 / 3},
-			AllToAll: {3 * elements, 2 * elements}, SendRecv: {3 * elements, 0},
+			AllToAll: {3 * elements, 2 * elements}, AllToAllV: {3 * elements, 0}, SendRecv: {3 * elements, 0},
 		} {
 			report, err := job(t, memory, small(collective), func(r *runner) {
 				r.tamper = func(r *runner) { r.ours.checked = idle } // The timed calls still write.

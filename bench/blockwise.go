@@ -37,7 +37,7 @@ func (b *blockwise) alloc(alloc func(n int) (store, error)) (err error) {
 	return err
 }
 
-// count returns the elements in a block.
+// count returns the elements in a block, or their mean if the blocks are uneven.
 func (b *blockwise) count(s shape) int { return s.bytes / s.typ.Size() / b.most() }
 
 // buffers returns a function that gives those of each call of a shape.
@@ -62,7 +62,7 @@ func (b *blockwise) buffers(s shape) func(call int) (dst, src ibchan.Buffer) {
 // Both work on a handle, such as a communicator.
 func sideOf[H any](b *blockwise, handle H, group func(H, context.Context, func(H) error) error, call func(context.Context, H, arguments) error) side {
 	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
-		buffers, a, made := b.buffers(s), arguments{op: s.op, seat: b.seat}, 0
+		buffers, a, made := b.buffers(s), arguments{op: s.op, counts: b.counts(s), seat: b.seat}, 0
 		calls := func(handle H, count int) (err error) {
 			for end := made + count; made < end && err == nil; made++ {
 				a.dst, a.src = buffers(made)
@@ -100,39 +100,45 @@ func (b *blockwise) phase(s shape, check int, o origin) int {
 	return phase(s.bytes, check, o.block*b.ranks+o.rank)
 }
 
-// prepare gives each call of a group inputs of its own, as if it were another check.
-func (b *blockwise) prepare(s shape, check int) (err error) {
-	buffers := b.buffers(s)
-	for call := 0; call < s.group && err == nil; call++ {
+// A blockFunc works on a block whose elements start at a phase of the tables.
+type blockFunc func(block ibchan.Buffer, phase int) error
+
+// visit calls output for the blocks of each call's dst, and then any input for those of its src.
+// Each call of a group has phases of its own, as if it were another check.
+func (b *blockwise) visit(s shape, check int, output, input blockFunc) error {
+	buffers, counts := b.buffers(s), b.counts(s)
+	for call := range s.group {
+		each := func(f blockFunc, buffer ibchan.Buffer, counts []int, from func(block int) origin) (err error) {
+			for i, start := 0, 0; f != nil && i < len(counts) && err == nil; i++ {
+				err = f(buffer.Slice(start, counts[i]), b.phase(s, check*s.group+call, from(i)))
+				start += counts[i]
+			}
+			return err
+		}
 		dst, src := buffers(call)
-		err = b.prepareCall(s, check*s.group+call, dst, src)
+		if err := each(output, dst, counts.outputs, func(block int) origin { return b.origin(b.seat, block) }); err != nil {
+			return err
+		}
+		if err := each(input, src, counts.inputs, func(block int) origin { return origin{b.rank, block} }); err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
-// prepareCall writes the inputs last, since in place they cover outputs.
-func (b *blockwise) prepareCall(s shape, check int, dst, src ibchan.Buffer) (err error) {
-	count := b.count(s)
-	for i := 0; i < b.mine.Outputs && err == nil; i++ {
-		err = b.mem.fill(dst.Slice(i*count, count), sentinel, b.phase(s, check, b.origin(b.seat, i)))
+// prepare writes the inputs last, since in place they cover outputs.
+func (b *blockwise) prepare(s shape, check int) error {
+	fill := func(t table) blockFunc {
+		return func(block ibchan.Buffer, phase int) error { return b.mem.fill(block, t, phase) }
 	}
-	for i := 0; i < b.mine.Inputs && err == nil; i++ {
-		err = b.mem.fill(src.Slice(i*count, count), input, b.phase(s, check, origin{b.rank, i}))
-	}
-	return err
+	return b.visit(s, check, fill(sentinel), fill(input))
 }
 
 func (b *blockwise) verify(s shape, check int, ulps uint64) (wrong int, err error) {
-	buffers, count := b.buffers(s), b.count(s)
-	for call := range s.group {
-		dst, _ := buffers(call)
-		for i := range b.mine.Outputs {
-			n, err := b.mem.compare(dst.Slice(i*count, count), b.phase(s, check*s.group+call, b.origin(b.seat, i)), ulps)
-			if err != nil {
-				return 0, err
-			}
-			wrong += n
-		}
-	}
-	return wrong, nil
+	err = b.visit(s, check, func(block ibchan.Buffer, phase int) error {
+		n, err := b.mem.compare(block, phase, ulps)
+		wrong += n
+		return err
+	}, nil)
+	return wrong, err
 }

@@ -24,18 +24,19 @@ const (
 	Gather        Collective = "gather"
 	Scatter       Collective = "scatter"
 	AllToAll      Collective = "alltoall"
-	SendRecv      Collective = "sendrecv" // Each rank sends to the next.
-	Put           Collective = "put"      // Each rank writes the window of the next.
-	Signal        Collective = "signal"   // Pairs of ranks time a round trip.
+	AllToAllV     Collective = "alltoallv" // A rank sends more to a peer the further after it that is.
+	SendRecv      Collective = "sendrecv"  // Each rank sends to the next.
+	Put           Collective = "put"       // Each rank writes the window of the next.
+	Signal        Collective = "signal"    // Pairs of ranks time a round trip.
 )
 
 // A collective is all that a sweep needs to know of one. Buffers are made of
-// blocks of one size.
+// blocks, which have one size unless it is uneven.
 type collective struct {
 	name            Collective
 	reduces, rooted bool
 	// split says that the larger buffer has a block for each rank.
-	split bool
+	split, uneven bool
 	// laps is how often (n-1)/n of the size crosses a rank's link. With none, all of
 	// it crosses once.
 	laps float64
@@ -65,6 +66,7 @@ type call func(ctx context.Context, g *collectives.Group, a arguments) error
 type arguments struct {
 	dst, src ibchan.Buffer
 	op       collectives.Op
+	counts   *counts
 	seat
 }
 
@@ -117,6 +119,12 @@ var catalogue = []collective{{
 		return g.AllToAll(ctx, a.dst, a.src)
 	},
 }, {
+	name: AllToAllV, split: true, uneven: true, mpi: mpi.AllToAllV,
+	origin: func(at seat, block int) origin { return origin{block, at.rank} },
+	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
+		return g.AllToAllV(ctx, a.dst, a.src, a.counts.outputs, a.counts.inputs)
+	},
+}, {
 	name: SendRecv, mpi: mpi.SendRecv,
 	origin: func(at seat, _ int) origin { return origin{at.neighbour(-1), 0} },
 	ours: func(ctx context.Context, g *collectives.Group, a arguments) error {
@@ -144,19 +152,28 @@ func (c *collective) oneSided() bool { return c.ours == nil }
 
 // algorithms is empty if there is nothing to choose.
 func (c *collective) algorithms() []collectives.Algorithm {
+	if c.uneven { // It has no plan, by which the library could be asked.
+		return []collectives.Algorithm{collectives.Direct, collectives.TwoLevel}
+	}
 	return collectives.Algorithms(plan.Collective(c.name))
 }
 
 // blocks counts those in a rank's buffers.
 func (c *collective) blocks(at seat) plan.Shape {
-	if c.name == SendRecv {
+	switch c.name {
+	case SendRecv:
 		return plan.Shape{Inputs: 1, Outputs: 1}
+	case AllToAllV:
+		return plan.Shape{Inputs: at.ranks, Outputs: at.ranks}
 	}
 	return plan.Collective(c.name).Shape(at.rank, at.ranks, at.root)
 }
 
 // busFactor is nccl-tests' ratio of bus bandwidth to size over time.
 func (c *collective) busFactor(ranks int) float64 {
+	if c.uneven { // All but a rank's own block crosses its link.
+		return 1 - 1/float64(ranks*ranks)
+	}
 	if c.laps == 0 {
 		return 1
 	}

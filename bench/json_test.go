@@ -17,8 +17,8 @@ import (
 )
 
 // frozenReports returns reports as sweeps wrote them, by file. Users keep such files, so never
-// change one: a new field takes a new file. Their times mean nothing, and in posed_settings and peer_blocks
-// stand-ins played the settings of NCCL.
+// change one: a new field takes a new file. Their times mean nothing, and in posed_settings
+// and peer_blocks stand-ins played the settings of NCCL.
 func frozenReports(t *testing.T) map[string][]byte {
 	paths, err := filepath.Glob("testdata/version*/*.json")
 	require.NoError(t, err)

@@ -108,7 +108,7 @@ func (r *runner) enterGroup(ctx context.Context, comm *ibchan.Comm, stream gpu.S
 		return nil, err
 	}
 	run, err := r.groupSide(ctx, b, group)
-	inPlace := r.Collective != SendRecv && (r.Plan == nil || r.Plan.InPlace)
+	inPlace := r.Collective != SendRecv && !b.uneven && (r.Plan == nil || r.Plan.InPlace)
 	return &entrant{work: b, timed: run, checked: run, inPlace: inPlace, method: r.methods(b, group)}, err
 }
 

@@ -8,7 +8,7 @@ import (
 	"strings"
 )
 
-// BestBlocks, as [Options.PeerBlocks], gives NCCL the fastest of two settings at each size:
+// BestBlocks in [Options.PeerBlocks] gives NCCL the fastest of two settings at each size:
 // its own choice among the numbers of blocks that fit on the GPU, and 8 blocks.
 const BestBlocks = -1
 

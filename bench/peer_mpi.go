@@ -17,7 +17,7 @@ func (o Options) validateMPI(c *collective, ranks int) error {
 	}
 	for _, t := range o.Types {
 		count := o.MaxBytes / t.Size()
-		if c.split {
+		if c.split && !c.uneven { // Uneven blocks have offsets, which MPI counts too.
 			count /= ranks
 		}
 		if mpi.Types[string(typeName(t))] == "" {
@@ -78,6 +78,10 @@ func (p *mpiPeer) side(b *blockwise) side {
 			Dst:  b.dst(s.typ).Slice(b.unalign, places*b.room.Outputs*count).Bytes(),
 			Src:  b.src(s.typ).Slice(b.unalign, places*b.room.Inputs*count).Bytes(),
 			Type: mpi.Types[string(typeName(s.typ))], Op: mpi.Ops[string(opNames[s.op])],
+		}
+		if b.uneven {
+			counts := b.counts(s)
+			series.SendCounts, series.RecvCounts = counts.inputs, counts.outputs
 		}
 		return b.mem.time(ctx, func() error { return p.lib.Run(series) })
 	}

@@ -138,22 +138,30 @@ func ncclSide(comm *nccl.Comm, b *blockwise, stream gpu.StreamHandle, algorithm 
 	}
 }
 
-func ncclGroup(comm *nccl.Comm, _ context.Context, calls func(*nccl.Comm) error) error {
+func ncclGroup(comm *nccl.Comm, _ context.Context, calls func(*nccl.Comm) error) error { //nolint:revive // It has the shape of Group.Batch.
 	return comm.Group(calls)
 }
 
 func sendRecvSide(comm *nccl.Comm, b *blockwise, stream gpu.StreamHandle) side {
 	messages := b.messages(b.seat)
-	transfers := make([]nccl.Transfer, len(messages))
+	transfers, offsets := make([]nccl.Transfer, len(messages)), make([]gpu.Ptr, len(messages))
 	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
-		count, t := b.count(s), nccl.Types[string(typeName(s.typ))]
+		counts, t := b.counts(s), nccl.Types[string(typeName(s.typ))]
+		for i, m := range messages {
+			blocks := counts.inputs
+			if m.receives {
+				blocks = counts.outputs
+			}
+			transfers[i] = nccl.Transfer{Count: blocks[m.block], Peer: m.peer, Receives: m.receives}
+			offsets[i] = gpu.Ptr(sum(blocks[:m.block]) * s.typ.Size())
+		}
 		return sideOf(b, comm, ncclGroup, func(_ context.Context, comm *nccl.Comm, a arguments) error {
 			for i, m := range messages {
 				data := a.src.Ptr()
 				if m.receives {
 					data = a.dst.Ptr()
 				}
-				transfers[i] = nccl.Transfer{Data: data + gpu.Ptr(m.block*count*s.typ.Size()), Count: count, Peer: m.peer, Receives: m.receives}
+				transfers[i].Data = data + offsets[i]
 			}
 			return comm.SendRecv(transfers, t, stream)
 		})(ctx, s, n)

@@ -81,7 +81,7 @@ type Geometry struct {
 // A Row is one size, type and operator.
 type Row struct {
 	Bytes int    `json:"bytes"`
-	Count int    `json:"count"` // elements in a rank's block
+	Count int    `json:"count"` // elements in a rank's block, or their mean
 	Type  string `json:"type"`
 	Op    string `json:"redop"`
 	Algo  string `json:"algo"`

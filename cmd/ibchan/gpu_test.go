@@ -70,14 +70,18 @@ func requireNCCL(t *testing.T) {
 // Each line takes a way through NCCL's side that no other does.
 func TestGPUOthersBesideNCCL(t *testing.T) {
 	requireNCCL(t)
-	for _, line := range []string{"all_reduce -R 2", "broadcast -r 1", "reduce -r 1 -m 3", "alltoall --hosts 2"} {
+	for _, line := range []string{"all_reduce -R 2", "broadcast -r 1", "reduce -r 1 -m 3", "alltoall --hosts 2", "alltoallv -m 2"} {
 		t.Run(line, func(t *testing.T) {
 			o := run(t, 0, "bench "+line+" --ranks 2 --vs nccl --peer-algo default -b 1K -e 1M -f 1024 -n 2 --rounds 1 -T 30 -J out.json")
 			require.Len(t, o.rows(), 2)
 			for _, row := range o.rows() {
 				require.Len(t, row, 17)
 				assert.Contains(t, []string{"default/1-64", "default/8"}, row[16])
-				assert.Equal(t, "0 0 0", row[8]+" "+row[12]+" "+row[14], row)
+				want := "0 0 0"
+				if strings.HasPrefix(line, "alltoallv") {
+					want = "0 N/A 0"
+				}
+				assert.Equal(t, want, row[8]+" "+row[12]+" "+row[14], row)
 			}
 			assert.Equal(t, strings.Contains(line, "-R"), strings.Contains(o.stdout, "and so are the peer's"))
 		})
@@ -297,6 +301,7 @@ func TestWhatNCCLIsAsked(t *testing.T) {
 		"reduce -o min":     {"reduce 16, op 3, root 1, 0x20000 to 0x10000"},
 		"sendrecv":          {"receive 16 at 0x10000 from 0", "send 16 at 0x20000 to 0"},
 		"alltoall":          {"receive 8 at 0x10000 from 0", "receive 8 at 0x10020 from 1", "send 8 at 0x20000 to 0", "send 8 at 0x20020 to 1"},
+		"alltoallv":         {"receive 12 at 0x10000 from 0", "receive 4 at 0x10030 from 1", "send 12 at 0x20000 to 0", "send 4 at 0x20030 to 1"},
 		"gather":            {"receive 8 at 0x10000 from 0", "receive 8 at 0x10020 from 1", "send 8 at 0x20000 to 1"},
 		"scatter":           {"receive 8 at 0x10000 from 1", "send 8 at 0x20000 to 0", "send 8 at 0x20020 to 1"},
 	} {

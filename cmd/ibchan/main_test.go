@@ -125,7 +125,7 @@ func TestBadUsage(t *testing.T) {
 		"run true":                        "give -n a number",
 		"run -n 2":                        "name the program",
 		"run -n 2 ibchan-no-such-program": "not found",
-		"bench":                           "reduce_scatter, all_gather, all_reduce, broadcast, reduce, gather, scatter, alltoall, sendrecv, put, signal",
+		"bench":                           "reduce_scatter, all_gather, all_reduce, broadcast, reduce, gather, scatter, alltoall, alltoallv, sendrecv, put, signal",
 		"bench hypercube --ranks 2":       "use reduce_scatter, all_gather,",
 		"bench put":                       "two ranks",
 		bench + "--ranks 0":               "give --ranks a number",

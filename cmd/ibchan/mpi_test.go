@@ -30,6 +30,7 @@ func TestBesideMPI(t *testing.T) {
 		{"gather -d int8", "nvl", nvl},
 		{"scatter -d uint32", "nvl", nvl},
 		{"alltoall -d int64", "nvl", nvl},
+		{"alltoallv -m 2", "nvl", nvl},
 		{"sendrecv", "nvl", nvl},
 	} {
 		o := run(t, 0, "bench "+c.line+" --vs mpi --ranks 3 -r 1 -u 1 -b 1K -e 100K -f 100 -n 3 --rounds 1 -J out.json")

@@ -41,6 +41,7 @@ var (
 		{"gather", thirds, "524256 43688 float none 1", 2.0 / 3, true, "direct"},
 		{"scatter", thirds, "524256 43688 float none 1", 2.0 / 3, true, "direct"},
 		{"alltoall", thirds, "524256 43688 float none -1", 2.0 / 3, true, "direct"},
+		{"alltoallv", thirds, "524256 43688 float none -1", 8.0 / 9, false, "auto"},
 		{"sendrecv", wholes, "524288 131072 float none -1", 1, false, "direct"},
 	}
 	// basics are enough to try a way of starting ranks.

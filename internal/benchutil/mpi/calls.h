@@ -22,6 +22,7 @@ typedef enum {
   MPI_RUN_GATHER,
   MPI_RUN_SCATTER,
   MPI_RUN_ALL_TO_ALL,
+  MPI_RUN_ALL_TO_ALL_V,
   MPI_RUN_SEND_RECV,
 } mpi_collective;
 
@@ -54,7 +55,9 @@ static inline int mpi_init(const mpi_library* l, int* threading, int* rank, int*
 
 static inline int mpi_finalize(const mpi_library* l) { return l->MPI_Finalize(); }
 
-static inline int call(const mpi_library* l, const mpi_series* s, char* dst, const char* src) {
+// sends and receives are for MPI_Alltoallv: a count for each rank, and then an offset for each.
+static inline int call(const mpi_library* l, const mpi_series* s, char* dst, const char* src,
+                       const int* sends, const int* receives) {
   mpi_handle world = l->ompi_mpi_comm_world;
   const int n = s->count;
   switch (s->collective) {
@@ -80,16 +83,20 @@ static inline int call(const mpi_library* l, const mpi_series* s, char* dst, con
       return l->MPI_Scatter(src, n, s->type, dst, n, s->type, s->root, world);
     case MPI_RUN_ALL_TO_ALL:
       return l->MPI_Alltoall(src, n, s->type, dst, n, s->type, world);
+    case MPI_RUN_ALL_TO_ALL_V:
+      return l->MPI_Alltoallv(src, sends, sends + s->size, s->type, dst, receives, receives + s->size,
+                              s->type, world);
     default:
       return l->MPI_Sendrecv(src, n, s->type, (s->rank + 1) % s->size, 0, dst, n, s->type,
                              (s->rank + s->size - 1) % s->size, 0, world, NULL);
   }
 }
 
-static inline int mpi_run(const mpi_library* l, const mpi_series* s, char* dst, const char* src) {
+static inline int mpi_run(const mpi_library* l, const mpi_series* s, char* dst, const char* src,
+                          const int* sends, const int* receives) {
   int result = MPI_ABI_SUCCESS;
   for (size_t i = 0, place = 0; i < s->calls && result == MPI_ABI_SUCCESS; i++) {
-    result = call(l, s, dst + place * s->dst_bytes, src + place * s->src_bytes);
+    result = call(l, s, dst + place * s->dst_bytes, src + place * s->src_bytes, sends, receives);
     if (++place == s->places) place = 0;
   }
   return result;

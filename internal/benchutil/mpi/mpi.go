@@ -20,6 +20,7 @@ const (
 	Gather
 	Scatter
 	AllToAll
+	AllToAllV
 	SendRecv
 )
 
@@ -51,6 +52,8 @@ type Series struct {
 	Type  Type
 	Op    Op // for a collective that reduces
 	Root  int
+	// SendCounts and RecvCounts stand for Count in AllToAllV. Its blocks lie end to end.
+	SendCounts, RecvCounts []int
 }
 
 // Open loads $IBCHAN_LIBMPI, or else libmpi.so.40, for the life of the process.

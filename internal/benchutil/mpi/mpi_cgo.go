@@ -66,7 +66,7 @@ func (l *Library) Init() (rank, size int, err error) {
 // Finalize leaves the job, together with the other ranks.
 func (l *Library) Finalize() error { return l.check("MPI_Finalize", C.mpi_finalize(l.calls)) }
 
-// Run makes the calls of s. Count must fit 31 bits.
+// Run makes the calls of s. Count, and the sum of a list of counts, must fit 31 bits.
 func (l *Library) Run(s Series) error {
 	series := C.mpi_series{
 		collective: C.mpi_collective(s.Collective), calls: C.size_t(s.Calls), places: C.size_t(s.Places),
@@ -75,7 +75,17 @@ func (l *Library) Run(s Series) error {
 		// An unknown symbol is nil, which MPI then refuses.
 		_type: C.mpi_handle(l.library.Symbol(string(s.Type))), op: C.mpi_handle(l.library.Symbol(string(s.Op))),
 	}
-	return l.check("MPI", C.mpi_run(l.calls, &series, first(s.Dst), first(s.Src)))
+	return l.check("MPI", C.mpi_run(l.calls, &series, first(s.Dst), first(s.Src), withOffsets(s.SendCounts), withOffsets(s.RecvCounts)))
+}
+
+// withOffsets returns the counts of blocks that lie end to end, followed by their offsets.
+func withOffsets(counts []int) *C.int {
+	all, offset := make([]C.int, 2*len(counts)), 0
+	for i, n := range counts {
+		all[i], all[len(counts)+i] = C.int(n), C.int(offset)
+		offset += n
+	}
+	return unsafe.SliceData(all)
 }
 
 func first(b []byte) *C.char { return (*C.char)(unsafe.Pointer(unsafe.SliceData(b))) }
