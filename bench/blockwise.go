@@ -37,7 +37,7 @@ func (b *blockwise) alloc(alloc func(n int) (store, error)) (err error) {
 	return err
 }
 
-// count returns the elements in a block.
+// count returns the elements in a block, or their mean if the blocks are uneven.
 func (b *blockwise) count(s shape) int { return s.bytes / s.typ.Size() / b.most() }
 
 // buffers returns a function that gives those of each call of a shape.
@@ -58,14 +58,25 @@ func (b *blockwise) buffers(s shape) func(call int) (dst, src ibchan.Buffer) {
 	}
 }
 
-// side makes a side of a library's single call.
-func (b *blockwise) side(call func(context.Context, arguments) error) side {
+// sideOf makes a side of a library's single call, and of its way to make calls as a group.
+// Both work on a handle, such as a communicator.
+func sideOf[H any](b *blockwise, handle H, group func(H, context.Context, func(H) error) error, call func(context.Context, H, arguments) error) side {
 	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
-		buffers, a := b.buffers(s), arguments{op: s.op, seat: b.seat}
+		buffers, a, made := b.buffers(s), arguments{op: s.op, counts: b.counts(s), seat: b.seat}, 0
+		calls := func(handle H, count int) (err error) {
+			for end := made + count; made < end && err == nil; made++ {
+				a.dst, a.src = buffers(made)
+				err = call(ctx, handle, a)
+			}
+			return err
+		}
+		if s.group == 1 {
+			return b.mem.time(ctx, func() error { return calls(handle, n) })
+		}
+		oneGroup := func(handle H) error { return calls(handle, s.group) }
 		return b.mem.time(ctx, func() (err error) {
 			for i := 0; i < n && err == nil; i++ {
-				a.dst, a.src = buffers(i)
-				err = call(ctx, a)
+				err = group(handle, ctx, oneGroup)
 			}
 			return err
 		})
@@ -89,28 +100,45 @@ func (b *blockwise) phase(s shape, check int, o origin) int {
 	return phase(s.bytes, check, o.block*b.ranks+o.rank)
 }
 
+// A blockFunc works on a block whose elements start at a phase of the tables.
+type blockFunc func(block ibchan.Buffer, phase int) error
+
+// visit calls output for the blocks of each call's dst, and then any input for those of its src.
+// Each call of a group has phases of its own, as if it were another check.
+func (b *blockwise) visit(s shape, check int, output, input blockFunc) error {
+	buffers, counts := b.buffers(s), b.counts(s)
+	for call := range s.group {
+		each := func(f blockFunc, buffer ibchan.Buffer, counts []int, from func(block int) origin) (err error) {
+			for i, start := 0, 0; f != nil && i < len(counts) && err == nil; i++ {
+				err = f(buffer.Slice(start, counts[i]), b.phase(s, check*s.group+call, from(i)))
+				start += counts[i]
+			}
+			return err
+		}
+		dst, src := buffers(call)
+		if err := each(output, dst, counts.outputs, func(block int) origin { return b.origin(b.seat, block) }); err != nil {
+			return err
+		}
+		if err := each(input, src, counts.inputs, func(block int) origin { return origin{b.rank, block} }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // prepare writes the inputs last, since in place they cover outputs.
-func (b *blockwise) prepare(s shape, check int) (err error) {
-	dst, src := b.buffers(s)(0)
-	count := b.count(s)
-	for i := 0; i < b.mine.Outputs && err == nil; i++ {
-		err = b.mem.fill(dst.Slice(i*count, count), sentinel, b.phase(s, check, b.origin(b.seat, i)))
+func (b *blockwise) prepare(s shape, check int) error {
+	fill := func(t table) blockFunc {
+		return func(block ibchan.Buffer, phase int) error { return b.mem.fill(block, t, phase) }
 	}
-	for i := 0; i < b.mine.Inputs && err == nil; i++ {
-		err = b.mem.fill(src.Slice(i*count, count), input, b.phase(s, check, origin{b.rank, i}))
-	}
-	return err
+	return b.visit(s, check, fill(sentinel), fill(input))
 }
 
 func (b *blockwise) verify(s shape, check int, ulps uint64) (wrong int, err error) {
-	dst, _ := b.buffers(s)(0)
-	count := b.count(s)
-	for i := range b.mine.Outputs {
-		n, err := b.mem.compare(dst.Slice(i*count, count), b.phase(s, check, b.origin(b.seat, i)), ulps)
-		if err != nil {
-			return 0, err
-		}
+	err = b.visit(s, check, func(block ibchan.Buffer, phase int) error {
+		n, err := b.mem.compare(block, phase, ulps)
 		wrong += n
-	}
-	return wrong, nil
+		return err
+	}, nil)
+	return wrong, err
 }

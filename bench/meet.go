@@ -24,30 +24,29 @@ type hello struct {
 	Place      string // identifies the GPU or the host whose memory it uses
 	Hardware   string
 	Need, Free int
+	// Multiprocessors is 0 with host memory.
+	Multiprocessors int
 
 	Routes, PeerRoutes []route
 }
 
 var processID = rand.Text()
 
-// peerBytes is left free on the GPU for each rank's NCCL.
-const peerBytes = 256 << 20
-
 func (r *runner) hello() (h hello, err error) {
 	algorithm := "algorithm " + r.Algorithm.String()
 	if r.Plan != nil {
 		algorithm = fmt.Sprintf("plan %.80s", r.Plan.Name)
 	}
-	h.Options = fmt.Sprintf("%s -b %d -e %d -i %d -f %d -w %d -n %d -c %d -G %d -u %d -r %d -R %t -d %v -o %v, %d rounds of %d bytes, %s, peer %s %v",
-		r.Collective, r.MinBytes, r.MaxBytes, r.StepBytes, r.StepFactor, r.Warmup, r.Iters, r.Checks, r.Replays, r.Unalign, r.Root,
+	h.Options = fmt.Sprintf("%s -b %d -e %d -i %d -f %d -w %d -n %d -m %d -c %d -G %d -u %d -r %d -R %t -d %v -o %v, %d rounds of %d bytes, %s, peer %s %v",
+		r.Collective, r.MinBytes, r.MaxBytes, r.StepBytes, r.StepFactor, r.Warmup, r.Iters, r.group(), r.Checks, r.Replays, r.Unalign, r.Root,
 		r.Registered, r.Types, r.Ops, r.Rounds, r.RoundBytes, algorithm, cmp.Or(r.Peer, "none"), r.peerSettings())
 	h.Process, h.Machine, h.Need = processID, lookUp("/proc/sys/kernel/random/boot_id", `(.+)`), r.need()
 	if r.Peer == NCCL {
-		h.Need += peerBytes
+		h.Options += fmt.Sprintf(", blocks %d %s", r.PeerBlocks, blocksVariable())
 	}
 	h.Routes, h.PeerRoutes = routesOf(r.comm), routesOf(r.PeerComm)
 	if device := r.comm.Device(); device != nil {
-		h.Place, h.Hardware = device.UUID().String(), device.Name()
+		h.Place, h.Hardware, h.Multiprocessors = device.UUID().String(), device.Name(), device.Multiprocessors()
 		h.Free, err = device.FreeBytes()
 		return h, err
 	}
@@ -96,6 +95,18 @@ func (r *runner) meet(ctx context.Context) error {
 		sharers[h.Place]++
 		mostSharers = max(mostSharers, sharers[h.Place])
 	}
+	fit := maxPeerBlocks
+	for _, h := range all {
+		fit = min(fit, r.collective().fittingBlocks(h.Multiprocessors, sharers[h.Place]))
+	}
+	if r.limits, err = r.blockLimits(fit, r.comm.Geometry().Channels, len(all)); err != nil {
+		return err
+	}
+	for _, h := range all {
+		for _, limit := range r.limits {
+			need[h.Place] += limit.bytes()
+		}
+	}
 	for rank, h := range all {
 		if need[h.Place] > h.Free {
 			return badOptions("the sweep needs %s of the %s memory that rank %d uses, but %s is free: lower the last size",
@@ -109,6 +120,9 @@ func (r *runner) meet(ctx context.Context) error {
 		Memory: memory, Hardware: list(distinct(hardware)), Sharing: mostSharers,
 		Transport: path.Transport, NIC: path.NIC, Rings: path.Rings, Doorbell: path.Doorbell, Modelled: path.Modelled,
 		Geometry: Geometry(r.comm.Geometry()), Iters: r.Iters, Replays: r.Replays, Rounds: r.Rounds, Rows: []Row{},
+	}
+	if r.group() > 1 {
+		r.report.AggIters = r.AggIters
 	}
 	if r.collective().rooted {
 		r.report.Root = r.Root

@@ -17,7 +17,7 @@ func (o Options) validateMPI(c *collective, ranks int) error {
 	}
 	for _, t := range o.Types {
 		count := o.MaxBytes / t.Size()
-		if c.split {
+		if c.split && !c.uneven { // Uneven blocks have offsets, which MPI counts too.
 			count /= ranks
 		}
 		if mpi.Types[string(typeName(t))] == "" {
@@ -74,10 +74,14 @@ func (p *mpiPeer) side(b *blockwise) side {
 	return func(ctx context.Context, s shape, n int) (time.Duration, error) {
 		count, places := b.count(s), b.steps(s)
 		series := mpi.Series{
-			Collective: b.mpi, Calls: n, Places: places, Count: count, Root: b.root,
+			Collective: b.mpi, Calls: n * s.group, Places: places, Count: count, Root: b.root,
 			Dst:  b.dst(s.typ).Slice(b.unalign, places*b.room.Outputs*count).Bytes(),
 			Src:  b.src(s.typ).Slice(b.unalign, places*b.room.Inputs*count).Bytes(),
 			Type: mpi.Types[string(typeName(s.typ))], Op: mpi.Ops[string(opNames[s.op])],
+		}
+		if b.uneven {
+			counts := b.counts(s)
+			series.SendCounts, series.RecvCounts = counts.inputs, counts.outputs
 		}
 		return b.mem.time(ctx, func() error { return p.lib.Run(series) })
 	}

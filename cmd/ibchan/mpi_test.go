@@ -24,12 +24,13 @@ func TestBesideMPI(t *testing.T) {
 	for _, c := range []struct{ line, transport, theirs string }{
 		{"reduce_scatter -d double -o max", "nvl", nvl},
 		{"all_gather --transport ibrc", "ibrc", tcp},
-		{"all_reduce -d int32 -o prod -R 2", "nvl", nvl},
+		{"all_reduce -d int32 -o prod -R 2 -m 3", "nvl", nvl},
 		{"broadcast -d uint8", "nvl", nvl},
 		{"reduce -d uint64 -o min", "nvl", nvl},
 		{"gather -d int8", "nvl", nvl},
 		{"scatter -d uint32", "nvl", nvl},
 		{"alltoall -d int64", "nvl", nvl},
+		{"alltoallv -m 2", "nvl", nvl},
 		{"sendrecv", "nvl", nvl},
 	} {
 		o := run(t, 0, "bench "+c.line+" --vs mpi --ranks 3 -r 1 -u 1 -b 1K -e 100K -f 100 -n 3 --rounds 1 -J out.json")
