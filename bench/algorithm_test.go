@@ -50,7 +50,7 @@ func everyAlgorithm(t *testing.T, memory ibchan.Memory) {
 				if o.Registered {
 					protocol = "zero_copy"
 				} else if memory == ibchan.GPUMemory && (a == collectives.OneShot || a == collectives.TwoShot ||
-					a == collectives.Direct && (c.name == ReduceScatter || c.name == AllGather)) {
+					a == collectives.Direct && c.name != AllToAllV && c.name != SendRecv && c.name != Put && c.name != Signal) {
 					protocol = "ll"
 				}
 				assert.Equal(t, protocol, report.Rows[0].Protocol)

@@ -19,7 +19,7 @@ func TestTracesNameTheProtocol(t *testing.T) {
 	const long = 300 << 10
 	ranktest.Each(t, nvl, func(t *testing.T, path ranktest.Path) {
 		var recorder trace.Recorder
-		j := start(t, ranktest.Job{Path: path, Ranks: 2, Config: ibchan.Config{Profiler: &recorder}}, long)
+		j := start(t, ranktest.Job{Path: path, Ranks: 2, Config: ibchan.Config{Profiler: &recorder, Geometry: ibchan.Geometry{Channels: 8}}}, long)
 		j.run(t, ranktest.Trial{Count: 8})
 		j.run(t, ranktest.Trial{Count: long})
 		j.run(t, ranktest.Trial{Count: 8, Algorithm: collectives.Ring})
