@@ -17,6 +17,7 @@ func TestFormatsMatchRDMACore(t *testing.T) {
 	facts := map[string]int64{
 		"MLX5_SEND_WQE_BB": blockSize, "MLX5_INLINE_SEG": inlineBit, "MLX5_SND_DBR * sizeof(__be32)": sendRecordAt,
 		"MLX5_OPCODE_NOP": opNOP, "MLX5_OPCODE_RDMA_WRITE": opWrite, "MLX5_OPCODE_ATOMIC_FA": opFetchAdd,
+		"MLX5_OPCODE_ATOMIC_CS":   opCompareSwap,
 		"MLX5_WQE_CTRL_CQ_UPDATE": flagCQE, "MLX5_WQE_CTRL_SOLICITED": flagSolicited,
 		"MLX5_WQE_CTRL_FENCE": flagFence, "MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE": flagSmallFence,
 		"MLX5_CQE_REQ": cqeRequester, "MLX5_CQE_REQ_ERR": cqeRequesterError, "MLX5_CQE_INVALID": cqeInvalid,
@@ -30,7 +31,7 @@ func TestFormatsMatchRDMACore(t *testing.T) {
 	}{
 		"wqe_ctrl_seg":     {segmentSize, map[string]int64{"signature": ctrlSignature, "dci_stream_channel_id": ctrlStream, "fm_ce_se": ctrlFlags, "imm": ctrlImmediate}},
 		"wqe_raddr_seg":    {segmentSize, map[string]int64{"raddr": remoteAddr, "rkey": remoteKey, "reserved": remoteReserved}},
-		"wqe_atomic_seg":   {segmentSize, map[string]int64{"swap_add": atomicAdd, "compare": atomicCompare}},
+		"wqe_atomic_seg":   {segmentSize, map[string]int64{"swap_add": atomicSwapAdd, "compare": atomicCompare}},
 		"wqe_data_seg":     {segmentSize, map[string]int64{"byte_count": dataLength, "lkey": dataKey, "addr": dataAddr}},
 		"wqe_inl_data_seg": {inlinePayload, map[string]int64{"byte_count": dataLength}},
 		"cqe64":            {cqeSize, map[string]int64{"byte_cnt": cqeByteCount, "sop_drop_qpn": cqeOpcodeQP, "wqe_counter": cqeCounter, "op_own": cqeOpOwn}},

@@ -48,7 +48,7 @@ func (q *qp) complete(e entry) bool {
 		return true
 	default:
 		opcode = cqeRequester
-		if e.opcode == opFetchAdd {
+		if e.opcode == opFetchAdd || e.opcode == opCompareSwap {
 			be.PutUint32(cqe[cqeByteCount:], 8)
 		}
 	}

@@ -19,7 +19,7 @@ const (
 	remoteReserved = 12
 
 	// struct mlx5_wqe_atomic_seg.
-	atomicAdd     = 0
+	atomicSwapAdd = 0
 	atomicCompare = 8
 
 	// struct mlx5_wqe_data_seg.
@@ -33,9 +33,10 @@ const (
 	inlineAt      = 2*segmentSize + inlinePayload // in the block of a write
 	maxInline     = blockSize - inlineAt
 
-	opNOP      = 0x00
-	opWrite    = 0x08
-	opFetchAdd = 0x12
+	opNOP         = 0x00
+	opWrite       = 0x08
+	opCompareSwap = 0x11
+	opFetchAdd    = 0x12
 
 	flagSolicited  = 0x02
 	flagCQE        = 0x08

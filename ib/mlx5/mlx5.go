@@ -15,8 +15,10 @@
 //   - an RDMA write with one data segment, whose source may be read at any time
 //     until it completes;
 //   - an RDMA write with 1 to 28 bytes inline;
-//   - a fetch-add, whose data segment names 8 aligned bytes of a region. Unlike
-//     hardware, the model does not put the old value there;
+//   - a fetch-add or a compare-and-swap, whose data segment names 8 aligned bytes
+//     of a region. Unlike hardware, the model does not put the old value there. If
+//     the inner NIC lacks [ib.CompareSwap], the model takes the comparison to hold,
+//     and adds the difference of the operands;
 //   - a NOP.
 //
 // A block is free once there is a CQE for it or for a later one. The model fills
@@ -61,12 +63,13 @@ type Model struct {
 type Stats struct {
 	// Doorbells counts those seen. A later one may overwrite one that was not.
 	Doorbells uint64
-	// WQEs counts those found to be valid. It is the sum of the next four.
+	// WQEs counts those found to be valid. It is the sum of the next five.
 	WQEs uint64
 	// Writes does not include InlineWrites.
 	Writes       uint64
 	InlineWrites uint64
 	FetchAdds    uint64
+	CompareSwaps uint64
 	NOPs         uint64
 	// CQEs includes those of errors.
 	CQEs uint64
@@ -111,10 +114,11 @@ func (m *Model) Stats() Stats {
 		Writes:       m.wqes[write].Load(),
 		InlineWrites: m.wqes[inlineWrite].Load(),
 		FetchAdds:    m.wqes[fetchAdd].Load(),
+		CompareSwaps: m.wqes[compareSwap].Load(),
 		NOPs:         m.wqes[nop].Load(),
 		CQEs:         m.cqes.Load(),
 		Violations:   m.violations.Load(),
 	}
-	s.WQEs = s.Writes + s.InlineWrites + s.FetchAdds + s.NOPs
+	s.WQEs = s.Writes + s.InlineWrites + s.FetchAdds + s.CompareSwaps + s.NOPs
 	return s
 }

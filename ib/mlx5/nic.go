@@ -16,6 +16,7 @@ type nic struct {
 	name       string
 	rank       int
 	maxMessage int
+	compares   bool // the inner NIC has [ib.CompareSwap]
 	regions    regions
 	closeOnce  func() error
 	running    sync.WaitGroup
@@ -37,7 +38,7 @@ type nic struct {
 func newNIC(m *Model, inner ib.NIC, rank int) ib.DirectNIC {
 	info := inner.Info()
 	n := &nic{
-		NIC: inner, model: m, name: "mlx5 model on " + info.Name, rank: rank, maxMessage: info.MaxMessage,
+		NIC: inner, model: m, name: "mlx5 model on " + info.Name, rank: rank, maxMessage: info.MaxMessage, compares: info.CompareSwap,
 		bySerial:  make(map[uint64]*qp),
 		records:   pool{stride: recordStride},
 		doorbells: pool{first: firstDoorbell, stride: doorbellStride},

@@ -96,6 +96,13 @@ func (o *owner) add(delta uint64) wqe {
 	return w
 }
 
+func (o *owner) swap(compare, swap uint64) wqe {
+	w := o.add(swap)
+	w.bytes[3] = 0x11
+	be.PutUint64(w.bytes[40:], compare)
+	return w
+}
+
 func (o *owner) block(index uint16) []byte {
 	return o.queues.WQEs[int(index)*64%len(o.queues.WQEs):][:64]
 }
@@ -155,7 +162,7 @@ func (o *owner) take() cqe {
 		kind = 13
 	}
 	if entry[63]&^1 != kind<<4 || (entry[54] == 0) != (c.code == 0) || be.Uint32(entry[56:])&0xffffff != o.queues.Number ||
-		c.code == 0 && c.opcode == 0x12 && be.Uint32(entry[44:]) != 8 {
+		c.code == 0 && (c.opcode == 0x11 || c.opcode == 0x12) && be.Uint32(entry[44:]) != 8 {
 		o.r.Fatalf("the CQE %x on %v is malformed", entry, o)
 	}
 	return c

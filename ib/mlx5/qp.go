@@ -43,7 +43,7 @@ type qp struct {
 	// the queue pair breaks, freed <= retired <= started <= rung <= recorded.
 	freed, retired, started, rung, recorded uint64
 	acknowledged                            uint64 // by the inner NIC
-	fence                                   uint64 // follows the last fetch-add
+	fence                                   uint64 // follows the last atomic
 
 	broken   bool
 	failed   uint64 // if broken, the WQE that ends with syndrome

@@ -93,7 +93,7 @@ func (q *qp) start() {
 		}
 		q.entries[q.slot(q.started)] = e
 		q.started++
-		if w.kind == fetchAdd {
+		if w.request.Op.IsAtomic() {
 			q.fence = q.started
 		}
 	}
@@ -111,8 +111,11 @@ func (q *qp) request(w *wqe, block []byte) ib.WorkRequest {
 		at := q.slot(q.started) * maxInline
 		copy(q.bounce[at:], block[inlineAt:][:r.Length])
 		r.Local, r.LocalKey = q.bounceRegion.Addr()+uint64(at), q.bounceRegion.LocalKey()
-	case fetchAdd:
+	case fetchAdd, compareSwap:
 		r.Local, r.LocalKey, r.Length = 0, 0, 0
+		if !q.nic.compares {
+			r.Op = ib.FetchAdd
+		}
 	}
 	return r
 }

@@ -2,12 +2,14 @@ package mlx5_test
 
 import (
 	"bytes"
+	"context"
 	"runtime"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/ib/mlx5"
 	"github.com/ibchan/ibchan/ib/sim"
 )
@@ -59,6 +61,49 @@ func TestFetchAdd(t *testing.T) {
 		require.Equal(r, blank(), r.sink.bytes)
 		require.Equal(r, mlx5.Stats{Doorbells: 1, WQEs: 2, FetchAdds: 2, CQEs: 2}, r.model.Stats())
 	})
+}
+
+func TestCompareSwap(t *testing.T) {
+	onEachFabric(t, func(r *rig) {
+		const high = 0x0102030405060708
+		o := r.connect(4)
+		for _, c := range []struct{ compare, swap, want uint64 }{{0, high, high}, {0, high, high}, {1, 2, high}, {high, 3, 3}} {
+			w := o.swap(c.compare, c.swap).signaled()
+			o.post(w)
+			o.expect(w.ends(0))
+			require.Equal(r, c.want, r.count())
+		}
+		require.Equal(r, mlx5.Stats{Doorbells: 4, WQEs: 4, CompareSwaps: 4, CQEs: 4}, r.model.Stats())
+	})
+}
+
+// An addingFabric has NICs that do not report compare-and-swap.
+type (
+	addingFabric struct{ ib.Fabric }
+	addingNIC    struct{ ib.NIC }
+)
+
+func (f addingFabric) Open(ctx context.Context, member ib.Member) ([]ib.NIC, error) {
+	nics, err := f.Fabric.Open(ctx, member)
+	for i := range nics {
+		nics[i] = addingNIC{nics[i]}
+	}
+	return nics, err
+}
+
+func (n addingNIC) Info() ib.Info {
+	info := n.NIC.Info()
+	info.CompareSwap = false
+	return info
+}
+
+func TestCompareSwapAddsWhereTheInnerNICCannotCompare(t *testing.T) {
+	r := newRig(t, addingFabric{sim.New(sim.Config{})})
+	o := r.connect(4)
+	w := o.swap(5, 12).signaled()
+	o.post(w)
+	o.expect(w.ends(0))
+	require.EqualValues(t, 7, r.count())
 }
 
 func TestKnownFlags(t *testing.T) {

@@ -31,6 +31,7 @@ func TestBadWQE(t *testing.T) {
 	nop := (*owner).nop
 	write := func(o *owner) wqe { return o.write(0, 0, 256) }
 	add := func(o *owner) wqe { return o.add(100) }
+	compareSwap := func(o *owner) wqe { return o.swap(1, 100) }
 	inline := func(n int) builder { return func(o *owner) wqe { return o.inline(0, make([]byte, n)) } }
 	set := func(at int, value ...byte) func(*wqe) { return func(w *wqe) { copy(w.bytes[at:], value) } }
 	flip := func(at int) func(*wqe) { return func(w *wqe) { w.bytes[at] ^= 1 } }
@@ -87,6 +88,8 @@ func TestBadWQE(t *testing.T) {
 		{"half a data segment", write, cut(40), 0x02, "bytes 40 to 47 were not written"},
 		{"half a payload", inline(28), cut(56), 0x02, "bytes 56 to 63 were not written"},
 		{"no addend", add, cut(32), 0x02, "bytes 32 to 39 were not written"},
+		{"ds of a compare-and-swap", compareSwap, set(7, 3), 0x02, "ds is 3, and must be 4 for a compare-and-swap"},
+		{"nothing to compare", compareSwap, cut(40), 0x02, "bytes 40 to 47 were not written"},
 		{"no sink", add, cut(48), 0x02, "bytes 48 to 55 were not written"},
 	}
 	for _, c := range cases {

@@ -26,13 +26,14 @@ const (
 	write
 	inlineWrite
 	fetchAdd
+	compareSwap
 	kinds
 )
 
 // A wqe is a decoded block.
 type wqe struct {
 	kind    kind
-	request ib.WorkRequest // for a fetch-add, the local fields name the old value's place
+	request ib.WorkRequest // for an atomic, the local fields name the old value's place
 }
 
 // decode checks the form of the block that is due to hold the given WQE of the
@@ -47,10 +48,10 @@ func (w *wqe) decode(block []byte, number uint32, index uint16) *violation {
 		return checkSize(h, "a NOP", 1)
 	case opWrite:
 		return w.decodeWrite(h, block)
-	case opFetchAdd:
-		return w.decodeFetchAdd(h, block)
+	case opFetchAdd, opCompareSwap:
+		return w.decodeAtomic(h, block)
 	default:
-		return malformed("the opcode is %#02x, which is not a NOP, an RDMA write or a fetch-add", h.opcode())
+		return malformed("the opcode is %#02x, which is not a NOP, an RDMA write, a fetch-add or a compare-and-swap", h.opcode())
 	}
 }
 
@@ -121,25 +122,32 @@ func (w *wqe) decodeWrite(h header, block []byte) *violation {
 	return checkWritten(block, data, end)
 }
 
-func (w *wqe) decodeFetchAdd(h header, block []byte) *violation {
+func (w *wqe) decodeAtomic(h header, block []byte) *violation {
 	const operands, data = 2 * segmentSize, 3 * segmentSize
-	w.kind, w.request.Op, w.request.Add = fetchAdd, ib.FetchAdd, be.Uint64(block[operands+atomicAdd:])
+	r := &w.request
+	w.kind, r.Op, r.Add = fetchAdd, ib.FetchAdd, be.Uint64(block[operands+atomicSwapAdd:])
+	// The provider leaves a fetch-add's compare operand as it finds it.
+	what, written := "a fetch-add", operands+atomicCompare
+	if h.opcode() == opCompareSwap {
+		what, written = "a compare-and-swap", data
+		w.kind, r.Op, r.Compare = compareSwap, ib.CompareSwap, be.Uint64(block[operands+atomicCompare:])
+		r.Add -= r.Compare
+	}
 	w.decodeLocal(block[data:])
-	if v := checkSize(h, "a fetch-add", 4); v != nil {
+	if v := checkSize(h, what, 4); v != nil {
 		return v
 	}
-	// The provider leaves the compare operand as it finds it.
-	if v := checkWritten(block, segmentSize, operands+atomicCompare); v != nil {
+	if v := checkWritten(block, segmentSize, written); v != nil {
 		return v
 	}
 	if v := checkWritten(block, data, blockSize); v != nil {
 		return v
 	}
-	switch r := &w.request; {
+	switch {
 	case r.Length != 8 && r.Length != 0: // Zero has a syndrome of its own.
-		return malformed("the data segment of a fetch-add has the length %#x, not 8", r.Length)
+		return malformed("the data segment of %s has the length %#x, not 8", what, r.Length)
 	case r.Local%8 != 0:
-		return malformed("the data segment of a fetch-add is at %#x, which is not aligned to 8 bytes", r.Local)
+		return malformed("the data segment of %s is at %#x, which is not aligned to 8 bytes", what, r.Local)
 	}
 	return w.decodeRemote(block[segmentSize:])
 }
@@ -181,7 +189,7 @@ func (n *nic) checkMemory(w *wqe) *violation {
 		return nil
 	case r.Length == 0:
 		return violated(codeLength, "the data segment has a length of zero, which means 2 GiB")
-	case w.kind != fetchAdd && int(r.Length) > n.maxMessage:
+	case !r.Op.IsAtomic() && int(r.Length) > n.maxMessage:
 		return violated(codeLength, "the length is %d, and the NIC's limit is %d", r.Length, n.maxMessage)
 	case w.kind == inlineWrite:
 		return nil
