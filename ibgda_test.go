@@ -62,9 +62,9 @@ func (d duet) play(t *testing.T, sent, received []step) {
 }
 
 // opcodes counts requests by kind.
-type opcodes struct{ NOPs, InlineWrites, Writes, FetchAdds uint64 }
+type opcodes struct{ NOPs, InlineWrites, Writes, CompareSwaps uint64 }
 
-func (o opcodes) sum() uint64 { return o.NOPs + o.InlineWrites + o.Writes + o.FetchAdds }
+func (o opcodes) sum() uint64 { return o.NOPs + o.InlineWrites + o.Writes + o.CompareSwaps }
 
 func (o *opcodes) addWrite(n int) {
 	if n > 28 {
@@ -79,7 +79,7 @@ func (d duet) meter() func() opcodes {
 	a := d.model.Stats()
 	return func() opcodes {
 		b := d.model.Stats()
-		return opcodes{b.NOPs - a.NOPs, b.InlineWrites - a.InlineWrites, b.Writes - a.Writes, b.FetchAdds - a.FetchAdds}
+		return opcodes{b.NOPs - a.NOPs, b.InlineWrites - a.InlineWrites, b.Writes - a.Writes, b.CompareSwaps - a.CompareSwaps}
 	}
 }
 
@@ -96,7 +96,7 @@ type medley struct {
 func newMedley(requests uint64) (m medley) {
 	random, seen := rand.New(rand.NewPCG(1, 2)), 0
 	signalled := func() {
-		m.requests.FetchAdds++
+		m.requests.CompareSwaps++
 		m.received, seen = append(m.received, step{Verb: ranktest.Wait, Offset: seen, Bytes: m.bytes - seen}), m.bytes
 	}
 	for m.requests.sum()-2*m.credits < requests {
@@ -121,7 +121,7 @@ func newMedley(requests uint64) (m medley) {
 			m.received = append(m.received, step{Verb: ranktest.Recv, Offset: s.Offset, Bytes: s.Bytes})
 			for left := s.Bytes; left > 0; left -= slotBytes {
 				m.requests.addWrite(min(left, slotBytes))
-				m.requests.FetchAdds++
+				m.requests.CompareSwaps++
 				m.credits++
 			}
 		default:
@@ -151,10 +151,11 @@ func counters(t *testing.T, r ranktest.Rank) ibchan.Counters {
 }
 
 // One queue pair takes more requests than its 16-bit index counts. The model starts
-// that index, and the 24-bit one of completions, just under their wraps.
+// that index, and the 24-bit one of completions, just under their wraps. Every signal and credit
+// arrives more than once.
 func TestIBGDAQueuesWrap(t *testing.T) {
 	m := newMedley(uint64(ranktest.Rounds(1<<16 + 100)))
-	require.Greater(t, min(m.requests.NOPs, m.requests.InlineWrites, m.requests.Writes, m.requests.FetchAdds, m.credits), m.requests.sum()/20)
+	require.Greater(t, min(m.requests.NOPs, m.requests.InlineWrites, m.requests.Writes, m.requests.CompareSwaps, m.credits), m.requests.sum()/20)
 	for _, c := range []struct {
 		depth, lanes int
 		origin       uint64
@@ -170,7 +171,7 @@ func TestIBGDAQueuesWrap(t *testing.T) {
 				g := ibchan.Geometry{Channels: 2, ChannelBytes: c.depth * slotBytes, Depth: c.depth, QueueDepth: c.depth, QPsPerConnection: c.lanes}
 				startCountersAt(t, c.origin)
 				job := ranktest.Job{Path: path, Ranks: 2, Config: ibchan.Config{Geometry: g}}
-				d := newDuet(t, job, sim.Config{Seed: 1, Reorder: c.lanes > 1}, m.bytes)
+				d := newDuet(t, job, sim.Config{Seed: 1, Reorder: c.lanes > 1, RepeatAtomics: true}, m.bytes)
 				since, probes := d.meter(), counters(t, d.sender.Rank).WQEs
 				d.play(t, m.sent, m.received)
 
@@ -184,7 +185,7 @@ func TestIBGDAQueuesWrap(t *testing.T) {
 					require.Equal(t, path.Doorbell == ibchan.AssistedDoorbell, n.AssistedDoorbells > probes)
 				}
 				all := m.requests
-				all.FetchAdds += m.credits
+				all.CompareSwaps += m.credits
 				require.Eventually(t, func() bool { return since().sum() >= all.sum() }, 15*time.Second, time.Millisecond)
 				require.Equal(t, all, since())
 			})
@@ -208,6 +209,6 @@ func TestIBGDASplitsLongPuts(t *testing.T) {
 		since := d.meter()
 		d.play(t, sent, []step{{Verb: ranktest.Wait, Bytes: 1000}, {Verb: ranktest.Wait, Offset: 1000, Bytes: 1000}})
 		ranktest.RequireBytes(t, delivered(n, sent...), d.receiver.Seen.Read(0, n), "the window as each signal came")
-		require.Equal(t, opcodes{Writes: 15 + 1 + 12, InlineWrites: 2, FetchAdds: 2}, since())
+		require.Equal(t, opcodes{Writes: 15 + 1 + 12, InlineWrites: 2, CompareSwaps: 2}, since())
 	})
 }

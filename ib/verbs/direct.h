@@ -55,7 +55,7 @@ static inline int direct_create_qp(const direct_library* l, direct_domain domain
                                    struct ibv_qp** qp) {
   struct ibv_qp_init_attr_ex attr = {VERBS_QP_ATTRIBUTES(id, cq, depth, max_inline),
                                      .comp_mask = IBV_QP_INIT_ATTR_PD, .pd = domain.pd};
-  // Without this flag, a fetch-add's result arrives in its completion, for ibv_poll_cq to copy out.
+  // Without this flag, an atomic's result arrives in its completion, for ibv_poll_cq to copy out.
   struct mlx5dv_qp_init_attr mlx5 = {.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS,
                                      .create_flags = MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE};
   errno = 0;  // Not every failure sets errno.

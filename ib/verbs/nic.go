@@ -40,7 +40,7 @@ type nic struct {
 	history    history
 	regions    regionTable
 	sinkPage   []byte
-	sink       *region // where the results of fetch-adds go, unread
+	sink       *region // where the results of atomics go, unread
 	close      func() error
 
 	// mu is held to create, connect or destroy anything, and never on the data path.

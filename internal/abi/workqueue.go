@@ -17,7 +17,7 @@ type WorkQueue struct {
 	SendRecord uint64
 	Doorbell   uint64
 	CQRecord   uint64
-	// Sink is where the results of fetch-adds go, unread.
+	// Sink is where the results of atomics go, unread.
 	Sink uint64
 	// Produced numbers the next WQE, and Consumed the next CQE.
 	Produced uint64

@@ -3,8 +3,9 @@
 
 #include <ibchan/mlx5_queue.h>
 
-static inline void ibgda_post(ibchan_u64 lanes, struct ibchan_descriptor d, ibchan_u64 number) {
-  ibchan_mlx5_post((struct ibchan_work_queue*)lanes, &d, number);
+static inline void ibgda_post(ibchan_u64 lanes, struct ibchan_descriptor d, ibchan_u64 old,
+                              ibchan_u64 number) {
+  ibchan_mlx5_post((struct ibchan_work_queue*)lanes, &d, old, number);
 }
 
 struct ibgda_outcome {

@@ -19,8 +19,8 @@ import (
 // Check returns nil if this build of the program has IBGDA.
 func Check() error { return nil }
 
-func post(lanes uint64, d *abi.Descriptor, n uint64) {
-	C.ibgda_post(C.ibchan_u64(lanes), *(*C.struct_ibchan_descriptor)(unsafe.Pointer(d)), C.ibchan_u64(n))
+func post(lanes uint64, d *abi.Descriptor, old, n uint64) {
+	C.ibgda_post(C.ibchan_u64(lanes), *(*C.struct_ibchan_descriptor)(unsafe.Pointer(d)), C.ibchan_u64(old), C.ibchan_u64(n))
 }
 
 func poll(lanes, posted uint64) (completed uint64, _ abi.Failure) {

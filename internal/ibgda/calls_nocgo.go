@@ -14,7 +14,7 @@ func Check() error {
 	return errors.New("this program was built without cgo, or not for amd64 or arm64 (build it with CGO_ENABLED=1)")
 }
 
-func post(uint64, *abi.Descriptor, uint64)               {}
+func post(uint64, *abi.Descriptor, uint64, uint64)       {}
 func poll(uint64, uint64) (uint64, abi.Failure)          { return 0, 0 }
 func search([]byte, int, uint32, int) (int, abi.Failure) { return 0, 0 }
 func ring(uint64, uint64, uint64)                        {}

@@ -9,9 +9,9 @@ import (
 	"github.com/ibchan/ibchan/internal/cuda"
 )
 
-// Post posts descriptor number n, for which there must be room. Like Poll, it is
-// for a goroutine that owns the queue.
-func (q *Queue) Post(d *abi.Descriptor, n uint64) { post(q.cfg.State, d, n) }
+// Post posts descriptor number n, for which there must be room. Its signal takes effect only
+// if the counter holds old. Like Poll, Post is for a goroutine that owns the queue.
+func (q *Queue) Post(d *abi.Descriptor, old, n uint64) { post(q.cfg.State, d, old, n) }
 
 // Poll raises the head's Completed if it can, given the number of the next
 // descriptor to be posted.
@@ -68,8 +68,8 @@ type probeArgs struct {
 	posts            uint64
 }
 
-// Probe posts d as descriptor number n, and waits until it has completed. It calls
-// pause between looks, and gives up on an error from that.
+// Probe posts d, whose counter must still be zero, as descriptor number n, and waits until it has completed.
+// It calls pause between looks, and gives up on an error from that.
 func (p Prober) Probe(q *Queue, d abi.Descriptor, n uint64, pause func() error) error {
 	d.Stamp = n + 1
 	for first := true; ; first = false {
@@ -92,7 +92,7 @@ func (p Prober) Probe(q *Queue, d abi.Descriptor, n uint64, pause func() error) 
 func (p Prober) drive(q *Queue, d *abi.Descriptor, posts bool, pause func() error) error {
 	if p.kernel == nil {
 		if posts {
-			q.Post(d, d.Stamp-1)
+			q.Post(d, 0, d.Stamp-1)
 		}
 		return q.Poll(d.Stamp)
 	}

@@ -53,7 +53,7 @@ func TestRequestsAndCompletionsMatchRDMACore(t *testing.T) {
 		require.Equal(t, theirs, ours, "%s number %d", name, got[name])
 	}
 	want := map[string]int{"constant": 6, "doorbell": 4 * rounds, "record": 4 * rounds}
-	for _, name := range []string{"nop", "write", "fetch-add", "opcode", "owner", "index", "syndromes"} {
+	for _, name := range []string{"nop", "write", "compare-swap", "opcode", "owner", "index", "syndromes"} {
 		want[name] = rounds
 	}
 	for n := range lengths {

@@ -146,12 +146,27 @@ func TestDeepestQueueFills(t *testing.T) {
 	for n := range uint64(ibgda.MaxDepth) {
 		d := r.signal()
 		d.Local, d.Remote, d.RemoteKey, d.Bytes = d.Signal+8, d.Signal+8, d.SignalKey, 8
-		q.Post(d, n)
+		q.Post(d, n, n)
 	}
 	require.False(t, q.Idle())
 	resume()
 	require.True(t, wait.Until(patience, q.Idle))
 	require.EqualValues(t, ibgda.MaxDepth, r.signals())
+}
+
+// The same WQE is posted again at once, and again behind later ones, as after a failover.
+func TestRepeatedSignalLeavesTheCounterRight(t *testing.T) {
+	const first, step = 1<<64 - 4, 3
+	r := newRig(t)
+	abi.Counter(r.region.Addr()).Store(first)
+	q, _ := r.connect(r.config(8))
+	d := r.signal()
+	d.Add = step
+	for n, c := range []struct{ old, want uint64 }{{first, first + step}, {first, first + step}, {first + step, 2}, {2, 5}, {first, 5}, {2, 5}} {
+		q.Post(d, c.old, uint64(n))
+		require.True(t, wait.Until(patience, q.Idle))
+		require.Equal(t, c.want, r.signals(), "after request %d", n)
+	}
 }
 
 // The send record has 16 bits, so here it is as it was when the queue was last idle.
@@ -162,18 +177,18 @@ func TestQueueIsNotIdleAWholeLapLater(t *testing.T) {
 	completed := func(want, posted uint64) {
 		require.True(t, wait.Until(patience, func() bool { return q.Poll(posted) == nil && head.Completed >= want }))
 	}
-	q.Post(r.signal(), 0)
+	q.Post(r.signal(), 0, 0)
 	require.True(t, wait.Until(patience, q.Idle))
 	for n := uint64(1); n < lap; n++ {
 		if n%depth == 0 {
 			completed(n, n)
 		}
-		q.Post(&abi.Descriptor{}, n)
+		q.Post(&abi.Descriptor{}, 0, n)
 	}
 	completed(lap, lap)
 
 	resume := r.fabric.Stall(0)
-	q.Post(r.signal(), lap)
+	q.Post(r.signal(), 1, lap)
 	require.False(t, q.Idle())
 	resume()
 	require.True(t, wait.Until(patience, q.Idle))
@@ -186,13 +201,14 @@ func TestInspectFindsTheCauseAmongFlushedRequests(t *testing.T) {
 	r := newRig(t)
 	for before := range uint64(4 * depth) {
 		q, head := r.connect(r.config(depth))
+		first := r.signals()
 		for n := range before {
-			q.Post(r.signal(), n)
+			q.Post(r.signal(), first+n, n)
 			require.True(t, wait.Until(patience, func() bool { return q.Poll(n+1) == nil && head.Completed > n }))
 		}
 		r.fabric.Fail(0, 0, ib.RemoteAccessError)
 		for n := range uint64(depth) {
-			q.Post(r.signal(), before+n)
+			q.Post(r.signal(), first+before+n, before+n)
 		}
 		require.True(t, wait.Until(patience, func() bool { return q.Poll(before+depth) != nil }))
 		idle, err := q.Inspect()
@@ -208,8 +224,8 @@ func TestTendRingsOnceForAllThatIsNew(t *testing.T) {
 	cfg.MapDoorbell = func(ib.DirectQueues) (uint64, error) { return 0, nil }
 	q, _ := r.connect(cfg)
 	require.True(t, q.Assisted())
-	q.Post(r.signal(), 0)
-	q.Post(r.signal(), 1)
+	q.Post(r.signal(), 0, 0)
+	q.Post(r.signal(), 1, 1)
 	require.False(t, wait.Until(20*time.Millisecond, func() bool { return q.Idle() || r.signals() != 0 }), "before any doorbell")
 	for _, want := range []int{1, 0} {
 		rung, _, err := q.ServeRequests()

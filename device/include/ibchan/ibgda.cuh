@@ -7,8 +7,8 @@
 
 namespace ibchan::detail {
 
-__device__ __noinline__ inline void post_to_nic(u64 work_queues, ibchan_descriptor d) {
-  ibchan_mlx5_post(at<ibchan_work_queue>(work_queues), &d, d.stamp - 1);
+__device__ __noinline__ inline void post_to_nic(u64 work_queues, ibchan_descriptor d, u64 old) {
+  ibchan_mlx5_post(at<ibchan_work_queue>(work_queues), &d, old, d.stamp - 1);
 }
 
 // Returns the number of the first descriptor that has not completed. An error fails the communicator.

@@ -36,8 +36,11 @@ IBCHAN_INLINE ibchan_u64 ibchan_mlx5_ticket_at(const struct ibchan_work_queue* l
 
 // Posts an endpoint's descriptor `number`: its write and its signal, behind one doorbell. The queues have
 // room for two requests from each descriptor that may be outstanding.
+//
+// `old` is the value that the earlier signals give the peer's counter. The signal takes effect only on that
+// value, so it does no harm if it arrives again.
 IBCHAN_INLINE void ibchan_mlx5_post(struct ibchan_work_queue* lanes, const struct ibchan_descriptor* d,
-                                    ibchan_u64 number) {
+                                    ibchan_u64 old, ibchan_u64 number) {
   struct ibchan_work_queue* q = lanes + d->lane;
   const ibchan_u32 bytes = (ibchan_u32)d->bytes;
   ibchan_u64 n = q->produced, doorbell = 0;
@@ -51,11 +54,12 @@ IBCHAN_INLINE void ibchan_mlx5_post(struct ibchan_work_queue* lanes, const struc
                           : bytes != 0 ? ibchan_wqe_write_inline(c, d->remote, d->remote_key, payload, bytes)
                                        : ibchan_wqe_nop(c));
   }
-  // No fence flag: on one queue pair, a fetch-add never passes a write.
+  // No fence flag: on one queue pair, an atomic never passes a write.
   if (d->signal != 0) {
     const struct ibchan_wqe_control c = ibchan_mlx5_control(q, n, 1);
     doorbell = ibchan_mlx5_place(
-        q, n++, ibchan_wqe_fetch_add(c, d->signal, d->signal_key, d->add, q->sink, q->sink_key));
+        q, n++,
+        ibchan_wqe_compare_swap(c, d->signal, d->signal_key, old, old + d->add, q->sink, q->sink_key));
   }
   ibchan_store(&q->produced, n);
   if (lanes->lanes > 1)

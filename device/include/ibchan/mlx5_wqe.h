@@ -16,7 +16,7 @@ typedef unsigned long long ibchan_u64;
 enum {
   IBCHAN_WQE_NOP = 0x00,
   IBCHAN_WQE_WRITE = 0x08,
-  IBCHAN_WQE_FETCH_ADD = 0x12,
+  IBCHAN_WQE_COMPARE_SWAP = 0x11,
   IBCHAN_WQE_WANTS_CQE = 0x08,
   IBCHAN_WQE_MAX_INLINE = 28,
 
@@ -96,13 +96,15 @@ IBCHAN_INLINE struct ibchan_wqe ibchan_wqe_write_inline(struct ibchan_wqe_contro
   return w;
 }
 
-// The counter's old value lands in the 8 bytes at sink.
-IBCHAN_INLINE struct ibchan_wqe ibchan_wqe_fetch_add(struct ibchan_wqe_control c, ibchan_u64 remote,
-                                                     ibchan_u32 remote_key, ibchan_u64 add, ibchan_u64 sink,
-                                                     ibchan_u32 sink_key) {
-  struct ibchan_wqe w = ibchan_wqe_begin(c, IBCHAN_WQE_FETCH_ADD, 4);
+// Stores swap in the remote word if that holds compare. What it held lands in the 8 bytes at sink.
+IBCHAN_INLINE struct ibchan_wqe ibchan_wqe_compare_swap(struct ibchan_wqe_control c, ibchan_u64 remote,
+                                                        ibchan_u32 remote_key, ibchan_u64 compare,
+                                                        ibchan_u64 swap, ibchan_u64 sink,
+                                                        ibchan_u32 sink_key) {
+  struct ibchan_wqe w = ibchan_wqe_begin(c, IBCHAN_WQE_COMPARE_SWAP, 4);
   ibchan_wqe_set_remote(&w, remote, remote_key);
-  ibchan_wqe_set64(&w, 8, add);
+  ibchan_wqe_set64(&w, 8, swap);
+  ibchan_wqe_set64(&w, 10, compare);
   ibchan_wqe_set_local(&w, 3, sink, sink_key, 8);
   return w;
 }

@@ -27,7 +27,7 @@ func TestRDMAIBGDAJobOfProcesses(t *testing.T) {
 					putRounds(t, r, 4, 64) // Its pieces go inline.
 					stats := model.Stats()
 					require.Zero(t, stats.Violations)
-					require.Positive(t, min(stats.Writes, stats.InlineWrites, stats.FetchAdds), "%+v", stats)
+					require.Positive(t, min(stats.Writes, stats.InlineWrites, stats.CompareSwaps), "%+v", stats)
 				})
 			})
 		})

@@ -43,7 +43,7 @@ static void show(const char* name, const void* ours, const void* theirs, size_t 
 static void show_number(const char* name, uint64_t ours, uint64_t theirs) { show(name, &ours, &theirs, 8); }
 
 typedef struct {
-  uint64_t remote, local, add;
+  uint64_t remote, local, compare, swap;
   uint32_t index, queue_pair, signalled, remote_key, local_key, length;
   uint8_t payload[MLX5_SEND_WQE_BB];
 } inputs;
@@ -86,11 +86,13 @@ static void requests(int round) {
   show_request("write", &in, ibchan_wqe_write(c, in.remote, in.remote_key, in.local, in.local_key, in.length),
                &b);
 
-  b = begin(&in, MLX5_OPCODE_ATOMIC_FA, offsetof(block, atomic) + sizeof b.atomic);
-  b.atomic.operands.swap_add = htobe64(in.add);
+  b = begin(&in, MLX5_OPCODE_ATOMIC_CS, offsetof(block, atomic) + sizeof b.atomic);
+  b.atomic.operands.swap_add = htobe64(in.swap);
+  b.atomic.operands.compare = htobe64(in.compare);
   mlx5dv_set_data_seg(&b.atomic.sink, sizeof(uint64_t), in.local_key, in.local);
-  show_request("fetch-add", &in,
-               ibchan_wqe_fetch_add(c, in.remote, in.remote_key, in.add, in.local, in.local_key), &b);
+  show_request(
+      "compare-swap", &in,
+      ibchan_wqe_compare_swap(c, in.remote, in.remote_key, in.compare, in.swap, in.local, in.local_key), &b);
 
   const uint32_t at = offsetof(block, inlined.payload), bytes = 1 + round % (MLX5_SEND_WQE_BB - at);
   char name[32];
