@@ -13,7 +13,7 @@ __device__ inline u32 modulo(N n, u32 m) {
 }
 
 // What one thread needs in order to publish what another has waited for. If the peer is mapped, that is a
-// counter and its new value, and otherwise the numbers of the slot and the descriptor.
+// counter and its new value, and otherwise the numbers of the slot (or signal) and the descriptor.
 struct Mark {
   u64 first, second;
 };
@@ -35,9 +35,9 @@ class Cursor {
     return mapped() ? Mark{e_.peer_counter, e_.slot + 1} : Mark{e_.slot, e_.posted};
   }
 
-  // Goes back to a mark, if the peer is not mapped.
+  // Goes back to a mark, if the peer is not mapped. The cursor is then good for that one post only.
   __device__ void rewind(Mark mark) {
-    e_.slot = mark.first;
+    e_.slot = e_.signals = mark.first;
     e_.posted = mark.second;
   }
 
@@ -149,11 +149,12 @@ class Cursor {
            });
   }
 
-  // Publishes descriptor number `posted`, for which there must be room.
-  __device__ void post(ibchan_descriptor d) const {
+  // Publishes descriptor number `posted`, for which there must be room. `old` is the value of the peer's
+  // counter before the signal. A descriptor has no room for it, so a proxy keeps count for itself.
+  __device__ void post(ibchan_descriptor d, u64 old) const {
     if (e_.work_queues != 0) {
       d.stamp = e_.posted + 1;
-      post_to_nic(e_.work_queues, d);
+      post_to_nic(e_.work_queues, d, old);
       return;
     }
     ibchan_descriptor* entry =
@@ -167,8 +168,8 @@ class Cursor {
     store_release(&entry->stamp, e_.posted + 1);  // The payload and the descriptor before the proxy's cue.
   }
 
-  __device__ void post_credit(u64 slots) const {
-    post({0, 0, 0, e_.peer_counter, slots, 0, 0, keys(0).remote_control, 0});
+  __device__ void post_credit(u64 first, u64 slots) const {
+    post({0, 0, 0, e_.peer_counter, slots, 0, 0, keys(0).remote_control, 0}, first);
   }
 
   const Comm& comm_;
@@ -228,7 +229,7 @@ class SendCursor : public Cursor {
   // Counts a put or a signal that another thread will make.
   __device__ Mark mark_put(bool signal) {
     e_.signals += signal;
-    return mapped() ? Mark{e_.signal, e_.signals} : Mark{e_.slot, e_.posted++};
+    return mapped() ? Mark{e_.signal, e_.signals} : Mark{e_.signals - signal, e_.posted++};
   }
 
   // How many of a put's bytes one descriptor can take.
@@ -251,7 +252,7 @@ class SendCursor : public Cursor {
       d.local_key = at<u32>(src.keys)[comm_.rank * e_.nics + nic];
       d.remote_key = at<u32>(dst.keys)[place_.peer * e_.nics + nic];
     }
-    post(d);
+    post(d, e_.signals - 1);
     ++e_.posted;
     count(bytes);
   }
@@ -266,7 +267,8 @@ class SendCursor : public Cursor {
   __device__ void post_slot(u64 local, u32 local_key, u32 bytes, ibchan_keys k) const {
     const u32 lane = slot_lane();
     post({local, e_.peer_ring + slot_offset(), bytes, e_.peer_counter + lane * IBCHAN_LINE, e_.lanes,
-          local_key, k.remote_ring, k.remote_control, lane});
+          local_key, k.remote_ring, k.remote_control, lane},
+         e_.slot);
     count(bytes);
   }
 };
@@ -289,7 +291,7 @@ class RecvCursor : public Cursor {
   __device__ static void store(Mark mark) { store_after_loads(at<u64>(mark.first), mark.second); }
 
   // Hands the slot back to the peer.
-  __device__ void publish(u32) const { mapped() ? store(mark()) : post_credit(1); }
+  __device__ void publish(u32) const { mapped() ? store(mark()) : post_credit(e_.slot, 1); }
 
   __device__ bool wait_for_signals(u64 n) {
     e_.signals += n;

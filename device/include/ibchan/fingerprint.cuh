@@ -57,7 +57,8 @@ class FingerprintSender : public FingerprintCursor {
       at<ibchan_fingerprint_buffer>(buffer)->fingerprint = mine;
       const ibchan_keys k = keys(0);
       post({buffer, remote, sizeof mine, remote + sizeof mine, IBCHAN_FINGERPRINT_BUFFERS, k.local_control,
-            k.remote_control, k.remote_control, 0});
+            k.remote_control, k.remote_control, 0},
+           e_.slot);
     }
     advance();
     save();
@@ -107,7 +108,8 @@ class FingerprintReceiver : public FingerprintCursor {
   __device__ bool release() {
     if (++e_.slot - e_.freed == IBCHAN_FINGERPRINT_CREDIT) {
       if (!await_queue(comm_.queue_depth)) return false;
-      mapped() ? store_relaxed(at<u64>(e_.peer_counter), e_.slot) : post_credit(IBCHAN_FINGERPRINT_CREDIT);
+      mapped() ? store_relaxed(at<u64>(e_.peer_counter), e_.slot)
+               : post_credit(e_.slot - IBCHAN_FINGERPRINT_CREDIT, IBCHAN_FINGERPRINT_CREDIT);
       e_.posted += !mapped();
       e_.freed = e_.slot;
     }
