@@ -8,15 +8,24 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/ib/mlx5"
 	"github.com/ibchan/ibchan/ib/sim"
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
 
 // Every atomic arrives two or three times, on six lanes. No counter may get ahead of what was sent, or fall back.
 func TestRepeatedSignalsDoNoHarm(t *testing.T) {
+	ranktest.Each(t, []ranktest.Path{ranktest.HostSim, ranktest.HostGDADirect}, testRepeatedSignals)
+}
+
+func testRepeatedSignals(t *testing.T, path ranktest.Path) {
 	g := small.Geometry
 	g.QPsPerConnection = 3
-	job, _ := onSim(2, g, sim.Config{Seed: 1, NICs: 2, Reorder: true, RepeatAtomics: true})
+	job, fabric := onSim(2, g, sim.Config{Seed: 1, NICs: 2, Reorder: true, RepeatAtomics: true})
+	job.Path = path
+	if path.Transport == ibchan.IBGDA {
+		job.Config.NIC = mlx5.NewModel(fabric)
+	}
 	ranks, ctx := ranktest.Start(t, job), t.Context()
 	to, _ := ranks[0].Ends(t, 1, 1)
 	_, from := ranks[1].Ends(t, 0, 1)
@@ -46,5 +55,5 @@ func TestRepeatedSignalsDoNoHarm(t *testing.T) {
 			return agreement.End(ctx)
 		})...))
 	}
-	require.Equal(t, ibchan.IBRC, ranks[0].Paths()[0].Transport)
+	require.Equal(t, path.Transport, ranks[0].Paths()[0].Transport)
 }

@@ -27,7 +27,7 @@ const (
 const (
 	// Probe is a word for the round trip to a mapped peer at connect.
 	Probe = 0
-	// Sink takes the results of the fetch-adds that IBGDA posts.
+	// Sink takes the results of the atomics that IBGDA posts.
 	Sink      = 8
 	inboxFree = Line // the SLOT_FREE of the peer's inbox
 	inbox     = 2 * Line

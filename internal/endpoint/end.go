@@ -168,8 +168,8 @@ func (e *End) nic(lane uint32) int { return int(lane % e.state.NICs) }
 const batchBytes = 32 << 10
 
 // post follows awaitQueue, which has made sure of a free entry. Only a closed pool then refuses
-// the descriptor, and the next call reports that.
-func (e *End) post(d *proxy.Descriptor) {
+// the descriptor, and the next call reports that. old is the value of the peer's counter before the signal.
+func (e *End) post(d *proxy.Descriptor, old uint64) {
 	if e.queue != nil {
 		e.queue.TryPost(d)
 		if e.unstarted != nil {
@@ -179,7 +179,7 @@ func (e *End) post(d *proxy.Descriptor) {
 			e.set.self.Pool.Offload()
 		}
 	} else {
-		e.direct.Post((*abi.Descriptor)(d), e.posted)
+		e.direct.Post((*abi.Descriptor)(d), old, e.posted)
 		if e.assisted {
 			e.set.self.Pool.Wake()
 		}

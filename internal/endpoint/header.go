@@ -47,7 +47,7 @@ func (e *End) announce(ctx context.Context, mine *abi.Fingerprint, sent uint64) 
 			Local: buffer, LocalKey: keys.LocalControl,
 			Remote: remote, RemoteKey: keys.RemoteControl, Bytes: abi.FingerprintBytes,
 			Signal: remote + abi.FingerprintBytes, SignalKey: keys.RemoteControl, Add: abi.FingerprintBuffers,
-		})
+		}, s.Slot)
 	}
 	s.Slot++
 	return nil

@@ -128,7 +128,7 @@ func (e *End) credit(n uint64) {
 		abi.Counter(e.state.PeerCounter).Store(e.state.Slot) // The store orders the reads of the slots before SLOT_FREE.
 		return
 	}
-	e.post(&proxy.Descriptor{Signal: e.state.PeerCounter, SignalKey: e.keys[0].RemoteControl, Add: n})
+	e.post(&proxy.Descriptor{Signal: e.state.PeerCounter, SignalKey: e.keys[0].RemoteControl, Add: n}, e.state.Slot-n)
 }
 
 // FailMismatch fails the communicator because the peer has announced another message than this rank expects.

@@ -93,7 +93,7 @@ func (s *Sender) postSlot(local uint64, key uint32, n int) {
 		Remote: e.PeerRing + s.slotOffset(), RemoteKey: keys.RemoteRing, Bytes: uint64(n),
 		Signal: e.PeerCounter + uint64(lane)*abi.Line, SignalKey: keys.RemoteControl, Add: uint64(e.Lanes),
 		Lane: lane,
-	})
+	}, e.Slot)
 	s.advance()
 	s.tally.Count(uint64(n))
 }
@@ -225,5 +225,5 @@ func (s *Sender) finish(d *proxy.Descriptor, signal bool) {
 	if signal {
 		d.Signal, d.SignalKey, d.Add = e.Signal, s.keys[s.nic(d.Lane)].RemoteControl, 1
 	}
-	s.post(d)
+	s.post(d, e.Signals-1)
 }
