@@ -41,6 +41,9 @@ type Member struct {
 	GPU *gpu.Device
 	// Logger may be nil.
 	Logger *slog.Logger
+	// Ports, if set, asks for the NICs of the rank's host that have these values of [Info.Port], in
+	// this order, in place of those that the fabric would choose.
+	Ports []string
 }
 
 // A NIC registers memory and creates queues. Its methods may be called
@@ -65,6 +68,9 @@ type NIC interface {
 type Info struct {
 	// Name identifies the NIC in errors, such as "sim0" or "tcp 10.0.0.1:4100".
 	Name string
+	// Port names the NIC among those of its host, such as "mlx5_0:1", if other ranks there can open
+	// it too by [Member.Ports]. Otherwise it is empty.
+	Port string
 	// MaxMessage is the most bytes that one work request may write.
 	MaxMessage int
 	// GPUDirect reports that GPU memory suits the NIC as well as host memory

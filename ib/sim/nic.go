@@ -24,11 +24,12 @@ const (
 )
 
 type nic struct {
-	fabric      *Fabric
-	rank, index int
-	hasGPU      bool
-	faults      *rank
-	regions     soft.Table
+	port
+	fabric  *Fabric
+	rank    int
+	hasGPU  bool
+	faults  *rank
+	regions soft.Table
 
 	// Guarded by Fabric.mu.
 	cqs     []*cq
@@ -42,6 +43,12 @@ func (n *nic) Info() ib.Info {
 	info := ib.Info{
 		Name: fmt.Sprintf("sim%d", n.index), MaxMessage: config.MaxMessage, MaxQPs: config.MaxQPs,
 		GPUDirect: !config.NoGPUDirect, BusWrites: config.BusWrites, CompareSwap: true,
+	}
+	if config.Rails > 0 {
+		info.Port = n.name()
+	}
+	if n.rail != n.fabric.railOf(n.rank) {
+		info.Name = info.Port
 	}
 	if config.NoGPUDirect && n.hasGPU {
 		info.Refused = []ib.Refusal{{What: "gpudirect", Reason: "the simulated network is configured with NoGPUDirect"}}

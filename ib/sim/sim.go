@@ -28,8 +28,9 @@ type Config struct {
 	Seed uint64
 	// NICs is the number of NICs a rank has. Zero means 1.
 	NICs int
-	// Rails, if set, puts rank r on rail r mod Rails, and joins only the ranks of one
-	// rail. Requests between others end with [ib.RetriesExceeded].
+	// Rails, if set, puts rank r on rail r mod Rails, and joins only the NICs of one
+	// rail. Requests between others end with [ib.RetriesExceeded]. Any rank can open
+	// the NICs of another rail by [ib.Member.Ports], as "rail1/sim0".
 	Rails int
 	// MaxMessage is the most bytes in one write. Zero means 1 GiB.
 	MaxMessage int
@@ -112,12 +113,36 @@ func (f *Fabric) Open(ctx context.Context, member ib.Member) ([]ib.NIC, error) {
 	if err := cmp.Or(f.check(), ctx.Err()); err != nil {
 		return nil, fmt.Errorf("sim: %w", err)
 	}
-	nics := make([]ib.NIC, f.config.NICs)
+	nics := make([]ib.NIC, cmp.Or(len(member.Ports), f.config.NICs))
 	for i := range nics {
-		nics[i] = &nic{fabric: f, rank: member.Rank, index: i, hasGPU: member.GPU != nil, faults: f.rank(member.Rank)}
+		n := &nic{fabric: f, rank: member.Rank, port: port{f.railOf(member.Rank), i}, hasGPU: member.GPU != nil, faults: f.rank(member.Rank)}
+		if len(member.Ports) > 0 {
+			var err error
+			if n.port, err = f.portNamed(member.Ports[i]); err != nil {
+				return nil, err
+			}
+		}
+		nics[i] = n
 	}
 	return nics, nil
 }
+
+// A port is one of the NICs that every host has on a rail.
+type port struct{ rail, index int }
+
+const portFormat = "rail%d/sim%d"
+
+func (p port) name() string { return fmt.Sprintf(portFormat, p.rail, p.index) }
+
+func (f *Fabric) portNamed(name string) (p port, _ error) {
+	_, err := fmt.Sscanf(name, portFormat, &p.rail, &p.index)
+	if err != nil || p.name() != name || min(p.rail, p.index) < 0 || p.rail >= f.config.Rails || p.index >= f.config.NICs {
+		return p, fmt.Errorf("sim: there is no port %q on %d rails of %d NICs", name, f.config.Rails, f.config.NICs)
+	}
+	return p, nil
+}
+
+func (f *Fabric) railOf(rank int) int { return rank % max(f.config.Rails, 1) }
 
 func (f *Fabric) check() error {
 	const maxNICs, maxDelay = 64, time.Hour
@@ -191,8 +216,7 @@ func (f *Fabric) Cut(a, b int) {
 
 // joins reports whether requests get from one NIC to another.
 func (f *Fabric) joins(from, to *nic) bool {
-	rails := max(f.config.Rails, 1)
-	return (from.rank-to.rank)%rails == 0 && !slices.Contains(*to.faults.cutFrom.Load(), from.rank)
+	return from.rail == to.rail && !slices.Contains(*to.faults.cutFrom.Load(), from.rank)
 }
 
 // injected takes the next status that Fail left for a request, if any.

@@ -114,6 +114,19 @@ func TestInfoForAGPU(t *testing.T) {
 	assert.Contains(t, refused[0].Reason, "NoGPUDirect")
 }
 
+func TestPortsOfOtherRails(t *testing.T) {
+	fabric := sim.New(sim.Config{Rails: 2, NICs: 2})
+	nics, err := fabric.Open(t.Context(), ib.Member{Ports: []string{"rail1/sim1", "rail0/sim0"}})
+	require.NoError(t, err)
+	require.Len(t, nics, 2)
+	require.Equal(t, []string{"rail1/sim1", "rail1/sim1", "rail0/sim0", "sim0"},
+		[]string{nics[0].Info().Port, nics[0].Info().Name, nics[1].Info().Port, nics[1].Info().Name})
+	for _, name := range []string{"rail2/sim0", "rail0/sim2", "rail-1/sim0", "rail0/sim0x", "sim0", ""} {
+		_, err := fabric.Open(t.Context(), ib.Member{Ports: []string{name}})
+		require.ErrorContains(t, err, "there is no port \""+name)
+	}
+}
+
 func TestOtherFabricIsRefused(t *testing.T) {
 	a, b := newRank(t, sim.New(sim.Config{}), 0), newRank(t, sim.New(sim.Config{}), 1)
 	require.ErrorContains(t, a.newQP().Connect(t.Context(), b.newQP().Address()), "another fabric or process")

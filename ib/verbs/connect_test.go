@@ -49,7 +49,7 @@ func TestUnavailable(t *testing.T) {
 func TestInfo(t *testing.T) {
 	s, port := newStandIn(t), anyPort
 	port.CPUs = []int{4, 5}
-	want := ib.Info{Name: "mlx5_0:2", MaxMessage: 1 << 30, MaxQPs: 1000, CPUs: []int{4, 5}, BusWrites: true, CompareSwap: true}
+	want := ib.Info{Name: "mlx5_0:2", Port: "mlx5_0:2", MaxMessage: 1 << 30, MaxQPs: 1000, CPUs: []int{4, 5}, BusWrites: true, CompareSwap: true}
 	assert.Equal(t, want, s.open(port, ib.Member{}).Info())
 	s.quirks("small")
 	port.Software, want.BusWrites, want.MaxMessage = true, false, 4096

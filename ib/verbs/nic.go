@@ -87,7 +87,7 @@ func (n *nic) start() (err error) {
 		return errors.New("the device has no atomic operations, which signals need (choose another with IBCHAN_IB_HCA)")
 	}
 	n.info = ib.Info{
-		Name: n.port.Name(), MaxMessage: min(n.limits.message, maxMessage), MaxQPs: n.limits.qps,
+		Name: n.port.Name(), Port: n.port.Name(), MaxMessage: min(n.limits.message, maxMessage), MaxQPs: n.limits.qps,
 		CPUs: n.port.CPUs, BusWrites: !n.port.Software, CompareSwap: true,
 	}
 	if n.sinkPage, err = unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS); err != nil {

@@ -48,7 +48,7 @@ func open(settings Settings, member ib.Member) ([]ib.NIC, error) {
 	if err != nil {
 		return nil, err
 	}
-	request := fabric.Request{LocalRank: member.LocalRank}
+	request := fabric.Request{LocalRank: member.LocalRank, Ports: member.Ports}
 	if member.GPU != nil {
 		request.GPU = member.GPU.PCIAddress()
 	}

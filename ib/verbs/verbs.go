@@ -31,7 +31,8 @@ var _ ib.Fabric = Fabric{}
 func (Fabric) Name() string { return "verbs" }
 
 // Open returns a NIC for each port that the settings choose for member, from the
-// ports' tables as they are now. If there is none, the error wraps [ErrUnavailable].
+// ports' tables as they are now. The settings also limit [ib.Member.Ports].
+// If there is none, the error wraps [ErrUnavailable].
 func (f Fabric) Open(ctx context.Context, member ib.Member) ([]ib.NIC, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err

@@ -16,6 +16,8 @@ var ErrNoDevice = errors.New("this host has no RDMA device (/sys/class/infiniban
 type Request struct {
 	LocalRank int
 	GPU       string // a PCI address, or ""
+	// Ports, if set, names the ports to take, as device:port.
+	Ports []string
 }
 
 // A Choice is a port, and how to address it.
@@ -51,6 +53,8 @@ func (s Sysfs) Choose(r Resolved, req Request) ([]Choice, error) {
 	switch {
 	case err != nil:
 		return nil, err
+	case len(req.Ports) > 0:
+		return named(req.Ports, usable, passed, s.Locate(req.GPU))
 	case len(usable) == 0:
 		return nil, fmt.Errorf("no RDMA port can be used: %s", strings.Join(passed, "; "))
 	case len(usable) < r.NICs:
@@ -83,6 +87,23 @@ func (s Sysfs) Choose(r Resolved, req Request) ([]Choice, error) {
 		for i := range n {
 			chosen = append(chosen, tier[(first+i)%len(tier)])
 		}
+	}
+	return chosen, nil
+}
+
+// named returns the ports that have the given names. usable and passed are as sift returns them.
+func named(names []string, usable []Choice, passed []string, gpu Location) (chosen []Choice, _ error) {
+	for _, name := range names {
+		if i := slices.IndexFunc(passed, func(reason string) bool { return strings.HasPrefix(reason, name+": ") }); i >= 0 {
+			return nil, errors.New(passed[i])
+		}
+		i := slices.IndexFunc(usable, func(c Choice) bool { return c.Name() == name })
+		if i < 0 {
+			return nil, fmt.Errorf("this host has no RDMA port %q", name)
+		}
+		c := usable[i]
+		c.Distance = gpu.DistanceTo(c.location)
+		chosen = append(chosen, c)
 	}
 	return chosen, nil
 }

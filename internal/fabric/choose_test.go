@@ -49,6 +49,18 @@ func only(t *testing.T, h fabrictest.Host, env string) fabric.Choice {
 	return choices[0]
 }
 
+func TestNamedPorts(t *testing.T) {
+	h := fabrictest.New(t).Add(nic{Name: "mlx5_0"}).Add(nic{Name: "mlx5_1"}).Add(nic{Name: "mlx5_2", State: down})
+	for _, c := range []struct{ env, ports, want string }{
+		{"", "mlx5_1:1 mlx5_0:1", "^mlx5_1:1 mlx5_0:1$"},
+		{"", "mlx5_0:1 mlx5_2:1", "^mlx5_2:1: the port is DOWN"},
+		{"", "mlx5_1:2", `^this host has no RDMA port "mlx5_1:2"$`},
+		{"NCCL_IB_HCA=mlx5_0", "mlx5_1:1", "^mlx5_1:1: NCCL_IB_HCA=.*leaves it out$"},
+	} {
+		assert.Regexp(t, c.want, names(t, h, c.env, fabric.Request{Ports: strings.Fields(c.ports)}))
+	}
+}
+
 func TestGID(t *testing.T) {
 	const local, ip4, ip6 = "fe80::1", "::ffff:10.1.2.3", "fd00::7"
 	usual := gids{v1(local), v2(local), v1(ip4), v2(ip4), {Addr: "::"}}
