@@ -88,7 +88,7 @@ func newConsumer(w *worker, r ring, cfg QueueConfig) (*consumer, error) {
 	depth := min(max(2*cfg.Depth, shareRequests), maxQPDepth)
 	for _, route := range cfg.Routes {
 		l := &lane{consumer: c, nic: &w.pool.infos[route.NIC], channel: route.Channel, depth: uint64(depth)}
-		qp, err := w.pool.cfg.NICs[route.NIC].NewQP(w.cqs[route.NIC], depth)
+		qp, err := w.pool.nics[route.NIC].NewQP(w.cqs[route.NIC], depth)
 		if err != nil {
 			err = l.errorOf(fmt.Errorf("create a queue pair: %w", err))
 			for _, made := range c.lanes {

@@ -104,48 +104,81 @@ type Stats struct {
 // concurrently.
 type Pool struct {
 	cfg     Config
-	infos   []ib.Info // by NIC
-	cpus    cpuSet    // for the workers
+	cpus    cpuSet // for the workers
 	workers []*worker
 	helped  bool // Crowded or Helped
 	closed  atomic.Bool
 
-	mu     sync.Mutex // orders NewQueue and Close
+	mu     sync.Mutex // orders AddNICs, NewQueue and Close
+	nics   []ib.NIC
+	infos  []ib.Info // by NIC
 	queues []*Queue
 }
 
 // NewPool returns a pool with no queues.
 func NewPool(cfg Config) (*Pool, error) {
-	if len(cfg.NICs) == 0 || slices.Contains(cfg.NICs, nil) {
-		return nil, errors.New("proxy: NICs must hold at least one NIC, and no nil")
-	}
 	if cfg.Workers < 0 {
 		return nil, fmt.Errorf("proxy: Workers is %d, but must not be negative", cfg.Workers)
 	}
-	cfg.NICs = slices.Clone(cfg.NICs)
 	p := &Pool{cfg: cfg, helped: cfg.Crowded || cfg.Helped}
-	for _, nic := range cfg.NICs {
-		info := nic.Info()
-		if info.MaxMessage < 1 {
-			return nil, fmt.Errorf("proxy: NIC %s has a MaxMessage of %d bytes", info.Name, info.MaxMessage)
-		}
-		info.MaxMessage = min(info.MaxMessage, math.MaxUint32/2+1) // a request's length has 32 bits
-		p.infos = append(p.infos, info)
+	for range cmp.Or(cfg.Workers, 1) {
+		p.workers = append(p.workers, newWorker(p))
+	}
+	if _, err := p.AddNICs(cfg.NICs); err != nil {
+		return nil, err
 	}
 	p.cpus = nearCPUs(p.infos)
-	for range cmp.Or(cfg.Workers, 1) {
-		w := newWorker(p)
-		p.workers = append(p.workers, w)
-		for i, nic := range cfg.NICs {
-			cq, err := nic.NewCQ()
-			if err != nil {
-				err = fmt.Errorf("proxy: create a completion queue on NIC %s: %w", p.infos[i].Name, err)
-				return nil, errors.Join(err, p.Close())
-			}
-			w.cqs = append(w.cqs, cq)
-		}
-	}
 	return p, nil
+}
+
+// AddNICs gives the pool more NICs, all or none, and returns the first one's number for [ib.Route.NIC]. They must
+// stay open until the pool is closed. The workers keep to the CPUs of [Config.NICs].
+func (p *Pool) AddNICs(nics []ib.NIC) (first int, _ error) {
+	if len(nics) == 0 || slices.Contains(nics, nil) {
+		return 0, errors.New("proxy: NICs must hold at least one NIC, and no nil")
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed.Load() {
+		return 0, errClosed
+	}
+	var infos []ib.Info
+	for _, nic := range nics {
+		info := nic.Info()
+		if info.MaxMessage < 1 {
+			return 0, fmt.Errorf("proxy: NIC %s has a MaxMessage of %d bytes", info.Name, info.MaxMessage)
+		}
+		info.MaxMessage = min(info.MaxMessage, math.MaxUint32/2+1) // a request's length has 32 bits
+		infos = append(infos, info)
+	}
+	cqs, err := newCQs(slices.Repeat(nics, len(p.workers)))
+	if err != nil {
+		return 0, err
+	}
+	for i, w := range p.workers {
+		w.mu.Lock()
+		w.cqs = append(w.cqs, cqs[i*len(nics):][:len(nics)]...)
+		w.mu.Unlock()
+	}
+	first = len(p.nics)
+	p.nics, p.infos = append(p.nics, nics...), append(p.infos, infos...)
+	return first, nil
+}
+
+// newCQs creates a completion queue on each NIC, or on none.
+func newCQs(nics []ib.NIC) (cqs []ib.CQ, _ error) {
+	for _, nic := range nics {
+		cq, err := nic.NewCQ()
+		if err != nil {
+			err = fmt.Errorf("proxy: create a completion queue on NIC %s: %w", nic.Info().Name, err)
+			for _, made := range cqs {
+				err = errors.Join(err, made.Close())
+			}
+			return nil, err
+		}
+		cqs = append(cqs, cq)
+	}
+	return cqs, nil
 }
 
 // Watch has a worker, picked as by [QueueConfig.Worker], call do whenever word has

@@ -101,11 +101,6 @@ func (p *Pool) NewQueue(cfg QueueConfig) (q *Queue, _ error) {
 	if len(cfg.Routes) == 0 {
 		return nil, errors.New("proxy: Routes is empty, but a queue needs a lane")
 	}
-	for i, route := range cfg.Routes {
-		if route.NIC < 0 || route.NIC >= len(p.infos) {
-			return nil, fmt.Errorf("proxy: Routes[%d] names NIC %d, but the pool has %d", i, route.NIC, len(p.infos))
-		}
-	}
 	if cfg.Worker < 0 {
 		return nil, fmt.Errorf("proxy: Worker is %d, but must not be negative", cfg.Worker)
 	}
@@ -113,6 +108,11 @@ func (p *Pool) NewQueue(cfg QueueConfig) (q *Queue, _ error) {
 	defer p.mu.Unlock()
 	if p.closed.Load() {
 		return nil, errClosed
+	}
+	for i, route := range cfg.Routes {
+		if route.NIC < 0 || route.NIC >= len(p.infos) {
+			return nil, fmt.Errorf("proxy: Routes[%d] names NIC %d, but the pool has %d", i, route.NIC, len(p.infos))
+		}
 	}
 	held, err := inuse.Behind(cfg.Memory)
 	if err != nil {

@@ -23,7 +23,6 @@ const (
 // passes over them. Whoever holds mu may make a pass in its stead.
 type worker struct {
 	pool  *Pool
-	cqs   []ib.CQ // by NIC
 	state atomic.Uint32
 	wake  chan struct{}
 	done  chan struct{} // closed when the goroutine ends; nil until it starts
@@ -33,6 +32,7 @@ type worker struct {
 	_              [abi.Line]byte // producers read the above, and every pass writes the below
 
 	mu          sync.Mutex
+	cqs         []ib.CQ // by NIC; changed under the pool's lock too
 	consumers   []*consumer
 	flushers    []*consumer // those of them that have a Flush
 	watches     []watch
