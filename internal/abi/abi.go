@@ -129,12 +129,20 @@ type Keys struct {
 type Window struct {
 	// Addrs is the address of each rank's base address, mapped here if it can be.
 	Addrs uint64
-	// Keys is the address of a row of NICs keys for each rank: local keys in this
-	// rank's row, remote keys in the others.
+	// Keys is the address of a WindowKeys for each rank and NIC. A rank's are set once it is linked.
 	Keys  uint64
 	Bytes uint64
 	// Multicast is an address at which a store reaches every rank's part, or zero.
 	Multicast uint64
+}
+
+// WindowKeys are the keys to both parts of a window, on one NIC of a link. The local one depends on the
+// peer too, since links may go through different NICs.
+//
+//abigen:export
+type WindowKeys struct {
+	Local  uint32
+	Remote uint32
 }
 
 // QueueHead opens a descriptor queue. The descriptors follow it.

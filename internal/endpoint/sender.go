@@ -124,7 +124,7 @@ func (s *Sender) Post(ctx context.Context, src Range) error {
 		s.fill(slot, abi.Bytes(src.addr(rank), src.n))
 		s.Release(src.n)
 	} else {
-		s.postSlot(src.addr(rank), src.window.Keys[rank*int(s.state.NICs)+s.nic(s.slotLane())], src.n)
+		s.postSlot(src.addr(rank), s.windowKeys(src, s.slotLane()).Local, src.n)
 	}
 	return nil
 }
@@ -175,15 +175,14 @@ func (s *Sender) Put(ctx context.Context, dst, src Range, signal bool) error {
 	defer releaseMappings(dst, src)
 
 	if dst.window.Addrs[s.peer] == 0 {
-		return s.errorIn(op, fault.New(fault.ErrInvalid, "the peer's part of the window was closed before the ranks were linked"))
+		return s.errorIn(op, fault.New(fault.ErrInvalid, "the peer's part of the window was closed before the ranks were linked, or a NIC between them could not register the window"))
 	}
 	rank := s.set.self.Rank
 	d := proxy.Descriptor{Local: src.addr(rank), Remote: dst.addr(s.peer), Bytes: uint64(src.n)}
 	if s.mapped() {
 		s.fill(abi.Bytes(d.Remote, dst.n), abi.Bytes(d.Local, src.n))
 	} else {
-		nic, nics := s.nic(s.putLane()), int(s.state.NICs)
-		d.LocalKey, d.RemoteKey = src.window.Keys[rank*nics+nic], dst.window.Keys[s.peer*nics+nic]
+		d.LocalKey, d.RemoteKey = s.windowKeys(src, s.putLane()).Local, s.windowKeys(dst, s.putLane()).Remote
 	}
 	for limit := uint64(s.state.MaxPut); limit != 0 && d.Bytes > limit; {
 		piece := d
@@ -203,6 +202,10 @@ func (s *Sender) reserve(ctx context.Context, op string) error {
 		return err
 	}
 	return s.awaitQueue(ctx, op, s.set.geometry.QueueDepth)
+}
+
+func (s *Sender) windowKeys(r Range, lane uint32) abi.WindowKeys {
+	return r.window.Keys[s.peer*int(s.state.NICs)+s.nic(lane)]
 }
 
 // putLane carries all puts and signals of the channel, so that a signal is

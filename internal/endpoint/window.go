@@ -18,7 +18,7 @@ type Window struct {
 	// Addrs and Keys are as in [abi.Window], and View is for kernels. The
 	// address of a peer's part is zero if it could not be mapped.
 	Addrs []uint64
-	Keys  []uint32
+	Keys  []abi.WindowKeys
 	View  abi.Window
 	Close func() error
 

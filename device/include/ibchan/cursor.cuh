@@ -222,7 +222,7 @@ class SendCursor : public Cursor {
 
   // Has the NIC fill the peer's slot from this rank's part of a window.
   __device__ void publish_from(const Window& src, u64 offset, u32 bytes) const {
-    const u32 key = at<u32>(src.keys)[comm_.rank * e_.nics + slot_lane() % e_.nics];
+    const u32 key = window_keys(src, slot_lane()).local;
     post_slot(at<u64>(src.addrs)[comm_.rank] + offset, key, bytes, keys(slot_lane()));
   }
 
@@ -244,13 +244,13 @@ class SendCursor : public Cursor {
       return count(bytes);
     }
     // A channel's puts and signals share one lane, so a signal is behind them all.
-    const u32 lane = place_.channel % e_.lanes, nic = lane % e_.nics;
+    const u32 lane = place_.channel % e_.lanes;
     ibchan_descriptor d = {0, 0, bytes, signal ? e_.signal : 0, 1, 0, 0, keys(lane).remote_control, lane};
     if (bytes != 0) {
       d.local = at<u64>(src.addrs)[comm_.rank] + src_offset;
       d.remote = at<u64>(dst.addrs)[place_.peer] + dst_offset;
-      d.local_key = at<u32>(src.keys)[comm_.rank * e_.nics + nic];
-      d.remote_key = at<u32>(dst.keys)[place_.peer * e_.nics + nic];
+      d.local_key = window_keys(src, lane).local;
+      d.remote_key = window_keys(dst, lane).remote;
     }
     post(d, e_.signals - 1);
     ++e_.posted;
@@ -264,6 +264,10 @@ class SendCursor : public Cursor {
   }
 
  private:
+  __device__ const ibchan_window_keys& window_keys(const Window& w, u32 lane) const {
+    return at<ibchan_window_keys>(w.keys)[place_.peer * e_.nics + lane % e_.nics];
+  }
+
   __device__ void post_slot(u64 local, u32 local_key, u32 bytes, ibchan_keys k) const {
     const u32 lane = slot_lane();
     post({local, e_.peer_ring + slot_offset(), bytes, e_.peer_counter + lane * IBCHAN_LINE, e_.lanes,

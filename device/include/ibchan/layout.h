@@ -89,6 +89,11 @@ struct ibchan_window {
   unsigned long long multicast;
 };
 
+struct ibchan_window_keys {
+  unsigned int local;
+  unsigned int remote;
+};
+
 struct ibchan_queue_head {
   unsigned long long completed;
   unsigned long long flush_wanted;
@@ -277,6 +282,8 @@ static_assert(sizeof(struct ibchan_window) == 32, "size");
 static_assert(offsetof(struct ibchan_window, keys) == 8, "offset");
 static_assert(offsetof(struct ibchan_window, bytes) == 16, "offset");
 static_assert(offsetof(struct ibchan_window, multicast) == 24, "offset");
+static_assert(sizeof(struct ibchan_window_keys) == 8, "size");
+static_assert(offsetof(struct ibchan_window_keys, remote) == 4, "offset");
 static_assert(sizeof(struct ibchan_queue_head) == 128, "size");
 static_assert(offsetof(struct ibchan_queue_head, flush_wanted) == 8, "offset");
 static_assert(offsetof(struct ibchan_queue_head, flushed) == 16, "offset");
