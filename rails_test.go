@@ -131,7 +131,7 @@ func TestRailsAfterSplitAndShrink(t *testing.T) {
 	})
 }
 
-func TestOnlyPairsBetweenRailsTakeTCP(t *testing.T) {
+func TestPairsBetweenRailsTakeTCPIfNoPortCanBeBorrowed(t *testing.T) {
 	cfg, _ := ranktest.OnRails(small, 2)
 	job := ranktest.Job{Path: ranktest.HostSim.Mixed(), Ranks: 4, Config: ranktest.WithFallback(cfg)}
 	ranks := ranktest.Start(t, job)
@@ -145,11 +145,18 @@ func TestOnlyPairsBetweenRailsTakeTCP(t *testing.T) {
 	require.ErrorContains(t, ranktest.Start(t, job)[0].Prepare(t.Context(), 3), "transport retries exceeded", "a NIC that is named has no fallback")
 
 	// All ranks step down together if no pair has a rail in common.
-	cfg = onHosts(small, 1)
-	tryFabrics(t, sim.New(sim.Config{Rails: 2}), tcp.Fabric{})
-	r := mustConnect(t, byExchange(t, 2, cfg))[0]
-	require.Equal(t, "tcp", nicTo(r, 1))
-	require.Nil(t, railsOf(r))
+	// So do they if ports can be borrowed, but the fabric carries nothing.
+	cut := sim.New(sim.Config{Rails: 2})
+	cut.Cut(0, 1)
+	for _, fabric := range []ib.Fabric{cfg.NIC, cut} {
+		requireNoLeaks(t, "no pair", func(t *testing.T) {
+			tryFabrics(t, fabric, tcp.Fabric{})
+			r := mustConnect(t, byExchange(t, 2, onHosts(small, 1)))[0]
+			require.Equal(t, "tcp", nicTo(r, 1))
+			require.Contains(t, pathTo(r, 1).Refused[1].Reason, "transport retries exceeded")
+			require.Nil(t, railsOf(r))
+		})
+	}
 }
 
 // Connect links ranks 0 and 2, and not 0 and 3. A cut after Connect is found only by the link's own probe.

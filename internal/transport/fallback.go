@@ -14,10 +14,9 @@ import (
 // The NIC is opened before any pair needs it, so that every window has a key for it.
 func (ls *Links) startFallback(ctx context.Context, fabric ib.Fabric, links []*link) error {
 	n := ls.newNetwork([]ib.Fabric{fabric}, nil)
-	ls.fallback = n
+	n.own.id, ls.fallback = fallbackPorts, n
 	err := n.open(ctx)
 	if err == nil {
-		n.nics[0] = &rekeyingNIC{NIC: n.nics[0]}
 		err = n.start(1, ls.cfg.Placement.LocalRanks)
 	}
 	if err != nil {
@@ -32,7 +31,7 @@ func (ls *Links) linkByNIC(ctx context.Context, l *link) error {
 	n := ls.network
 	unready := n.obstacle(l.path.Peer)
 	if unready == nil {
-		unready = n.reserve(1)
+		unready = n.reserve(&n.own, 1)
 	}
 	err := n.link(ctx, l, unready)
 	if ls.fallback == nil || !isRefused(err) {
@@ -44,7 +43,7 @@ func (ls *Links) linkByNIC(ctx context.Context, l *link) error {
 // fallBack fills in l through the fallback, and says why.
 func (ls *Links) fallBack(ctx context.Context, l *link, reason error) error {
 	peer, better, worse := l.path.Peer, ls.network.fabric.Name(), ls.fallback.fabric.Name()
-	if err := ls.fallback.link(ctx, l, ls.fallback.reserve(1)); err != nil {
+	if err := ls.fallback.link(ctx, l, ls.fallback.reserve(&ls.fallback.own, 1)); err != nil {
 		return fmt.Errorf("%s: %s; %s: %w", better, reason.Error(), worse, err)
 	}
 	l.path.Refused = append(l.path.Refused, ib.Refusal{What: better, Reason: reason.Error()})

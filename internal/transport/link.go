@@ -13,6 +13,9 @@ import (
 type link struct {
 	endpoint.Link
 	path Path
+	// For a link through NICs, ports and peerPorts are the ids of the port sets at its ends, and peerWindows is as in the peer's offer.
+	ports, peerPorts int
+	peerWindows      map[int][]uint32
 }
 
 func (l *link) isMade() bool { return l.Row != nil }
@@ -73,7 +76,7 @@ func (ls *Links) publish(ctx context.Context, l *link) error {
 	peer := l.path.Peer
 	for w := range ls.windows.open {
 		// The peer may have closed its part since. That matters only to a put.
-		if err := w.attach(ctx, l.path); err != nil {
+		if err := w.attach(ctx, l); err != nil {
 			ls.cfg.Logger.Debug("a window is out of reach", "peer", peer, "error", err)
 		}
 	}
@@ -84,7 +87,7 @@ func (ls *Links) publish(ctx context.Context, l *link) error {
 	} else {
 		l.Tallies = make([]endpoint.Tally, len(l.Row))
 	}
-	ls.paths[peer] = l.path
+	ls.links[peer] = l
 	ls.self.Links[peer].Store(&l.Link)
 	ls.cfg.Logger.Debug("linked", "path", l.path)
 	return nil

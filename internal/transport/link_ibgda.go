@@ -23,7 +23,7 @@ type ibgdaQueues struct {
 
 func (a *ibgdaQueues) create() (err error) {
 	ls, g := a.ls, a.ls.self.Geometry
-	if need, limit := max(g.SlotBytes, int(abi.FingerprintBytes)), a.n.maxMessage(); need > limit {
+	if need, limit := max(g.SlotBytes, int(abi.FingerprintBytes)), a.ports.maxMessage(); need > limit {
 		return fmt.Errorf("a slot takes a message of %d bytes, and the NIC's limit is %d; use a smaller ChannelBytes", need, limit)
 	}
 	if a.heads, err = alloc.Host(&a.n.memory, ls.cfg.Device, a.columns()*ibgda.HeadBytes(a.shape.Lanes)); err != nil {
@@ -48,7 +48,7 @@ func (a *ibgdaQueues) create() (err error) {
 
 func (a *ibgdaQueues) bind(column int, e *abi.Endpoint) {
 	e.Queue, e.WorkQueues = a.heads.Part(column, a.columns()).Addr(), a.states.Part(column, a.columns()).Addr()
-	e.MaxPut = uint32(a.n.maxMessage())
+	e.MaxPut = uint32(a.ports.maxMessage())
 }
 
 func (a *ibgdaQueues) newQueue(column int) (*ibgda.Queue, error) {
@@ -59,7 +59,7 @@ func (a *ibgdaQueues) newQueue(column int) (*ibgda.Queue, error) {
 		Map: func(memory []byte) (uint64, error) { return a.n.reach(memory, false) }, MapDoorbell: a.mapDoorbell,
 	}
 	for _, route := range a.n.routes(column) {
-		cfg.Lanes = append(cfg.Lanes, a.n.direct.nics[route.NIC])
+		cfg.Lanes = append(cfg.Lanes, a.ports.nics[route.NIC].(ib.DirectNIC))
 		cfg.SinkKeys = append(cfg.SinkKeys, a.Keys[route.NIC].LocalControl)
 	}
 	return ibgda.NewQueue(cfg)

@@ -33,9 +33,13 @@ func (a *ibrcQueues) create() (err error) {
 		return 0 // The peer's NIC will refuse the address.
 	}
 	for column := range a.columns() {
+		routes := a.n.routes(column)
+		for i := range routes {
+			routes[i].NIC += a.ports.first
+		}
 		q, err := a.n.pool.NewQueue(proxy.QueueConfig{
 			Memory: a.descriptors.Part(column, a.columns()).Host, Depth: depth, Origin: ls.cfg.Origin,
-			Peer: a.peer, Routes: a.n.routes(column), Worker: a.worker(column), Kernel: ls.cfg.Device != nil,
+			Peer: a.peer, Routes: routes, Worker: a.worker(column), Kernel: ls.cfg.Device != nil,
 			Expendable: isExpendable(column), Flush: a.flush(column), Initial: initial,
 			First: a.n.isHeader(column), Patience: a.patience(column), Slack: a.slack(column), Unawaited: a.unawaited(column),
 		})

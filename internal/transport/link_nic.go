@@ -23,6 +23,9 @@ type nicOffer struct {
 	Keys []abi.Keys
 	// QPs is by column, and then by lane.
 	QPs [][][]byte //nolint:revive // QPs is a plural, not queries per second.
+	// Ports is the id of the port set. If that is borrowed, Windows has the remote keys of the open windows, by window and NIC.
+	Ports   int
+	Windows map[int][]uint32
 }
 
 // A nicAttempt is a try at linking one peer through a network.
@@ -30,6 +33,7 @@ type nicAttempt struct {
 	endpoint.Link
 	ls     *Links
 	n      *network
+	ports  *portSet
 	peer   int
 	shape  abi.Shape
 	queues queues
@@ -48,9 +52,18 @@ type queues interface {
 	describe(*Path)
 }
 
-// link fills in l, or tells the peer of unready, the reason why this rank cannot.
+// link fills in l. unready, if set, is why this rank's own ports cannot serve.
 func (n *network) link(ctx context.Context, l *link, unready error) error {
-	a := &nicAttempt{ls: n.ls, n: n, peer: l.path.Peer, shape: n.ls.cfg.Shape}
+	if !n.sharesRail(l.path.Peer) {
+		return n.linkAcrossRails(ctx, l, unready)
+	}
+	return n.linkThrough(ctx, l, &n.own, unready)
+}
+
+// linkThrough fills in l, or tells the peer of unready, the reason why this rank cannot. A network makes one such
+// attempt for a peer, since the late errors of one would be taken for the next one's.
+func (n *network) linkThrough(ctx context.Context, l *link, ports *portSet, unready error) error {
+	a := &nicAttempt{ls: n.ls, n: n, ports: ports, peer: l.path.Peer, shape: n.ls.cfg.Shape}
 	a.shape.Lanes = n.mapping().Lanes()
 	a.queues = &ibrcQueues{nicAttempt: a}
 	if n.transport == IBGDA {
@@ -67,17 +80,15 @@ func (n *network) link(ctx context.Context, l *link, unready error) error {
 		return fmt.Errorf("to rank %d: %w", a.peer, err)
 	}
 	n.linked[a.peer].Store(true)
+	l.ports, l.peerPorts, l.peerWindows = ports.id, a.theirs.Ports, a.theirs.Windows
 	// The number of a link's keys is also the stride of a window's, so the fallback's one NIC fills all places.
 	a.Keys = slices.Repeat(a.Keys, len(n.ls.nics())/len(a.Keys))
 
 	// Of what earlier attempts left in the path, only the reason for refusing nvl is kept.
 	nvl := slices.DeleteFunc(l.path.Refused, func(r ib.Refusal) bool { return r.What != NVL })
 	l.Link, l.path = a.Link, Path{
-		Peer: a.peer, Transport: n.transport, NIC: n.fabric.Name(), Rings: n.rings, QPs: len(n.allRoutes()),
-		Refused: slices.Concat(nvl, n.refused, n.stepsDown),
-	}
-	for _, nic := range n.nics {
-		l.path.NICs = append(l.path.NICs, nic.Info().Name)
+		Peer: a.peer, Transport: n.transport, NIC: n.fabric.Name(), NICs: ports.nicNames(), Rings: ports.rings, QPs: len(n.allRoutes()),
+		Refused: slices.Concat(nvl, n.refused, ports.stepsDown),
 	}
 	a.queues.describe(&l.path)
 	return nil
@@ -99,7 +110,7 @@ func (a *nicAttempt) worker(column int) int { return abi.ChannelOf(column) % a.s
 // flush is nil unless a column's owner reads what the NIC wrote, and must have it
 // flushed first.
 func (a *nicAttempt) flush(column int) func() error {
-	if a.n.flush && direction(column) == ib.Recv {
+	if a.ports.flush && direction(column) == ib.Recv {
 		return (*cuda.Device)(a.ls.cfg.Device).FlushRDMAWrites
 	}
 	return nil
@@ -109,7 +120,7 @@ func (a *nicAttempt) flush(column int) func() error {
 func (a *nicAttempt) prepare() (err error) {
 	ls := a.ls
 	allocate := alloc.Rings
-	if a.n.rings == hostMemory {
+	if a.ports.rings == hostMemory {
 		allocate = alloc.Host
 	}
 	if a.memory, err = allocate(&a.n.memory, ls.cfg.Device, a.stagingOffset()+a.shape.RingBytes()); err != nil {
@@ -118,12 +129,12 @@ func (a *nicAttempt) prepare() (err error) {
 	if err := a.memory.Write(0, a.shape.Control(ls.cfg.Origin)); err != nil {
 		return err
 	}
-	a.ours.Addr = a.memory.Addr()
+	a.ours.Addr, a.ours.Ports, a.ours.Windows = a.memory.Addr(), a.ports.id, ls.windows.remoteKeys(a.ports)
 	if slotBytes := ls.self.Geometry.SlotBytes; a.n.borrows() && slotBytes >= loan.MinBytes {
 		rings := a.memory.Host[a.shape.ControlBytes():]
 		a.Loans = loan.NewRings(rings[:a.shape.RingBytes()], rings[a.shape.RingBytes():][:a.shape.RingBytes()], slotBytes)
 	}
-	for _, nic := range a.n.nics {
+	for _, nic := range a.ports.nics {
 		// Payloads may land in any order, but counters never.
 		control, err := nic.Register(a.memory.Slice(0, a.shape.ControlBytes()).ForNIC(), ib.RemoteWrite|ib.RemoteAtomic)
 		if err != nil {

@@ -30,17 +30,19 @@ type network struct {
 	refused   []ib.Refusal
 	// lastResort says that there is no other kind of NIC to try.
 	lastResort bool
-	// rails is by rank, and nil unless they were sought. unreachable says why peers have failed during Connect.
-	rails       []int
+	// rails and portNames are by rank, and nil unless rails were sought. unanswered says that no rank's ping was answered.
+	rails      []int
+	portNames  [][]string
+	unanswered bool
+	// unreachable says why peers have failed during Connect.
 	unreachable map[int]error
 
-	nics   []ib.NIC
-	pool   *proxy.Pool
-	direct *direct // nil for IBRC
-	memory alloc.Closers
-	gpuAccess
+	own      portSet
+	borrowed []*portSet // guarded by the lock of the windows
+	pool     *proxy.Pool
+	direct   *direct // nil for IBRC
+	memory   alloc.Closers
 
-	peers atomic.Int64
 	// probeErrs is by peer, for links that are still being probed. linked tells them from those that have passed.
 	probeErrs []atomic.Pointer[proxy.Error]
 	linked    []atomic.Bool
@@ -54,25 +56,30 @@ func (ls *Links) newNetwork(fabrics []ib.Fabric, refused []ib.Refusal) *network 
 }
 
 func (n *network) open(ctx context.Context) (err error) {
-	cfg := &n.ls.cfg
-	n.nics, err = n.fabric.Open(ctx, ib.Member{
-		Rank: cfg.Placement.WorldRank, Addr: cfg.Mesh.LocalAddr(), Secret: cfg.Mesh.Secret(),
-		LocalRank: cfg.Placement.LocalRank, GPU: cfg.Device, Logger: cfg.Logger,
-	})
+	n.own.nics, err = n.openPorts(ctx, nil)
 	return err
+}
+
+// openPorts opens those that are named, or with no names those that the fabric chooses.
+func (n *network) openPorts(ctx context.Context, names []string) ([]ib.NIC, error) {
+	cfg := &n.ls.cfg
+	return n.fabric.Open(ctx, ib.Member{
+		Rank: cfg.Placement.WorldRank, Addr: cfg.Mesh.LocalAddr(), Secret: cfg.Mesh.Secret(),
+		LocalRank: cfg.Placement.LocalRank, GPU: cfg.Device, Logger: cfg.Logger, Ports: names,
+	})
 }
 
 // start keeps as many NICs as every rank has, and starts their proxies.
 func (n *network) start(nics, ranksOnHost int) (err error) {
 	ls := n.ls
-	for _, spare := range n.nics[nics:] {
+	for _, spare := range n.own.nics[nics:] {
 		err = errors.Join(err, spare.Close())
 	}
-	n.nics = n.nics[:nics]
+	n.own.nics = n.own.nics[:nics]
 	if err != nil {
 		return err
 	}
-	if n.gpuAccess, err = ls.accessGPU(n.nics); err != nil {
+	if n.own.gpuAccess, err = ls.accessGPU(n.own.nics); err != nil {
 		return err
 	}
 	// One core is left for the rank itself. A power of two shares out the usual
@@ -80,7 +87,7 @@ func (n *network) start(nics, ranksOnHost int) (err error) {
 	spare := runtime.GOMAXPROCS(0)/ranksOnHost - 1
 	cfg := proxy.Config{
 		// Goroutines help only the main pool, so the fallback's is never left to them.
-		NICs: n.nics, Workers: cmp.Or(ls.cfg.Proxies, 1<<(bits.Len(uint(min(max(spare, 1), 4)))-1)), OnError: n.onError,
+		NICs: n.own.nics, Workers: cmp.Or(ls.cfg.Proxies, 1<<(bits.Len(uint(min(max(spare, 1), 4)))-1)), OnError: n.onError,
 		Crowded: spare < 1 && ls.cfg.Proxies == 0 && ls.cfg.Device == nil && n.transport == IBRC && ls.self.Alone && n != ls.fallback,
 		Helped:  ls.cfg.Proxies == 0 && n.borrows() && ls.self.Alone && n != ls.fallback,
 	}
@@ -98,14 +105,14 @@ func (n *network) start(nics, ranksOnHost int) (err error) {
 
 // borrows reports whether goroutines drive the channels, and every NIC is software that can borrow their buffers.
 func (n *network) borrows() bool {
-	return n.ls.cfg.Device == nil && n.transport == IBRC && !slices.ContainsFunc(n.nics, func(nic ib.NIC) bool {
+	return n.ls.cfg.Device == nil && n.transport == IBRC && !slices.ContainsFunc(n.own.nics, func(nic ib.NIC) bool {
 		_, ok := nic.(loan.Borrower)
 		return !ok
 	})
 }
 
 func (n *network) mapping() ib.Routing {
-	return ib.Routing{NICs: len(n.nics), QPsPerConnection: n.ls.cfg.QPsPerConnection}
+	return ib.Routing{NICs: len(n.own.nics), QPsPerConnection: n.ls.cfg.QPsPerConnection}
 }
 
 func (n *network) isHeader(column int) bool {
@@ -129,21 +136,12 @@ func (n *network) allRoutes() (routes []ib.Route) {
 	return routes
 }
 
-// maxMessage is the longest write that all the NICs take.
-func (n *network) maxMessage() int {
-	limit := 1 << 30
-	for _, nic := range n.nics {
-		limit = min(limit, nic.Info().MaxMessage)
-	}
-	return limit
-}
-
 // reserve refuses more peers than the NICs have queue pairs for.
-func (n *network) reserve(more int) error {
+func (n *network) reserve(ports *portSet, more int) error {
 	// The first NIC has the most queue pairs: it alone carries credits and fingerprints.
 	each := len(slices.DeleteFunc(n.allRoutes(), func(r ib.Route) bool { return r.NIC != 0 }))
-	peers := int(n.peers.Add(int64(more)))
-	if info := n.nics[0].Info(); info.MaxQPs > 0 && peers*each > info.MaxQPs {
+	peers := int(ports.peers.Add(int64(more)))
+	if info := ports.nics[0].Info(); info.MaxQPs > 0 && peers*each > info.MaxQPs {
 		return fmt.Errorf("%d peers need %d queue pairs on %s, whose limit is %d; use fewer Channels or QPsPerConnection",
 			peers, peers*each, info.Name, info.MaxQPs)
 	}
@@ -192,10 +190,10 @@ func (n *network) stop() (err error) {
 }
 
 func (n *network) closeNICs() (err error) {
-	for _, nic := range slices.Backward(n.nics) {
-		err = errors.Join(err, nic.Close())
+	for _, ports := range n.borrowed {
+		err = errors.Join(err, ports.closeNICs())
 	}
-	return err
+	return errors.Join(err, n.own.closeNICs())
 }
 
 // Close frees what stop has left, once no channel has an owner.
@@ -219,7 +217,7 @@ func (ls *Links) nics() []ib.NIC {
 	if ls.network == nil {
 		return nil
 	}
-	return ls.network.nics
+	return ls.network.own.nics
 }
 
 func (n *network) onDone(d proxy.Done) {

@@ -44,7 +44,7 @@ func (ls *Links) chooseNetwork(ctx context.Context, unmapped []*link) ([]*link, 
 			if len(refused) > 0 {
 				err = n.reportFallback(ctx, len(unmapped) > 0)
 			}
-			if err == nil && !n.lastResort && len(n.nics) > 0 {
+			if err == nil && !n.lastResort && len(n.own.nics) > 0 {
 				err = ls.startFallback(ctx, fabrics[1], links)
 			}
 			return links, err
@@ -104,7 +104,7 @@ func (n *network) try(ctx context.Context, unmapped []*link) ([]*link, error) {
 		return nil, err
 	}
 	if n.transport == IBGDA {
-		if _, err := n.agree(ctx, n.checkDirect()); err != nil {
+		if _, err := n.agree(ctx, n.checkDirect(&n.own)); err != nil {
 			return nil, err
 		}
 	}
@@ -116,11 +116,11 @@ func (n *network) try(ctx context.Context, unmapped []*link) ([]*link, error) {
 	}
 	links := n.firstLinks(unmapped)
 	var unready error
-	if len(n.nics) > 0 {
+	if len(n.own.nics) > 0 {
 		unready = n.start(fewest, ls.cfg.Placement.LocalRanks)
 	}
-	if unready == nil && len(links) > 0 {
-		unready = n.reserve(len(links))
+	if unready == nil && len(links) > 0 && !n.unanswered {
+		unready = n.reserve(&n.own, len(links))
 	}
 	if _, err := n.agree(ctx, unready); err != nil {
 		return nil, err
@@ -146,7 +146,12 @@ func (n *network) firstLinks(unmapped []*link) (links []*link) {
 	if !ls.spansHosts() || ls.size() > abi.SmallJob && ls.Rails() == nil {
 		return unmapped
 	}
-	for _, peer := range n.railNeighbours() {
+	peers := n.railNeighbours()
+	if n.unanswered {
+		// Either no two ranks share a rail or the fabric does not work, and links through borrowed ports tell which.
+		peers = ls.peersAt(ls.largestHost(), ls.largestHost())
+	}
+	for _, peer := range peers {
 		l := &link{path: Path{Peer: peer}}
 		if i := slices.IndexFunc(unmapped, func(tried *link) bool { return tried.path.Peer == peer }); i >= 0 {
 			l = unmapped[i] // It says why nvl was refused.
@@ -167,7 +172,7 @@ func (n *network) tryEach(links []*link, step func(*link) error) (refusal, _ err
 	return refusal, nil
 }
 
-// obstacle says why no link to a peer is worth trying, if that is known. Both ends know it.
+// obstacle says why no link through the ranks' own ports is worth trying, if that is known. Both ends know it.
 func (n *network) obstacle(peer int) error {
 	if err := n.unreachable[peer]; err != nil || n.sharesRail(peer) {
 		return err
@@ -179,7 +184,7 @@ func (n *network) obstacle(peer int) error {
 // agree tells all ranks how a step went here. It returns the fewest NICs of any
 // rank that has some.
 func (n *network) agree(ctx context.Context, cause error) (fewest int, err error) {
-	counts, err := poll(ctx, n.ls.cfg.Mesh, len(n.nics), cause)
+	counts, err := poll(ctx, n.ls.cfg.Mesh, len(n.own.nics), cause)
 	if cause != nil && isRefused(err) {
 		return 0, refusedError{cause}
 	}

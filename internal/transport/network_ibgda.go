@@ -20,7 +20,6 @@ const inspectEvery = 10 * wait.MaxNap
 
 // direct is what a network has beside its NICs if it serves IBGDA.
 type direct struct {
-	nics   []ib.DirectNIC
 	prober ibgda.Prober
 	// mappings are of the NICs' queues into the GPU.
 	mappings alloc.Closers
@@ -30,12 +29,12 @@ type direct struct {
 	watcher   sync.WaitGroup
 }
 
-// checkDirect says why this rank's NICs cannot serve IBGDA.
-func (n *network) checkDirect() error {
-	if len(n.nics) == 0 {
+// checkDirect says why some ports cannot serve IBGDA.
+func (n *network) checkDirect(ports *portSet) error {
+	if len(ports.nics) == 0 {
 		return nil
 	}
-	for _, nic := range n.nics {
+	for _, nic := range ports.nics {
 		d, ok := nic.(ib.DirectNIC)
 		if !ok {
 			return fmt.Errorf("it needs an mlx5 device (ConnectX), and the NIC is %s", n.fabric.Name())
@@ -49,9 +48,6 @@ func (n *network) checkDirect() error {
 
 func (n *network) startDirect() (err error) {
 	d := &direct{stopWatch: make(chan struct{})}
-	for _, nic := range n.nics {
-		d.nics = append(d.nics, nic.(ib.DirectNIC))
-	}
 	if d.prober, err = ibgda.NewProber(n.ls.cfg.Device); err != nil {
 		return err
 	}

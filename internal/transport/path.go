@@ -25,9 +25,9 @@ type Path struct {
 
 // Paths returns the path to each linked peer, in rank order. The caller must not change their slices.
 func (ls *Links) Paths() (paths []Path) {
-	for peer := range ls.paths {
-		if ls.self.Links[peer].Load() != nil && ls.paths[peer].Transport != "" {
-			paths = append(paths, ls.paths[peer])
+	for peer := range ls.links {
+		if ls.self.Links[peer].Load() != nil && ls.links[peer].path.Transport != "" {
+			paths = append(paths, ls.links[peer].path)
 		}
 	}
 	return paths

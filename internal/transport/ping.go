@@ -50,7 +50,7 @@ func (n *network) ping(ctx context.Context, peer int) (err error) {
 }
 
 func (n *network) offerPing(held *alloc.Closers) (cq ib.CQ, qp ib.QP, _ pingOffer, _ error) {
-	nic := n.nics[0]
+	nic := n.own.nics[0]
 	word, err := alloc.Shared(held, nil, 8)
 	if err != nil {
 		return nil, nil, pingOffer{}, err
@@ -75,5 +75,5 @@ func (n *network) describe(qp ib.QP) string {
 	if ends, ok := qp.(fmt.Stringer); ok {
 		return ends.String()
 	}
-	return n.nics[0].Info().Name
+	return n.own.nics[0].Info().Name
 }

@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"cmp"
 	"context"
 	"slices"
 
@@ -28,21 +27,29 @@ func (ls *Links) Rail() *int {
 	return nil
 }
 
-// findRails sets n.rails. All ranks call it, and get a refusedError if no ping was answered.
+// A railOffer has a rank's [Config.Rail], and the names of its ports.
+type railOffer struct {
+	Rail  *int
+	Ports []string
+}
+
+// findRails sets n.rails. All ranks call it.
 func (n *network) findRails(ctx context.Context) error {
-	inherited, err := Gather(ctx, n.ls.cfg.Mesh, n.ls.cfg.Rail)
+	offers, err := Gather(ctx, n.ls.cfg.Mesh, railOffer{n.ls.cfg.Rail, n.own.portNames()})
 	if err != nil {
 		return err
 	}
-	if !slices.Contains(inherited, nil) {
-		n.rails = components(len(inherited), func(rank int) int { return *inherited[rank] }, nil)
+	for _, offer := range offers {
+		n.portNames = append(n.portNames, offer.Ports)
+	}
+	if !slices.ContainsFunc(offers, func(offer railOffer) bool { return offer.Rail == nil }) {
+		n.rails = components(len(offers), func(rank int) int { return *offers[rank].Rail }, nil)
 		return nil
 	}
 	// The first round has up to four peers for a rank, which is mostly enough to connect a fabric without rails.
 	// The second has all pairs of a small job, and otherwise reaches two hosts each way.
-	largest := len(slices.MaxFunc(groups(n.ls.topology.Hosts), func(a, b []int) int { return len(a) - len(b) }))
+	largest := n.ls.largestHost()
 	var answered []int
-	var cause error
 	for _, distances := range [][2]int{{largest, largest + 1}, {1, max(2*largest, abi.SmallJob/2)}} {
 		var pairs []*link
 		for _, peer := range n.ls.peersAt(distances[0], distances[1]) {
@@ -50,11 +57,9 @@ func (n *network) findRails(ctx context.Context) error {
 				pairs = append(pairs, &link{path: Path{Peer: peer}})
 			}
 		}
-		refusal, err := n.tryEach(pairs, func(l *link) error { return n.ping(ctx, l.path.Peer) })
-		if err != nil {
+		if _, err := n.tryEach(pairs, func(l *link) error { return n.ping(ctx, l.path.Peer) }); err != nil {
 			return err
 		}
-		cause = cmp.Or(cause, refusal)
 		for _, l := range pairs {
 			if n.unreachable[l.path.Peer] == nil {
 				answered = append(answered, l.path.Peer)
@@ -69,10 +74,13 @@ func (n *network) findRails(ctx context.Context) error {
 			return nil
 		}
 	}
-	if eachAlone := slices.Max(n.rails) == len(n.rails)-1; eachAlone {
-		_, err = n.agree(ctx, cause)
-	}
-	return err
+	n.unanswered = slices.Max(n.rails) == len(n.rails)-1
+	return nil
+}
+
+// largestHost returns the most ranks that any host has.
+func (ls *Links) largestHost() int {
+	return len(slices.MaxFunc(groups(ls.topology.Hosts), func(a, b []int) int { return len(a) - len(b) }))
 }
 
 // groups lists the ranks that have each number.

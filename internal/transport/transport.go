@@ -92,8 +92,8 @@ type Kernels interface {
 type Links struct {
 	cfg  Config
 	self *endpoint.Rank
-	// paths is by peer, and valid once that peer's link is in self.
-	paths       []Path
+	// links is by peer, and valid once that peer's link is in self.
+	links       []*link
 	topology    Topology
 	hostsMapped bool
 	// granule is the unit of size of multicast objects.
@@ -112,7 +112,7 @@ type Links struct {
 // Init must be called before the control links are made, so that they can call OnNotify. Links are published in self.
 func (ls *Links) Init(self *endpoint.Rank) {
 	ls.self = self
-	ls.paths, ls.addresses = make([]Path, ls.size()), make([]string, ls.size())
+	ls.links, ls.addresses = make([]*link, ls.size()), make([]string, ls.size())
 	ls.late.ready, ls.late.done = make(chan struct{}), make(map[int]chan struct{})
 }
 

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/alloc"
 	"github.com/ibchan/ibchan/internal/cuda"
@@ -27,6 +26,8 @@ type Window struct {
 	// own is this rank's part, with any padding for multicast.
 	own       *nvl.Segment
 	multicast bool
+	// keys is by port set, and nil until this rank's part is registered. The lock of the windows guards it.
+	keys map[int]partKeys
 	// offers is by rank, and is set once all ranks have made theirs.
 	offers          []windowOffer
 	table           alloc.Block // Addrs and Keys, where kernels read them
@@ -37,8 +38,7 @@ type Window struct {
 type windowOffer struct {
 	WindowBytes int
 	Addr        uint64
-	Keys        []uint32 // by NIC
-	FallbackKey uint32
+	Keys        map[int][]uint32 // by port set, and then by NIC
 }
 
 // NewWindow returns a window of n bytes that has yet to be opened. This rank's part is lent, unless that is nil.
@@ -78,13 +78,9 @@ func (w *Window) Open(ctx context.Context, agree func() error) error {
 	if err != nil {
 		return err
 	}
-	nics := len(ls.nics())
 	for rank, theirs := range offers {
 		if theirs.WindowBytes != w.Len {
 			return fault.New(fault.ErrMismatch, "the size is %d on rank %d and %d on rank %d", w.Len, ls.self.Rank, theirs.WindowBytes, rank)
-		}
-		if rank != ls.self.Rank {
-			copy(w.Keys[rank*nics:][:nics], theirs.Keys)
 		}
 	}
 	if ls.cfg.Device != nil {
@@ -106,9 +102,6 @@ func (w *Window) Open(ctx context.Context, agree func() error) error {
 // allocate makes this rank's part, and opens it to peers.
 func (w *Window) allocate() (mine windowOffer, err error) {
 	ls := w.ls
-	if ls.network != nil && ls.network.unordered != nil {
-		return mine, ls.network.unordered
-	}
 	n := w.Len
 	if w.multicast {
 		n = ls.multicastBytes(n)
@@ -119,27 +112,13 @@ func (w *Window) allocate() (mine windowOffer, err error) {
 		}
 		w.memory.Add(w.own)
 	}
-	own, nics := alloc.BlockOf(w.own).Slice(0, w.Len), ls.nics()
+	own := alloc.BlockOf(w.own).Slice(0, w.Len)
 	w.Host, w.GPU = own.Host, own.Span
-	w.Addrs, w.Keys = make([]uint64, ls.size()), make([]uint32, ls.size()*len(nics))
+	w.Addrs, w.Keys = make([]uint64, ls.size()), make([]abi.WindowKeys, ls.size()*len(ls.nics()))
 	w.Addrs[ls.self.Rank] = own.Addr()
 	mine = windowOffer{WindowBytes: w.Len, Addr: own.Addr()}
-	for i, nic := range nics {
-		region, err := nic.Register(own.ForNIC(), ib.RemoteWrite)
-		if err != nil {
-			return mine, err
-		}
-		w.regions.Add(region)
-		w.Keys[ls.self.Rank*len(nics)+i] = uint32(region.LocalKey())
-		mine.Keys = append(mine.Keys, uint32(region.RemoteKey()))
-	}
-	if ls.fallback != nil {
-		region, err := ls.fallback.nics[0].(*rekeyingNIC).registerWindow(own.ForNIC(), ib.RemoteWrite)
-		if err != nil {
-			return mine, err
-		}
-		w.regions.Add(region)
-		mine.FallbackKey = uint32(region.RemoteKey())
+	if mine.Keys, err = w.registerAll(); err != nil {
+		return mine, err
 	}
 	if ls.server != nil {
 		err = ls.server.Offer(w.key, w.own)
@@ -154,7 +133,7 @@ func (w *Window) attachLinked(ctx context.Context, offers []windowOffer) error {
 	defer w.ls.windows.mu.Unlock()
 	w.offers = offers
 	for _, path := range w.ls.Paths() {
-		if err := w.attach(ctx, path); err != nil {
+		if err := w.attach(ctx, w.ls.links[path.Peer]); err != nil {
 			return fmt.Errorf("map the part of rank %d: %w", path.Peer, err)
 		}
 	}
@@ -162,14 +141,10 @@ func (w *Window) attachLinked(ctx context.Context, offers []windowOffer) error {
 }
 
 // attach finds a peer's part. The caller holds the lock of the windows.
-func (w *Window) attach(ctx context.Context, path Path) error {
+func (w *Window) attach(ctx context.Context, l *link) error {
+	path := l.path
 	if w.offers == nil || path.Transport == "" {
 		return nil
-	}
-	if n := w.ls.fallback; n != nil && n.linked[path.Peer].Load() {
-		if err := w.useFallbackKey(path.Peer); err != nil {
-			return err
-		}
 	}
 	addr := w.offers[path.Peer].Addr
 	if path.Transport == NVL {
@@ -179,22 +154,14 @@ func (w *Window) attach(ctx context.Context, path Path) error {
 		}
 		w.memory.Add(mapped)
 		addr = alloc.BlockOf(mapped).Addr()
+	} else if complete, err := w.setKeys(l); !complete || err != nil {
+		return err // The address stays zero, which is how a put finds out.
 	}
 	w.Addrs[path.Peer] = addr
 	if w.ls.cfg.Device == nil {
 		return nil
 	}
 	return w.table.WriteWord(8*path.Peer, addr)
-}
-
-func (w *Window) useFallbackKey(peer int) error {
-	nics := len(w.ls.nics())
-	keys := slices.Repeat([]uint32{w.offers[peer].FallbackKey}, nics)
-	copy(w.Keys[peer*nics:], keys)
-	if w.ls.cfg.Device == nil {
-		return nil
-	}
-	return w.table.Write(8*len(w.Addrs)+4*peer*nics, abi.AsBytes(keys))
 }
 
 func (w *Window) upload() (err error) {

@@ -2,6 +2,8 @@ package ranktest
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"slices"
 	"strconv"
 	"testing"
@@ -9,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/ib/mlx5"
 	"github.com/ibchan/ibchan/ib/sim"
 	"github.com/ibchan/ibchan/ib/tcp"
@@ -133,11 +136,21 @@ func HostsOf(n int) func(rank int) string {
 }
 
 // OnRails returns cfg for hosts of n ranks in a row, on a sim fabric that joins only the ranks with the same position in
-// their hosts. A link between rails fails the communicator, unless cfg goes through [WithFallback]. Use it with a mixed path.
+// their hosts. No rank can borrow another rail's port, so a link between rails fails the communicator, unless cfg
+// goes through [WithFallback]. Use it with a mixed path.
 func OnRails(cfg ibchan.Config, n int) (ibchan.Config, *sim.Fabric) {
 	fabric := sim.New(sim.Config{Seed: 1, Rails: n, Reorder: true})
-	cfg.NIC, cfg.HostOf = fabric, HostsOf(n)
+	cfg.NIC, cfg.HostOf = ownPortsOnly{fabric}, HostsOf(n)
 	return cfg, fabric
+}
+
+type ownPortsOnly struct{ ib.Fabric }
+
+func (f ownPortsOnly) Open(ctx context.Context, member ib.Member) ([]ib.NIC, error) {
+	if member.Ports != nil {
+		return nil, errors.New("this test lets a rank open only its own ports")
+	}
+	return f.Fabric.Open(ctx, member)
 }
 
 // WithFallback lets the pairs that the path's NIC cannot join take tcp, as they do when no NIC is named.
