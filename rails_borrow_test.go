@@ -13,9 +13,11 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/ib/mlx5"
 	"github.com/ibchan/ibchan/ib/sim"
+	"github.com/ibchan/ibchan/internal/benchutil/oracle"
 	"github.com/ibchan/ibchan/internal/testutil/gputest"
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
@@ -66,9 +68,10 @@ func requireSendRecv(t *testing.T, ranks []ranktest.Rank) {
 	}
 }
 
-// portsBetween returns the NICs at both ends of a pair's link.
-func portsBetween(ranks []ranktest.Rank, a, b int) []string {
-	return slices.Concat(pathTo(ranks[a], b).NICs, pathTo(ranks[b], a).NICs)
+// portsBetween returns the NICs at both ends of the link between the first rank and the last.
+func portsBetween(ranks []ranktest.Rank) []string {
+	last := len(ranks) - 1
+	return slices.Concat(pathTo(ranks[0], last).NICs, pathTo(ranks[last], 0).NICs)
 }
 
 func TestSendRecvBetweenRailsKeepsRDMA(t *testing.T) {
@@ -197,7 +200,7 @@ func TestWhoBorrows(t *testing.T) {
 			requireSendRecv(t, ranks)
 			require.Equal(t, "sim", nicTo(ranks[1], 2))
 			if c.want != nil {
-				require.Equal(t, c.want, portsBetween(ranks, 0, 3))
+				require.Equal(t, c.want, portsBetween(ranks))
 				return
 			}
 			path := pathTo(ranks[0], 3)
@@ -241,7 +244,7 @@ func TestBorrowedPortIsTheNeighbours(t *testing.T) {
 	job.Config.NIC = miswiredFabric{sim.New(sim.Config{Rails: 2})}
 	ranks := ranktest.Start(t, job)
 	requireSendRecv(t, ranks)
-	require.Equal(t, []string{"rail1/sim0", "sim0"}, portsBetween(ranks, 0, 3))
+	require.Equal(t, []string{"rail1/sim0", "sim0"}, portsBetween(ranks))
 }
 
 // PyTorch makes a communicator of two ranks for a pair that sends and receives.
@@ -249,7 +252,7 @@ func TestPairOfTwoRailsKeepsRDMAWithoutNeighbours(t *testing.T) {
 	check := func(t *testing.T, pair []ranktest.Rank) {
 		requireSendRecv(t, pair)
 		requireWorking(t, pair)
-		require.Equal(t, []string{"rail1/sim0", "sim0"}, portsBetween(pair, 0, 1))
+		require.Equal(t, []string{"rail1/sim0", "sim0"}, portsBetween(pair))
 	}
 	requireNoLeaks(t, "by Connect", func(t *testing.T) {
 		job := railJob(ranktest.HostSim, sim.Config{Rails: 2}, nil)
@@ -267,6 +270,21 @@ func TestPairOfTwoRailsKeepsRDMAWithoutNeighbours(t *testing.T) {
 		for _, part := range parts {
 			require.NoError(t, part.Close())
 		}
+	})
+}
+
+func TestCollectivesOnHostsWithNoRailInCommon(t *testing.T) {
+	job := railJob(ranktest.HostSim, sim.Config{Rails: 4}, nil)
+	job.Ranks, job.Config = 4, onHosts(job.Config, 2)
+	ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) {
+		require.Equal(t, []int{0, 1, 2, 3}, railsOf(r))
+		b := r.NewBench(t, 8000)
+		for _, count := range []int{1, 2000} {
+			b.Run(ranktest.Trial{Collective: plan.AllReduce, Op: oracle.Sum, Type: oracle.Float32, Count: count})
+			b.Run(ranktest.Trial{Collective: plan.Broadcast, Root: 1, Type: oracle.Float32, Count: count})
+			b.Run(ranktest.Trial{Collective: plan.AllToAll, Type: oracle.Float32, Count: count})
+		}
+		job.Path.Check(t, r.Comm)
 	})
 }
 
@@ -296,7 +314,7 @@ func TestBorrowedPortWithoutGPUDirectGetsHostRings(t *testing.T) {
 		require.NoError(t, errors.Join(ranks[0].Prepare(t.Context(), 3), ranks[3].Prepare(t.Context(), 0)))
 		ranktest.Windows(t, ranks, 100)
 
-		require.Equal(t, []string{"rail1/sim0", "sim0"}, portsBetween(ranks, 0, 3))
+		require.Equal(t, []string{"rail1/sim0", "sim0"}, portsBetween(ranks))
 		require.Equal(t, []ibchan.Memory{ibchan.HostMemory, ibchan.GPUMemory, ibchan.GPUMemory},
 			[]ibchan.Memory{pathTo(ranks[0], 3).Rings, pathTo(ranks[3], 0).Rings, pathTo(ranks[0], 2).Rings})
 		require.Contains(t, pathTo(ranks[0], 3).Refused, ib.Refusal{What: "dma-buf", Reason: "the port is too far"})
