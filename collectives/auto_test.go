@@ -47,7 +47,7 @@ func TestAutoChooses(t *testing.T) {
 	const (
 		twoLevels = "two_level two_level leader/two_level leader/two_level leader/two_level leader/direct leader/direct two_level/direct leader"
 		onTCP     = "leader/two_level leader/two_level leader/two_level leader/two_level leader/two_level leader/direct leader/direct two_level/direct leader"
-		flat      = "direct direct one_shot/two_shot direct direct direct direct direct direct"
+		flat      = "direct direct one_shot/two_shot direct/two_shot direct/two_shot direct direct direct direct"
 	)
 	// Each row is for 4 KiB and 256 MiB of the collectives, in the table's order.
 	for _, c := range []struct {
@@ -56,7 +56,7 @@ func TestAutoChooses(t *testing.T) {
 		deterministic bool
 		want          string
 	}{
-		{"a mapped pair", with(jobOn(rdmaLink, 2), func(j *job) { j.allMapped = true }), false, strings.Replace(flat, "/two_shot", "", 1)},
+		{"a mapped pair", with(jobOn(rdmaLink, 2), func(j *job) { j.allMapped = true }), false, strings.ReplaceAll(flat, "/two_shot", "")},
 		{"one host", with(jobOn(rdmaLink, 8), func(j *job) { j.allMapped = true }), false, flat},
 		{"one host on tcp", jobOn(loopbackLink, 8), false, "bruck/direct pat/direct bruck/two_shot tree/ring direct direct direct bruck/direct pat/direct"},
 		{"a rank a host", jobOn(tcpLink, 1, 1, 1, 1), false, "direct direct one_shot/two_shot direct/two_level direct/two_level direct direct direct direct"},

@@ -6,12 +6,12 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/private"
 )
 
-const opBatch = "batch"
+const opBatch = abi.BatchName
 
 // Batch passes calls a group whose short calls on GPU memory share launches, which makes them several times as cheap. They
 // have all been enqueued when Batch returns, even if calls returns an error. Their results are those of the same calls
@@ -43,6 +43,7 @@ func (g *Group) Batch(ctx context.Context, calls func(*Group) error) (err error)
 		defer g.running.Unlock()
 		b.open = false
 		err = cmp.Or(g.flush(), err)
+		g.release()
 	}()
 	return calls(&b.group)
 }
@@ -52,7 +53,6 @@ type llBatch struct {
 	open  bool
 	group Group
 	calls []batchedCall
-	held  ibchan.Hold
 }
 
 type batchedCall struct {
@@ -61,15 +61,19 @@ type batchedCall struct {
 	written, read addressRange
 }
 
+// release lets go of a call's buffers, unless it may have yet to be launched.
+func (e *engine) release() {
+	if e.gpu == nil || !e.batch.open {
+		e.held.release()
+	}
+}
+
 // postpone adds a call that has been checked to the batch.
 func (g *Group) postpone(ctx context.Context, c *call) error {
 	if err := g.abortIfDone(ctx); err != nil {
 		return err
 	}
 	b := &g.batch
-	if err := cmp.Or(b.held.Add(g.comm, c.dst), b.held.Add(g.comm, c.src)); err != nil {
-		return g.invalid(string(c.collective), err)
-	}
 	b.calls = append(b.calls, batchedCall{*c, g.launch, rangeOf(&c.dst), rangeOf(&c.src)})
 	if len(b.calls) == batchCalls {
 		return g.flush()
@@ -89,7 +93,6 @@ func (e *engine) flush() (err error) {
 	}
 	clear(b.calls)
 	b.calls = b.calls[:0]
-	b.held.Release()
 	if err == nil {
 		return nil
 	}

@@ -3,12 +3,36 @@ package collectives
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/quick"
 )
 
-func checkBuffers(comm *ibchan.Comm, held *ibchan.Hold, dst, src *ibchan.Buffer) error {
+// A holder holds the buffers of a call, or of a batch.
+type holder struct {
+	ibchan.Hold
+	// usable has GPU memory that is held, and that the driver has vouched for. Buffers tend to share allocations.
+	usable [4]addressRange
+	found  int
+}
+
+func (h *holder) release() {
+	h.Release()
+	h.usable = [len(h.usable)]addressRange{}
+}
+
+func (h *holder) knows(b *ibchan.Buffer) bool {
+	w, _ := b.Window()
+	if w != nil || b.Len() <= 0 || b.Memory() != ibchan.GPUMemory {
+		return false
+	}
+	r := rangeOf(b)
+	return r.start < r.end && slices.ContainsFunc(h.usable[:], func(u addressRange) bool { return u.start <= r.start && r.end <= u.end })
+}
+
+func checkBuffers(comm *ibchan.Comm, held *holder, dst, src *ibchan.Buffer) error {
 	if err := checkBuffer(comm, held, dst); err != nil {
 		return fmt.Errorf("dst: %w", err)
 	}
@@ -22,9 +46,12 @@ func checkBuffers(comm *ibchan.Comm, held *ibchan.Hold, dst, src *ibchan.Buffer)
 }
 
 // checkBuffer first adds b to held, so that what it finds stays true until that is released.
-func checkBuffer(comm *ibchan.Comm, held *ibchan.Hold, b *ibchan.Buffer) error {
-	if err := held.Add(comm, *b); err != nil {
-		return err
+func checkBuffer(comm *ibchan.Comm, held *holder, b *ibchan.Buffer) error {
+	known := held.knows(b)
+	if !known {
+		if err := held.Add(comm, *b); err != nil {
+			return err
+		}
 	}
 	width, device := b.Type().Size(), comm.Device()
 	w, offset := b.Window()
@@ -47,10 +74,13 @@ func checkBuffer(comm *ibchan.Comm, held *ibchan.Hold, b *ibchan.Buffer) error {
 		return errors.New("it is host memory, but the communicator uses GPU memory")
 	case quick.Mod(int(b.Ptr()), width) != 0:
 		return fmt.Errorf("address %#x is not aligned for %v", uint64(b.Ptr()), b.Type())
-	case w != nil:
+	case w != nil || known:
 		return nil
 	}
-	return device.Check(b.Ptr(), b.Len())
+	n, err := (*cuda.Device)(device).Reach(cuda.Ptr(b.Ptr()), b.Len())
+	held.usable[held.found%len(held.usable)] = addressRange{address(b), address(b) + uint64(n)}
+	held.found++
+	return err
 }
 
 // An addressRange is the addresses from start to just before end.

@@ -33,6 +33,8 @@ type call struct {
 	// Set by fit.
 	tiling tiling
 	digest digest
+	// offers says that peers have mapped the buffers, which gpuExecutor.offer describes.
+	offers bool
 }
 
 func (c *call) reduces() bool {
@@ -58,7 +60,7 @@ func (c *call) protocol() channel.Protocol {
 }
 
 // check says what is wrong with the arguments.
-func (c *call) check(comm *ibchan.Comm, held *ibchan.Hold) (err error) {
+func (c *call) check(comm *ibchan.Comm, held *holder) (err error) {
 	c.entry = entryOf(c.collective, c.uneven)
 	if c.reduces() && !known(opNames, c.op) {
 		return fmt.Errorf("unknown operator %v", c.op)

@@ -32,8 +32,8 @@ func (g *Group) dryRun(c *call) error {
 		return errNoGroup
 	}
 	c.op, c.root = Sum, g.comm.Rank()
-	var held ibchan.Hold
-	defer held.Release()
+	var held holder
+	defer held.release()
 	err := c.check(g.comm, &held)
 	if c.entry == nil {
 		err = fmt.Errorf("there is no built-in collective %q", c.collective)

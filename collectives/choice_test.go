@@ -54,7 +54,7 @@ func TestAutoChoosesOnGPUs(t *testing.T) {
 		buffer     func(int) ibchan.Buffer
 		want       map[int]string // by KiB in a shard
 	}{
-		{plan.AllReduce, plain, map[int]string{256: "one_shot", 257: "two_shot", 513: "one_shot", most >> 10: "two_shot"}},
+		{plan.AllReduce, plain, map[int]string{1024: "one_shot", 1025: "two_shot", 2049: "one_shot", most >> 10: "two_shot"}},
 		{plan.AllReduce, registered, map[int]string{256: "one_shot", 257: "zero_copy"}},
 		{plan.AllGather, registered, map[int]string{128: "direct", 129: "zero_copy"}},
 	} {
@@ -71,7 +71,7 @@ func TestProtocolsOnGPUs(t *testing.T) {
 	if !gputest.StandIn(t, gputest.Topology{Devices: 1}) {
 		return
 	}
-	b := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2}, 1<<20).benches[0]
+	b := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2, Config: eightChannels}, 1<<20).benches[0]
 	plain := func(n int) ibchan.Buffer { return b.Arena.Buffer(0, n, ibchan.Uint8) }
 	registered := func(n int) ibchan.Buffer { return ibchan.Registered(b.Window, 0, n, ibchan.Uint8) }
 	for _, c := range []struct {
@@ -86,7 +86,7 @@ func TestProtocolsOnGPUs(t *testing.T) {
 		{plan.AllGather, collectives.Ring, registered, map[int]string{1: "simple"}},
 		{plan.AllReduce, collectives.OneShot, plain, map[int]string{256: "ll", 257: "simple"}},
 		{plan.AllReduce, collectives.TwoShot, plain, map[int]string{512: "ll", 513: "simple"}},
-		{plan.Broadcast, collectives.Auto, plain, map[int]string{1: "simple"}},
+		{plan.Broadcast, collectives.Auto, plain, map[int]string{256: "ll", 257: "simple"}},
 	} {
 		for kib, want := range c.want {
 			shape, all := c.collective.Shape(0, 2, 0), c.buffer(2*kib<<10)

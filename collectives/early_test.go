@@ -172,7 +172,7 @@ func TestEarlyDispatch(t *testing.T) {
 		},
 	}
 	ranktest.Each(t, graphPaths, func(t *testing.T, path ranktest.Path) {
-		j := start(t, ranktest.Job{Path: path, Ranks: ranks}, 4*long)
+		j := start(t, ranktest.Job{Path: path, Ranks: ranks, Config: eightChannels}, 4*long)
 		device := j.ranks[0].Device()
 		if major, _ := device.Capability(); major < 9 {
 			t.Skip("needs a GPU with compute capability 9.0")

@@ -48,24 +48,26 @@ func (k *byType) of(c *call) *gpu.Kernel {
 
 // A gpuExecutor launches the kernels.
 type gpuExecutor struct {
-	comm                                   *ibchan.Comm
-	direct, execute, ll, llBatch, zeroCopy byType
-	storeTable, transfer, relay            *gpu.Kernel
+	comm                                      *ibchan.Comm
+	direct, execute, ll, llBatch, zeroCopy    byType
+	storeTable, transfer, relay, offerBuffers *gpu.Kernel
 
 	// Launches run one after another, so all programs share these, once one needs them.
-	scratch, gates, table gpu.Span
+	scratch, gates, table, offers gpu.Span
 
 	// A call builds its table in these, which are kept so that it allocates nothing.
 	offsets   []int
 	flows     []gpuFlow
+	weights   []int // by flow
 	transfers []gpuTransfer
 	entries   []byte
+	offer     offer
 }
 
 func newGPUExecutor(comm *ibchan.Comm) (*gpuExecutor, error) {
 	l := loader{device: comm.Device()}
 	e := &gpuExecutor{comm: comm, storeTable: l.load(executorImage, "store_table"), transfer: l.load(transferImage, "transfer")}
-	e.relay = l.load(transferImage, "relay")
+	e.relay, e.offerBuffers = l.load(transferImage, "relay"), l.load(zeroCopyImage, "offer")
 	for typ := range ibchan.DataType(len(byType{})) {
 		l.loadType(e, typ, directImage, executorImage, llImage)
 		e.zeroCopy[typ] = l.load(zeroCopyImage, "zero_copy_"+elementName(typ))

@@ -8,10 +8,12 @@ import (
 
 //abigen:export
 type directArgs struct {
-	comm       abi.Comm
-	call       channel.Fingerprint
-	dst        gpu.Ptr
-	src        gpu.Ptr `cuda:"const char*"`
+	comm abi.Comm
+	call channel.Fingerprint
+	dst  gpu.Ptr
+	src  gpu.Ptr `cuda:"const char*"`
+	// offers is set if the rank has offered its buffers.
+	offers     gpu.Ptr `cuda:"const struct Offers*"`
 	shardBytes uint64
 	tileBytes  uint32
 	op         Op
@@ -37,7 +39,7 @@ func (e *gpuExecutor) runDirect(c *call, launch gpu.Launch) error {
 	args := directArgs{
 		comm: e.handle(), call: description.Fingerprint(),
 		dst: c.dst.Ptr(), src: c.src.Ptr(), shardBytes: uint64(c.shard),
-		tileBytes: uint32(tiling.tile), op: c.op,
+		tileBytes: uint32(tiling.tile), op: c.op, offers: e.offersFor(c),
 	}
-	return e.comm.Launch(e.direct.of(c), launch, gpu.Arg(&args))
+	return e.launchStaged(c, e.direct.of(c), &args.call, launch, gpu.Arg(&args))
 }

@@ -30,6 +30,8 @@ type gpuJob struct {
 	// the ranks agree.
 	gates   gpu.Ptr `cuda:"u32*"`
 	scratch gpu.Ptr
+	// offers is set if the rank has offered its buffers.
+	offers gpu.Ptr `cuda:"const struct Offers*"`
 	// Every block takes fullRounds tiles of the longest chunk, and the first lastTiles blocks one more.
 	fullRounds, lastTiles       uint32
 	peerEnds                    [3]uint32
@@ -203,7 +205,8 @@ func (e *gpuExecutor) runPlan(c *call, launch gpu.Launch) error {
 	job.misalignment = uint32(bits % wordBytes)
 
 	launch.Blocks, launch.Threads, launch.SharedBytes = tiling.replicas, p.gpu.threads, p.gpu.sharedBytes
-	return e.comm.Launch(e.execute.of(c), launch, gpu.Arg(&job))
+	job.offers = e.offersFor(c)
+	return e.launchStaged(c, e.execute.of(c), &job.call, launch, gpu.Arg(&job))
 }
 
 func bufferOnGPU(b *ibchan.Buffer) gpuBuffer {

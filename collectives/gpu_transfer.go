@@ -1,7 +1,6 @@
 package collectives
 
 import (
-	"math/bits"
 	"slices"
 
 	"github.com/ibchan/ibchan"
@@ -20,8 +19,11 @@ type (
 		call          channel.Fingerprint
 		table         gpu.Ptr `cuda:"const u64*"` // or zero if the table fits words
 		groups, flows uint32
-		firstFlow     [2*sideGroups + 1]uint32 // by group
-		words         [256]uint64
+		// These are by group, and end with the numbers of flows and warps.
+		firstFlow [transferGroups + 1]uint32
+		firstWarp [transferGroups + 1]uint8
+		groupOf   [transferWarps]uint8 // by warp
+		words     [256]uint64
 	}
 	gpuFlow struct {
 		peer, receives uint32
@@ -36,9 +38,10 @@ type (
 
 //abigen:export
 const (
-	transferThreads = 512
-	// sideGroups is the most groups that send, and the most that receive.
-	sideGroups = 4
+	transferWarps   = 16
+	transferThreads = transferWarps * warpThreads
+	// Each group needs one of the hardware's barriers.
+	transferGroups = 15
 	// positionBytes is the shared memory that a flow takes.
 	positionBytes = 16
 )
@@ -56,7 +59,7 @@ func (e *gpuExecutor) runTransfers(call *channel.Call, vc abi.VC, s *schedule, l
 	if sends < 0 {
 		sends = len(s.flows)
 	}
-	args.assignFlows(sends, flows-sends)
+	args.assignFlows(e.weights, sends)
 	if args.table, err = e.place(e.entries, args.words[:], launch.Stream); err != nil {
 		return err
 	}
@@ -78,7 +81,7 @@ func (e *gpuExecutor) place(table []byte, words []uint64, stream gpu.Stream) (gp
 // encodeTransfers fills e.entries with the kernel's table, and returns how many blocks it needs.
 // Copies within the rank make a last flow, which counts as one that receives.
 func (e *gpuExecutor) encodeTransfers(s *schedule) (blocks int) {
-	e.flows, e.transfers, blocks = e.flows[:0], e.transfers[:0], 1
+	e.flows, e.weights, e.transfers, blocks = e.flows[:0], e.weights[:0], e.transfers[:0], 1
 	addTransfer := func(i int) {
 		b := &s.transfers[i].buffer
 		e.transfers = append(e.transfers, gpuTransfer{b.Ptr(), uint64(b.Len())})
@@ -90,7 +93,14 @@ func (e *gpuExecutor) encodeTransfers(s *schedule) (blocks int) {
 		if receives {
 			f.receives = 1
 		}
-		e.flows, first = append(e.flows, f), len(e.transfers)
+		weight := flowWeight
+		for _, t := range e.transfers[first:] {
+			weight += int(t.bytes)
+		}
+		if peer == e.comm.Rank() {
+			weight /= 2 // Each copy is listed twice.
+		}
+		e.flows, e.weights, first = append(e.flows, f), append(e.weights, weight), len(e.transfers)
 	}
 	for _, f := range s.flows {
 		for _, i := range f.indexes {
@@ -117,16 +127,39 @@ func channelsOf(bytes int, g ibchan.Geometry) int {
 	return min(ceilDiv(bytes, tile), g.Channels)
 }
 
-// assignFlows shares the flows among a power of two of groups. No group both sends and receives.
-func (a *transferArgs) assignFlows(sends, receives int) {
-	each := 1 << bits.Len(uint(min(max(sends, receives, 1), sideGroups)-1))
-	first := 0
-	for _, flows := range []int{sends, receives} {
-		for g := 1; g <= each && flows > 0; g++ {
-			a.groups++
-			a.firstFlow[a.groups] = uint32(first + flows*g/each)
-		}
-		first += flows
+// flowWeight is the bytes that take about as long as starting a flow.
+const flowWeight = 64 << 10
+
+// assignFlows gives the flows that send half of the warps, and those that receive the other half. No group does both.
+func (a *transferArgs) assignFlows(weights []int, sends int) {
+	if sends > 0 && sends < len(weights) {
+		a.addGroups(weights[:sends], transferWarps/2, transferGroups/2)
+		weights = weights[sends:]
 	}
-	a.groups = max(a.groups, 1)
+	a.addGroups(weights, transferWarps-int(a.firstWarp[a.groups]), transferGroups-int(a.groups))
+}
+
+// addGroups deals out warps in proportion to the flows' weights, in up to so many groups. Flows that earn no
+// warp of their own share a group.
+func (a *transferArgs) addGroups(weights []int, warps, groups int) {
+	firstFlow, firstWarp, total := a.firstFlow[a.groups], int(a.firstWarp[a.groups]), 0
+	for _, w := range weights {
+		total += w
+	}
+	dealt, sum := 0, 0
+	endGroup := func(flows, endWarp int) {
+		for ; dealt < endWarp; dealt++ {
+			a.groupOf[firstWarp+dealt] = uint8(a.groups)
+		}
+		a.groups++
+		a.firstFlow[a.groups], a.firstWarp[a.groups] = firstFlow+uint32(flows), uint8(firstWarp+endWarp)
+	}
+	for i, w := range weights {
+		sum += w
+		if end := (sum*warps + total/2) / total; end > dealt && end < warps && groups > 1 {
+			endGroup(i+1, end)
+			groups--
+		}
+	}
+	endGroup(len(weights), warps)
 }

@@ -12,12 +12,14 @@ type zeroCopyArgs struct {
 	comm          abi.Comm
 	call          channel.Fingerprint
 	input, output gpuBuffer
-	first, bytes  uint64 // this rank's part of the buffers that peers share
-	tileBytes     uint32
-	team          uint32 // how many blocks share each tile
-	gathers       uint32 // whether every rank gets every result
-	misalignment  uint32
-	op            Op
+	// offers is set if the rank has offered its buffers.
+	offers       gpu.Ptr `cuda:"const struct Offers*"`
+	first, bytes uint64  // this rank's part of the buffers that peers share
+	tileBytes    uint32
+	team         uint32 // how many blocks share each tile
+	gathers      uint32 // whether every rank gets every result
+	misalignment uint32
+	op           Op
 }
 
 // The staging of so many worker warps takes 192 KiB of shared memory, which some GPUs lack.
@@ -25,11 +27,20 @@ type zeroCopyArgs struct {
 //abigen:export
 const zeroCopyWorkers = 16
 
+// zeroCopyTiling is that of the plan, in which an allreduce has a chunk for each rank.
+func (j *job) zeroCopyTiling(c plan.Collective, shard int) tiling {
+	n := needs{chunks: 1, channels: 1, parts: 1}
+	if c == plan.AllReduce {
+		n.chunks = j.ranks
+	}
+	return n.tiling(j.geometry, shard, pieceBytes, false)
+}
+
 func (e *gpuExecutor) runZeroCopy(c *call, launch gpu.Launch) error {
 	c.digest.add(zeroCopyWorkers) // A peer whose GPU takes the executor must not seem to agree.
 	description, own := c.describe(c.tiling.replicas), e.comm.Rank()
 	args := zeroCopyArgs{
-		comm: e.handle(), call: description.Fingerprint(), input: bufferOnGPU(&c.src), output: bufferOnGPU(&c.dst),
+		comm: e.handle(), call: description.Fingerprint(), input: bufferOnGPU(&c.src), output: bufferOnGPU(&c.dst), offers: e.offersFor(c),
 		first: uint64(c.tiling.start(own)), tileBytes: uint32(c.tiling.tile), team: 1, op: c.op,
 	}
 	args.bytes = uint64(c.tiling.length(own))

@@ -48,7 +48,7 @@ type engine struct {
 
 	// running is held by a call, and guards the executors and the rest.
 	running  sync.Mutex
-	held     ibchan.Hold
+	held     holder
 	builtins map[builtinKey]*Program
 	// recent spares a repeated call the hashing of its key.
 	recent    *Program

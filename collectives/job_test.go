@@ -22,6 +22,8 @@ var (
 	tiny = ibchan.Config{Geometry: ibchan.Geometry{Channels: 3, ChannelBytes: 192, Depth: 3}}
 	// shallow has the fewest slots that a ring can.
 	shallow = ibchan.Config{Geometry: ibchan.Geometry{Channels: 2, ChannelBytes: 256, Depth: 2}}
+	// eightChannels is the default between hosts, whatever the GPU.
+	eightChannels = ibchan.Config{Geometry: ibchan.Geometry{Channels: 8}}
 
 	nvl = []ranktest.Path{ranktest.HostNVL, ranktest.GPUNVL}
 	// both are the operators that stand for reduce-scatter and allgather.

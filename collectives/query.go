@@ -161,12 +161,8 @@ func (q query) llBeatsZeroCopy(a Algorithm) bool {
 }
 
 // fitsZeroCopyKernel reports whether each block has its shared memory, and an LL packet for its
-// peer barriers. The blocks are those of the plan, in which an allreduce has a chunk for each rank.
+// peer barriers.
 func (q query) fitsZeroCopyKernel(Algorithm) bool {
-	n := needs{chunks: 1, channels: 1, parts: 1}
-	if q.collective == plan.AllReduce {
-		n.chunks = q.ranks
-	}
 	return q.hasLL() && q.shard > 0 && q.sharedBytes >= zeroCopyWorkers*stagingBytes+fixedSharedBytes &&
-		n.tiling(q.geometry, q.shard, pieceBytes, false).replicas <= abi.LLPackets
+		q.zeroCopyTiling(q.collective, q.shard).replicas <= abi.LLPackets
 }

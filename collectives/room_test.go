@@ -37,39 +37,55 @@ func ones(t *testing.T, j *job, count int) (call func(g *collectives.Group, rank
 }
 
 // Another kernel leaves room for four of the eight blocks.
-func TestBlocksStartTogetherOrNotAtAll(t *testing.T) {
-	const count = 128 << 10 // A shorter call's blocks would fit beside that kernel's.
+func TestOnlyDependentBlocksWaitForRoomForAll(t *testing.T) {
+	const count, free = 1 << 20, 4 // A shorter call's blocks would fit beside that kernel's.
 	j := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 1}, 4*count)
 	b := j.benches[0]
-	hog, blocks := loadNeighbours(t, b.Device()), b.Device().Multiprocessors()-4
+	hog, own := loadNeighbours(t, b.Device()), loadNeighbours(t, b.Device())
 	other, err := b.Device().NewStream()
 	require.NoError(t, err)
 	defer func() { require.NoError(t, other.Close()) }()
+	whole := func(blocks int, stream gpu.Stream) gpu.Launch {
+		return gpu.Launch{Blocks: blocks, Threads: 32, SharedBytes: b.Device().SharedBytes() - 1<<10, Stream: stream}
+	}
+	// beside calls meanwhile once enqueue's work has had time to start beside the hog.
+	beside := func(t *testing.T, captured bool, enqueue func() error, meanwhile func()) {
+		if captured {
+			graph := j.capture(t, func(*ranktest.Bench) error { return enqueue() })[0]
+			enqueue = func() error { return graph.Launch(b.Stream) }
+		}
+		clear(hog.flags.Bytes())
+		defer hog.flag(0).Store(1)
+		blocks := b.Device().Multiprocessors() - free
+		require.NoError(t, hog.produce.Launch(whole(blocks, other), gpu.Arg(&neighbourArgs{flags: hog.flags.Ptr()})))
+		require.Eventually(t, func() bool { return hog.flag(blocks).Load() == 1 }, 5*time.Second, time.Millisecond)
+		require.NoError(t, enqueue())
+		time.Sleep(30 * time.Millisecond)
+		meanwhile()
+		hog.flag(0).Store(1)
+		require.NoError(t, errors.Join(b.Wait(t.Context()), other.Sync()))
+	}
 
-	for name, group := range map[string]*collectives.Group{"usual": b.Group, "early": b.Group.Early()} {
-		for _, captured := range []bool{false, true} {
-			t.Run(fmt.Sprint(name, "/captured=", captured), func(t *testing.T) {
-				call, check := ones(t, j, count)
-				run := func() error { return call(group, 0) }
-				if captured {
-					graph := j.capture(t, func(*ranktest.Bench) error { return call(group, 0) })[0]
-					run = func() error { return graph.Launch(b.Stream) }
-				}
-				before, _ := counters(t, b.Rank)
-				clear(hog.flags.Bytes())
-				defer hog.flag(0).Store(1)
-				l := gpu.Launch{Blocks: blocks, Threads: 32, SharedBytes: b.Device().SharedBytes() - 1<<10, Stream: other}
-				require.NoError(t, hog.produce.Launch(l, gpu.Arg(&neighbourArgs{flags: hog.flags.Ptr()})))
-				require.Eventually(t, func() bool { return hog.flag(blocks).Load() == 1 }, 5*time.Second, time.Millisecond)
-
-				require.NoError(t, run())
-				time.Sleep(30 * time.Millisecond)
+	for _, captured := range []bool{false, true} {
+		t.Run(fmt.Sprint("collective/captured=", captured), func(t *testing.T) {
+			call, check := ones(t, j, count)
+			before, _ := counters(t, b.Rank)
+			beside(t, captured, func() error { return call(b.Group, 0) }, func() {
 				during, _ := counters(t, b.Rank)
-				hog.flag(0).Store(1)
-				check()
-				require.NoError(t, other.Sync())
-				after, _ := counters(t, b.Rank)
-				require.Equal(t, []uint64{0, 8}, []uint64{during - before, after - before})
+				require.GreaterOrEqual(t, during-before, uint64(b.Geometry().Channels))
+			})
+			check()
+		})
+		for _, early := range []bool{false, true} {
+			t.Run(fmt.Sprint("own kernel/early=", early, "/captured=", captured), func(t *testing.T) {
+				l := whole(2*free, b.Stream)
+				l.Early = early
+				clear(own.flags.Bytes())
+				own.flag(0).Store(1)
+				beside(t, captured, func() error { return b.Launch(own.produce, l, gpu.Arg(&neighbourArgs{flags: own.flags.Ptr()})) }, func() {
+					require.Zero(t, own.flag(1).Load())
+				})
+				require.NotZero(t, own.flag(l.Blocks).Load())
 			})
 		}
 	}

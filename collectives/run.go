@@ -35,7 +35,7 @@ func (g *Group) run(ctx context.Context, c *call) error {
 		return err
 	}
 	defer g.running.Unlock()
-	defer g.held.Release()
+	defer g.release()
 	if err := c.check(g.comm, &g.held); err != nil {
 		return g.invalid(op, err)
 	}
@@ -55,7 +55,14 @@ func (g *Group) run(ctx context.Context, c *call) error {
 			return g.invalid(op, err)
 		}
 	}
-	return g.began(ctx, op, func() error { return c.kernel.launch(ctx, g.engine, *c, g.launch) })
+	return g.began(ctx, op, func() error {
+		if g.gpu != nil {
+			if err := g.findOffer(ctx, c); err != nil {
+				return err
+			}
+		}
+		return c.kernel.launch(ctx, g.engine, *c, g.launch)
+	})
 }
 
 // abortIfDone is for a call that only enqueues, and so has no wait that ctx could end.

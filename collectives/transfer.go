@@ -39,7 +39,7 @@ func (g *Group) SendRecv(ctx context.Context, transfers ...Transfer) error {
 		return err
 	}
 	defer g.running.Unlock()
-	defer g.held.Release()
+	defer g.release()
 	// A copy lets the caller's slice stay on its stack.
 	g.transfers = append(g.transfers[:0], transfers...)
 	defer clear(g.transfers) // They would keep the caller's buffers alive.
@@ -81,7 +81,7 @@ func (g *Group) AllToAllV(ctx context.Context, dst, src ibchan.Buffer, recvCount
 	if err := g.choose(&c); err != nil {
 		return g.invalid(op, err)
 	}
-	defer g.held.Release()
+	defer g.release()
 	if err := checkAllToAllV(g.comm, &g.held, &dst, &src, recvCounts, sendCounts); err != nil {
 		return g.invalid(op, err)
 	}
@@ -103,7 +103,7 @@ func (g *Group) AllToAllV(ctx context.Context, dst, src ibchan.Buffer, recvCount
 	return g.transfer(ctx, &description, abi.VCCollective)
 }
 
-func checkAllToAllV(comm *ibchan.Comm, held *ibchan.Hold, dst, src *ibchan.Buffer, recvCounts, sendCounts []int) error {
+func checkAllToAllV(comm *ibchan.Comm, held *holder, dst, src *ibchan.Buffer, recvCounts, sendCounts []int) error {
 	if err := checkBuffers(comm, held, dst, src); err != nil {
 		return err
 	}

@@ -11,11 +11,11 @@ namespace ibchan::kernels {
 constexpr u32 kGroupThreads = kDirectThreads / 2;
 
 // Starts the first bytes of each input chunk on their way to L2, while the channels' state is being read.
-__device__ inline void prefetch(const DirectArgs& args, Tiles tiles, u32 chunks) {
+__device__ inline void prefetch_inputs(const DirectArgs& args, Tiles tiles, u32 chunks) {
   const u64 offset = tiles.first + lane_id() * kCacheLine;
   if (offset >= tiles.total) return;
   for (u32 chunk = threadIdx.x / kWarp; chunk < chunks; chunk += kDirectThreads / kWarp) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(args.src + chunk * args.shard_bytes + offset));
+    prefetch(args.src + chunk * args.shard_bytes + offset);
   }
 }
 
@@ -29,7 +29,8 @@ __device__ inline void exchange(const DirectArgs& args, u32 input_chunks, Meter:
   const Tiles tiles = {u64{args.tile_bytes} * channel, u64{args.tile_bytes} * gridDim.x, args.shard_bytes,
                        args.tile_bytes};
   enter(comm);
-  prefetch(args, tiles, input_chunks);
+  if (all_offered(args.offers)) return;
+  prefetch_inputs(args, tiles, input_chunks);
   meter.start(comm);
   bool ok;
   if (threadIdx.x < kGroupThreads) {
@@ -40,7 +41,7 @@ __device__ inline void exchange(const DirectArgs& args, u32 input_chunks, Meter:
     ok = inbound.recv(
         comm, Group(kGroupThreads, kGroupThreads, 2), channel, tiles,
         [&](Worker& worker, Step step) { meter.time(comm, receiving, [&] { recv(worker, step); }); },
-        [&] { return channel != 0 || agree(comm, args.call); });
+        [&] { return channel != 0 || args.offers != nullptr || agree(comm, args.call); });
   }
   meter.end(comm, args.call, gridDim.x, 2 * kDirectWorkers, ok);
 }

@@ -101,6 +101,7 @@ __device__ inline bool compare(const Job& job, ProgressFlags& flags) {
 // Block 0 compares the call with the peers'. If the plan reaches into their buffers, the other blocks wait
 // for that, which also tells them that those buffers are ready.
 __device__ inline bool agree_on(const Job& job, ProgressFlags& flags) {
+  if (job.offers != nullptr) return true;  // The offers came with the comparison.
   if (blockIdx.x == 0) {
     if (job.gates != nullptr) detail::fence();  // Earlier writes to the buffers before the fingerprint.
     if (!compare(job, flags)) return false;
@@ -148,6 +149,7 @@ __device__ inline void execute(const Job& job) {
   __shared__ ProgressFlags flags;
   __shared__ Meter meter;
   enter(job.comm);
+  if (all_offered(job.offers)) return;
   meter.start(job.comm);
   GroupMemory* const memories = reinterpret_cast<GroupMemory*>(shared);
   const u32 warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;

@@ -94,17 +94,15 @@ __device__ inline Word reduce(Op op, u32 ranks, const Word (&words)[kRanks]) {
   return result;
 }
 
-// Lets the stream's next kernel start early, once all warps have called this or ended.
-__device__ inline void admit_next() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+// Starts the inputs of a later pass on their way to L2.
+__device__ inline void prefetch_words(const LLCall& call, u32 pos) {
+  each_word(call, call.loads, pos, [&](u32, u32 at) { prefetch(call.src + at); });
 }
 
 // Takes the packet at pos of each shard through the call's turns.
 template <class Element, bool kRagged>
 __device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, Meter& meter, LLExchange& packets,
-                                       u32 pos, bool last_call) {
+                                       u32 pos, u32 next_pos, bool last_call) {
   Word words[kRanks] = {};
   const auto offer = [&](Word own) {
 #pragma unroll
@@ -118,6 +116,7 @@ __device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, Met
   for (bool first = true;; first = false) {
     const LLTurn turn = first ? call.turns[0] : call.turns[1];
     meter.time(comm, Meter::kCopying, [&] { packets.send(words, turn.to); });
+    if (first && next_pos < call.shard_bytes) prefetch_words(call, next_pos);
     if (!packets.receive(words, turn.from)) return false;
     // The peers' blocks have all started, so the next kernel cannot keep them out. A peer may give an earlier
     // call of a batch another launch.
@@ -182,13 +181,13 @@ __device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, cons
       const BlockShare share = share_of(call);
 #pragma unroll 1
       for (u32 pos = share.first + warp * kPacketBytes; ok && pos < call.shard_bytes; pos += share.stride) {
-        ok = exchange_packet<Element, kRagged>(comm, call, meter, packets, pos + lane_id() * sizeof(Word),
+        const u32 own = pos + lane_id() * sizeof(Word);
+        ok = exchange_packet<Element, kRagged>(comm, call, meter, packets, own, own + share.stride,
                                                i + 1 == call_count);
       }
     }
     packets.save();
   } else {
-    admit_next();
 #pragma unroll 1
     for (u32 i = 0; i < call_count; ++i) count(comm, calls[i], share_of(calls[i]));
     ok = blockIdx.x != 0 || !compares || detail::agree_among_mapped(comm, fingerprint);

@@ -200,7 +200,7 @@ struct Choice {
 // Returns false if a flow has not ended. Only the leader's answer counts.
 __device__ inline bool serve(const TransferArgs& args, Meter& meter, Group group, u32 number) {
   extern __shared__ Position positions[];
-  __shared__ Choice choices[2 * kSideGroups];
+  __shared__ Choice choices[kTransferGroups];
   const u32 first = args.first_flow[number], count = args.first_flow[number + 1] - first;
   Schedule schedule = {args, positions, first, count};
   // Most groups have one flow, and so nothing to choose.
@@ -239,8 +239,8 @@ extern "C" __global__ __launch_bounds__(kTransferThreads) void transfer(
   __shared__ Meter meter;
   enter(args.comm);
   meter.start(args.comm);
-  const u32 threads = blockDim.x / args.groups, mine = threadIdx.x / threads;
-  const Group group(mine * threads, threads, 1 + mine);
+  const u32 mine = args.group_of[threadIdx.x / kWarp], first = args.first_warp[mine];
+  const Group group(first * kWarp, (args.first_warp[mine + 1] - first) * kWarp, 1 + mine);
   bool ok = true;
   // A call that differs is named as such, before a header is taken for the difference.
   if (args.comm.vc == IBCHAN_VC_COLLECTIVE && blockIdx.x == 0) {

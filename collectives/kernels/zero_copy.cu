@@ -4,6 +4,7 @@
 // Each block passes a barrier with the same block of every peer before it touches their buffers, and again
 // when it is done.
 #include "ll_packet.cuh"
+#include "offer.cuh"
 #include "reduce.cuh"
 
 namespace ibchan::kernels {
@@ -18,8 +19,13 @@ struct Parts {
   char* targets[kRanks];
 };
 
-__device__ inline char* part_of(const ZeroCopyArgs& args, const Buffer& b, bool shared) {
+__device__ inline char* part_of(const ZeroCopyArgs& args, bool is_input, bool shared) {
+  const Buffer& b = is_input ? args.input : args.output;
   if (!shared) return b.data;
+  if (args.offers != nullptr) {
+    const BufferAddresses& offered = args.offers->addresses;
+    return detail::at<char>(__ldcg((is_input ? offered.inputs : offered.outputs) + lane_id()) + args.first);
+  }
   const u64 base = detail::at<u64>(b.window.addrs)[lane_id()];
   return base == 0 ? nullptr : detail::at<char>(base + b.offset + args.first);
 }
@@ -97,7 +103,7 @@ __device__ inline bool run_barriers(const ZeroCopyArgs& args, Group group, Parts
   const u32 began = detail::nanoseconds();
   bool ok = !failed(comm);
   if (ok && lane.peer < comm.size) {
-    char *source = part_of(args, args.input, kReduces), *target = part_of(args, args.output, args.gathers);
+    char *source = part_of(args, true, kReduces), *target = part_of(args, false, args.gathers);
     parts.sources[lane.peer] = source;
     parts.targets[lane.peer] = target;
     ok = source != nullptr && target != nullptr;
@@ -157,6 +163,7 @@ __device__ inline void zero_copy(const ZeroCopyArgs& args) {
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const Group group(0, (kWorkers + 1) * kWarp, 1);
   enter(args.comm);
+  if (args.offers != nullptr && !all_offered(args.offers)) return;
   meter.start(args.comm, kThreads - 1);
   const bool ok = warp < kWorkers    ? work<Element>(args, group, parts, meter)
                   : warp == kWorkers ? run_barriers<!is_bytes<Element>>(args, group, parts)

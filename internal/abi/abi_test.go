@@ -52,6 +52,7 @@ func TestRangesAreApartAndInTheirRegions(t *testing.T) {
 		lines(row[2*s.Channels+1][0].Ring, abi.FingerprintBuffers)
 		if s.LL {
 			lines(row[2*s.Channels+1][0].Ring+uint64(abi.LLOffset), 2*abi.LLPackets*abi.SizeOf[abi.LLPacket]()/abi.Line)
+			lines(row[2*s.Channels+1][0].Ring+uint64(abi.OfferOffset), 1)
 		}
 		for ring := range s.VCs * s.Channels {
 			vc, ch := ring/s.Channels, ring%s.Channels

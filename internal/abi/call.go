@@ -32,6 +32,9 @@ const CountBits = 48
 // BytesType stands for the type where a count is of bytes.
 const BytesType = "bytes"
 
+// BatchName stands for the collective where a fingerprint is of several calls.
+const BatchName = "batch"
+
 // Compared returns what ranks compare of a kernel's argument.
 func (f Fingerprint) Compared() Fingerprint {
 	if width := f.Count >> CountBits; width != 0 {

@@ -13,9 +13,20 @@ const (
 	LLPackets = 512
 	// LLOffset is the packets' distance from the first fingerprint buffer that the peer fills.
 	LLOffset = uint32(llPackets - inbox)
+	// OfferOffset is the same for the peer's [Offer], which follows them.
+	OfferOffset = LLOffset + 2*LLPackets*uint32(unsafe.Sizeof(LLPacket{}))
 )
 
-const llBytes = 2 * LLPackets * uint64(unsafe.Sizeof(LLPacket{}))
+const llBytes = uint64(OfferOffset-LLOffset) + Line
+
+// An Offer says where a rank maps the buffers of a peer's call. See collectives/kernels/offer.cuh.
+//
+//abigen:export
+type Offer struct {
+	Input, Output uint64
+	// Number is that of the call's fingerprint among those that the peer has sent.
+	Number uint64
+}
 
 // An LLState is how far the packets of one index have got.
 //

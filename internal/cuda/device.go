@@ -104,30 +104,36 @@ func (d *Device) Do(f func() error) (err error) {
 
 // Check implements gpu.Device.Check.
 func (d *Device) Check(p Ptr, n int) error {
+	_, err := d.Reach(p, n)
+	return err
+}
+
+// Reach is Check, and also returns how many bytes from p on it has found accessible. They may be more than n.
+func (d *Device) Reach(p Ptr, n int) (int, error) {
 	if n == 0 {
-		return nil
+		return 0, nil
 	}
 	if err := (Span{d, p, n}).holds(n); err != nil {
-		return err
+		return 0, err
 	}
 	c, err := d.open()
 	if err != nil {
-		return err
+		return 0, err
 	}
 	good, owner, err := c.measure(d.ordinal, p, n)
 	switch {
 	case err != nil:
-		return fmt.Errorf("gpu: checking %#x: %w", p, err)
+		return 0, fmt.Errorf("gpu: checking %#x: %w", p, err)
 	case good >= n:
-		return nil
+		return good, nil
 	case owner < 0 && d.props.Pageable && writable(p+Ptr(good), n-good):
-		return nil
+		return n, nil
 	case owner >= 0 && owner != d.ordinal:
-		return fmt.Errorf("gpu: %#x is memory of GPU %d, not %d, which has not been given access to it", p+Ptr(good), owner, d.ordinal)
+		return 0, fmt.Errorf("gpu: %#x is memory of GPU %d, not %d, which has not been given access to it", p+Ptr(good), owner, d.ordinal)
 	case good == 0:
-		return fmt.Errorf("gpu: %#x is a host pointer that GPU %d cannot read and write, or freed memory", p, d.ordinal)
+		return 0, fmt.Errorf("gpu: %#x is a host pointer that GPU %d cannot read and write, or freed memory", p, d.ordinal)
 	}
-	return fmt.Errorf("gpu: the buffer of %d bytes at %#x runs %d bytes past its allocation", n, p, n-good)
+	return 0, fmt.Errorf("gpu: the buffer of %d bytes at %#x runs %d bytes past its allocation", n, p, n-good)
 }
 
 // writable reports whether the process can read and write the n bytes at p. It faults their pages in, as a

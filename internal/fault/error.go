@@ -98,7 +98,7 @@ func (e *MismatchError) Error() string {
 	a, b := describe(mine), describe(theirs)
 	var differences []string
 	for i := range a {
-		if a[i] != b[i] {
+		if a[i].value != b[i].value {
 			differences = append(differences,
 				fmt.Sprintf("%s is %s on rank %d and %s on rank %d", a[i].name, a[i].value, rank, b[i].value, peer))
 		}
@@ -139,6 +139,10 @@ func describe(f *abi.Fingerprint) []field {
 	if typ == strconv.Quote(abi.BytesType) {
 		count += " bytes"
 	}
+	digest := "the digest of the plan, windows and uneven counts"
+	if name(f.Collective[:]) == strconv.Quote(abi.BatchName) {
+		digest = "the digest of the batch's calls"
+	}
 	return []field{
 		{"sequence", fmt.Sprint(f.Sequence)},
 		{"collective", name(f.Collective[:])},
@@ -148,6 +152,6 @@ func describe(f *abi.Fingerprint) []field {
 		{"root", fmt.Sprint(f.Root)},
 		{"plan", name(f.Plan[:])},
 		{"channels", fmt.Sprint(f.Channels)},
-		{"the digest of the plan, windows and uneven counts", fmt.Sprintf("%#x", f.Layout)},
+		{digest, fmt.Sprintf("%#x", f.Layout)},
 	}
 }
