@@ -13,6 +13,7 @@ import (
 const (
 	drainLimit   = 400 * time.Millisecond
 	compareLimit = 100 * time.Millisecond
+	unmapLimit   = 50 * time.Millisecond
 	retireLimit  = 150 * time.Millisecond
 )
 
@@ -44,6 +45,7 @@ func (c *Comm) shutDown() error {
 		errs = append(errs, c.fail(opClose, fault.New(ErrAborted, "work was still in flight after %v", drainLimit)))
 	}
 	errs = append(errs, c.watchdog.Leave(compareLimit))
+	c.links.CloseBuffers(unmapLimit)
 	_ = c.word.Fail(fault.At(opClose, c.Rank(), errClosed))
 	c.unclosed.end()
 	if c.mesh != nil {

@@ -8,6 +8,7 @@ import (
 	"github.com/ibchan/ibchan/internal/endpoint"
 	"github.com/ibchan/ibchan/internal/gpurt"
 	"github.com/ibchan/ibchan/internal/inuse"
+	"github.com/ibchan/ibchan/internal/transport"
 )
 
 // A Hold keeps the memory of one call's buffers, so that closing their window or [gpu.Memory] meanwhile
@@ -19,10 +20,11 @@ import (
 // again after Release, and then allocates nothing.
 type Hold struct {
 	// kernels is set on a GPU, and since is then its last launch before the first Add.
-	kernels *gpurt.Runtime
-	since   cuda.Epoch
-	windows []*endpoint.Window
-	memory  []*inuse.Memory
+	kernels  *gpurt.Runtime
+	since    cuda.Epoch
+	windows  []*endpoint.Window
+	memory   []*inuse.Memory
+	mappings []*transport.Mapping
 }
 
 var errForeignWindow = errors.New("its window is closed, or is another communicator's")
@@ -30,10 +32,7 @@ var errForeignWindow = errors.New("its window is closed, or is another communica
 // Add holds a buffer of a call on c. It refuses one whose memory has been closed, and a registered one
 // whose window is not c's. On a GPU it also holds what [Comm.Alloc] has returned and will return.
 func (h *Hold) Add(c *Comm, b Buffer) error {
-	if k := c.kernels.Load(); k != nil && h.kernels == nil {
-		k.Hold()
-		h.kernels, h.since = k, k.Done().Epoch()
-	}
+	h.begin(c)
 	if b.window != nil {
 		w := stateOf(b.window)
 		if w.Owner != &c.self || !w.Users.Hold() {
@@ -60,6 +59,13 @@ func (h *Hold) Add(c *Comm, b Buffer) error {
 	return nil
 }
 
+func (h *Hold) begin(c *Comm) {
+	if k := c.kernels.Load(); k != nil && h.kernels == nil {
+		k.Hold()
+		h.kernels, h.since = k, k.Done().Epoch()
+	}
+}
+
 // Release ends the hold.
 func (h *Hold) Release() {
 	for i, m := range h.memory {
@@ -73,7 +79,11 @@ func (h *Hold) Release() {
 		w.Users.Release()
 		h.windows[i] = nil
 	}
-	h.memory, h.windows = h.memory[:0], h.windows[:0]
+	for i, m := range h.mappings {
+		m.Release(h.since)
+		h.mappings[i] = nil
+	}
+	h.memory, h.windows, h.mappings = h.memory[:0], h.windows[:0], h.mappings[:0]
 	if h.kernels != nil {
 		h.kernels.Release()
 		h.kernels = nil

@@ -89,3 +89,22 @@ func TestRegisterRefuses(t *testing.T) {
 		ranktest.RequireError(t, err, ibchan.ErrMismatch, "the size is")
 	}
 }
+
+func TestRegisterBufferChecksTheSpan(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 2}) {
+		return
+	}
+	ranks := mustConnect(t, byExchange(t, 2, ranktest.GPUNVL.Config(small)))
+	span := allocated(t, ranks[0].Device().Alloc, 8).Span
+	_, err := ranks[1].RegisterBuffer(span)
+	ranktest.RequireError(t, err, ibchan.ErrInvalid, "not of this rank's GPU")
+	_, err = ranks[0].RegisterBuffer(gpu.Span{Device: span.Device, Ptr: span.Ptr, Len: 9})
+	ranktest.RequireError(t, err, ibchan.ErrInvalid, "past its allocation")
+
+	// Registering cannot help these jobs, and is no error there.
+	for _, cfg := range []ibchan.Config{small, ranktest.GPUTCP.Config(small)} {
+		r, err := mustConnect(t, byExchange(t, 2, cfg))[0].RegisterBuffer(span)
+		require.NoError(t, err)
+		require.NoError(t, r.Close())
+	}
+}

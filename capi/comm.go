@@ -30,7 +30,7 @@ type comm struct {
 	group      *collectives.Group
 	scaler     *gpu.Kernel
 	ops        table[scalar]
-	registered table[struct{}]
+	registered table[registration]
 	// replaced says that a shrink has aborted the communicator. The program asked for that, so it is not reported as
 	// an error.
 	replaced atomic.Bool

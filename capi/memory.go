@@ -51,6 +51,12 @@ func free(p gpu.Ptr) error {
 	var err error
 	for _, c := range connected() {
 		err = errors.Join(err, c.windows.close(func(w window) bool { return holds(memory.Span, w.span.Ptr, w.span.Len) }))
+		// Peers would keep the memory mapped.
+		for _, r := range c.registered.all() {
+			if holds(memory.Span, r.span.Ptr, r.span.Len) {
+				err = errors.Join(err, r.Close())
+			}
+		}
 	}
 	return errors.Join(err, memory.Close())
 }

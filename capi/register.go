@@ -33,12 +33,27 @@ func (c *comm) checkedSpan(r *request) (gpu.Span, error) {
 	return s, nil
 }
 
-// register gives a buffer a handle. Peers need not have done the same, so calls still stage it.
-func (c *comm) register(r *request) error {
-	_, err := c.checkedSpan(r)
-	if err == nil {
-		r.answer[0] = C.uint64_t(c.registered.add(struct{}{}))
+// A registration is what ncclCommRegister or ncclCommWindowRegister has returned a handle for.
+type registration struct {
+	*ibchan.Registration
+	span gpu.Span
+}
+
+func (c *comm) addRegistration(span gpu.Span) (key uint64, _ error) {
+	local, err := c.RegisterBuffer(span)
+	if err != nil {
+		return 0, err
 	}
+	return c.registered.add(registration{local, span}), nil
+}
+
+func (c *comm) register(r *request) error {
+	span, err := c.checkedSpan(r)
+	if err != nil {
+		return err
+	}
+	key, err := c.addRegistration(span)
+	r.answer[0] = C.uint64_t(key)
 	return err
 }
 
@@ -64,7 +79,11 @@ func (c *comm) registerWindow(r *request) error {
 			return err
 		}
 	}
-	key := c.registered.add(struct{}{})
+	// A window is registered too, for calls whose other buffer is not in one.
+	key, err := c.addRegistration(span)
+	if err != nil {
+		return err
+	}
 	*r.window = C.uintptr_t(key)
 	if shared != nil {
 		c.windows.add(window{shared, key, span})
@@ -73,10 +92,11 @@ func (c *comm) registerWindow(r *request) error {
 }
 
 func (c *comm) deregister(key uint64) error {
+	local, _ := c.registered.get(key)
 	if err := c.registered.remove(key, "registration"); err != nil {
 		return err
 	}
-	return c.windows.close(func(w window) bool { return w.key == key })
+	return errors.Join(local.Close(), c.windows.close(func(w window) bool { return w.key == key }))
 }
 
 // windows holds one communicator's windows.

@@ -16,14 +16,30 @@ type allocation struct {
 	blocks bool
 
 	usesMu sync.Mutex
-	uses   []use
+	uses   []Use
 }
 
-// A use records that a chain's kernels, and the graphs that captured them, have been given the memory.
-type use struct {
+// A Use records that a chain's kernels, and the graphs that captured them, have been given some memory.
+type Use struct {
 	chain  *Event
 	graphs []*capture
 }
+
+// NewUse returns a use by the event's chain that has no graphs yet.
+func (e *Event) NewUse() Use { return Use{chain: e} }
+
+// Note adds the graphs that have captured a launch since an epoch.
+func (u *Use) Note(since Epoch) {
+	e := u.chain
+	for _, g := range e.graphsBetween(since, e.Epoch()) {
+		if !slices.Contains(u.graphs, g) {
+			u.graphs = append(slices.DeleteFunc(u.graphs, func(old *capture) bool { return !e.exists(old) }), g)
+		}
+	}
+}
+
+// InGraph reports whether one of the graphs can still run.
+func (u *Use) InGraph() bool { return slices.ContainsFunc(u.graphs, u.chain.exists) }
 
 func (a *allocation) track(p Ptr, n int, blocks bool, free func() error) {
 	a.Owner, a.Free, a.blocks = a, a.retire, blocks
@@ -39,21 +55,16 @@ func (e *Event) Used(m *inuse.Memory, since Epoch) {
 	}
 	a.usesMu.Lock()
 	defer a.usesMu.Unlock()
-	i := slices.IndexFunc(a.uses, func(u use) bool { return u.chain == e })
+	i := slices.IndexFunc(a.uses, func(u Use) bool { return u.chain == e })
 	if i < 0 {
-		a.uses = append(slices.DeleteFunc(a.uses, func(u use) bool { return u.chain.count.Closed() }), use{chain: e})
+		a.uses = append(slices.DeleteFunc(a.uses, func(u Use) bool { return u.chain.count.Closed() }), e.NewUse())
 		i = len(a.uses) - 1
 	}
-	u := &a.uses[i]
-	for _, g := range e.graphsBetween(since, e.Epoch()) {
-		if !slices.Contains(u.graphs, g) {
-			u.graphs = append(slices.DeleteFunc(u.graphs, func(old *capture) bool { return !e.exists(old) }), g)
-		}
-	}
+	a.uses[i].Note(since)
 }
 
 func (a *allocation) inGraph() bool {
-	return slices.ContainsFunc(a.uses, func(u use) bool { return slices.ContainsFunc(u.graphs, u.chain.exists) })
+	return slices.ContainsFunc(a.uses, func(u Use) bool { return u.InGraph() })
 }
 
 // retire runs when the memory is closed and no call holds it, so its uses no longer change.

@@ -39,6 +39,9 @@
   X(cuGraphRetainUserObject, , (CUgraph, CUuserObject, unsigned, unsigned)) \
   X(cuGraphUpload, , (CUgraphExec, CUstream)) \
   X(cuInit, , (unsigned)) \
+  X(cuIpcCloseMemHandle, , (CUdeviceptr)) \
+  X(cuIpcGetMemHandle, , (CUipcMemHandle*, CUdeviceptr)) \
+  X(cuIpcOpenMemHandle, _v2, (CUdeviceptr*, CUipcMemHandle, unsigned)) \
   X(cuLaunchKernelEx, , (const CUlaunchConfig*, CUfunction, void**, void**)) \
   X(cuMemAddressFree, , (CUdeviceptr, size_t)) \
   X(cuMemAddressReserve, , (CUdeviceptr*, size_t, size_t, CUdeviceptr, unsigned long long)) \
@@ -48,6 +51,7 @@
                                      unsigned long long)) \
   X(cuMemFree, _v2, (CUdeviceptr)) \
   X(cuMemFreeHost, , (void*)) \
+  X(cuMemGetAddressRange, _v2, (CUdeviceptr*, size_t*, CUdeviceptr)) \
   X(cuMemGetAllocationGranularity, , (size_t*, const CUmemAllocationProp*, CUmemAllocationGranularity_flags)) \
   X(cuMemGetHandleForAddressRange, , (void*, CUdeviceptr, size_t, CUmemRangeHandleType, unsigned long long)) \
   X(cuMemGetInfo, _v2, (size_t*, size_t*)) \
@@ -58,6 +62,7 @@
   X(cuMemImportFromShareableHandle, , (CUmemGenericAllocationHandle*, void*, CUmemAllocationHandleType)) \
   X(cuMemMap, , (CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long)) \
   X(cuMemRelease, , (CUmemGenericAllocationHandle)) \
+  X(cuMemRetainAllocationHandle, , (CUmemGenericAllocationHandle*, void*)) \
   X(cuMemSetAccess, , (CUdeviceptr, size_t, const CUmemAccessDesc*, size_t)) \
   X(cuMemUnmap, , (CUdeviceptr, size_t)) \
   X(cuMemcpyDtoDAsync, _v2, (CUdeviceptr, CUdeviceptr, size_t, CUstream)) \

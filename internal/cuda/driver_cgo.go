@@ -12,6 +12,7 @@ package cuda
 #cgo noescape ibgpu_write
 #cgo nocallback ibgpu_write
 #cgo nocallback ibgpu_measure
+#cgo nocallback ibgpu_piece_at
 #cgo nocallback ibgpu_event_query
 #cgo nocallback ibgpu_flush
 #include <stdlib.h>
@@ -21,6 +22,7 @@ package cuda
 #include "memory.h"
 #include "module.h"
 #include "multicast.h"
+#include "share.h"
 #include "stream.h"
 */
 import "C"
@@ -187,6 +189,44 @@ func (c cuContext) mapFor(d cuDevice, m cuMemory, n, alignment int) (Ptr, error)
 }
 
 func (c cuContext) unmap(p Ptr, n int) error { return status(C.ibgpu_unmap(c.c(), p.c(), C.size_t(n))) }
+
+// pieceAt returns the zero Piece if p is not in one of the device's.
+func (c cuContext) pieceAt(ordinal int, p Ptr) Piece {
+	at := C.ibgpu_piece_at(c.c(), C.int(ordinal), p.c())
+	return Piece{Ptr(at.base), int(at.size), bool(at.legacy), uint64(at.buffer_id), uint64(at.block_id)}
+}
+
+func (c cuContext) exportIPC(base Ptr) (IPCHandle, error) {
+	var h C.CUipcMemHandle
+	err := status(C.ibgpu_ipc_export(c.c(), base.c(), &h))
+	return *(*IPCHandle)(unsafe.Pointer(&h)), err
+}
+
+func (c cuContext) openIPC(h IPCHandle) (Ptr, error) {
+	return value[Ptr](C.ibgpu_ipc_open(c.c(), *(*C.CUipcMemHandle)(unsafe.Pointer(&h))))
+}
+
+func (c cuContext) closeIPC(p Ptr) error { return status(C.ibgpu_ipc_close(c.c(), p.c())) }
+
+func (c cuContext) retainMapped(p Ptr) (cuMemory, error) {
+	return value[cuMemory](C.ibgpu_retain_mapped(c.c(), p.c()))
+}
+
+func (c cuContext) reserve(n int) (Ptr, error) {
+	return value[Ptr](C.ibgpu_reserve(c.c(), C.size_t(n)))
+}
+
+func (c cuContext) unreserve(p Ptr, n int) error {
+	return status(C.ibgpu_unreserve(c.c(), p.c(), C.size_t(n)))
+}
+
+func (c cuContext) mapAt(d cuDevice, m cuMemory, p Ptr, n int) error {
+	return status(C.ibgpu_map_at(c.c(), d.c(), m.c(), p.c(), C.size_t(n)))
+}
+
+func (c cuContext) unmapAt(p Ptr, n int) error {
+	return status(C.ibgpu_unmap_at(c.c(), p.c(), C.size_t(n)))
+}
 
 func (c cuContext) multicastGranularity(t Team) (int, error) {
 	return value[int](C.ibgpu_multicast_granularity(c.c(), C.unsigned(t.Devices), C.size_t(t.Bytes)))

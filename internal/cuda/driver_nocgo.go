@@ -63,6 +63,16 @@ func (cuContext) endCapture(StreamHandle, bool) (cuGraph, error)     { return 0,
 func (cuContext) launchGraph(cuGraph, StreamHandle) error            { return errNoCgo }
 func (cuContext) destroyGraph(cuGraph) error                         { return errNoCgo }
 
+func (cuContext) pieceAt(int, Ptr) Piece                   { return Piece{} }
+func (cuContext) exportIPC(Ptr) (IPCHandle, error)         { return IPCHandle{}, errNoCgo }
+func (cuContext) openIPC(IPCHandle) (Ptr, error)           { return 0, errNoCgo }
+func (cuContext) closeIPC(Ptr) error                       { return errNoCgo }
+func (cuContext) retainMapped(Ptr) (cuMemory, error)       { return 0, errNoCgo }
+func (cuContext) reserve(int) (Ptr, error)                 { return 0, errNoCgo }
+func (cuContext) unreserve(Ptr, int) error                 { return errNoCgo }
+func (cuContext) mapAt(cuDevice, cuMemory, Ptr, int) error { return errNoCgo }
+func (cuContext) unmapAt(Ptr, int) error                   { return errNoCgo }
+
 func (cuContext) captureID(StreamHandle) (CaptureID, error)              { return 0, errNoCgo }
 func (cuContext) awaitEvent(cuEvent, StreamHandle) error                 { return errNoCgo }
 func (cuContext) markEvent(cuEvent, cuEvent, StreamHandle) (bool, error) { return false, errNoCgo }

@@ -1,4 +1,6 @@
 // Allocating, registering, measuring and sharing memory.
+#pragma once
+
 #include "scope.h"
 
 YIELDS(ibgpu_free_bytes, (), size_t, cuMemGetInfo, &out, &(size_t){0})
@@ -91,17 +93,20 @@ YIELDS(ibgpu_import, (int fd), CUmemGenericAllocationHandle, cuMemImportFromShar
        (void*)(intptr_t)fd, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
 CALLS(ibgpu_drop, (ibgpu_handle memory), cuMemRelease, memory)
 
+// Maps memory at reserved addresses, for a device to read and write.
+static bool map_at(scope* s, CUdevice device, ibgpu_handle memory, CUdeviceptr p, size_t n) {
+  CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  if (TRY(*s, cuMemMap, p, n, 0, memory, 0) && !TRY(*s, cuMemSetAccess, p, n, &access, 1))
+    ALWAYS(*s, cuMemUnmap, p, n);
+  return ok(s);
+}
+
 static ibgpu_result ibgpu_map(ibgpu_handle context, CUdevice device, ibgpu_handle memory, size_t n,
                               size_t alignment) {
   scope s = enter(context);
-  CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   CUdeviceptr p = 0;
-  bool reserved = TRY(s, cuMemAddressReserve, &p, n, alignment, 0, 0);
-  bool mapped = TRY(s, cuMemMap, p, n, 0, memory, 0);
-  if (!TRY(s, cuMemSetAccess, p, n, &access, 1)) {
-    if (mapped) ALWAYS(s, cuMemUnmap, p, n);
-    if (reserved) ALWAYS(s, cuMemAddressFree, p, n);
-  }
+  if (TRY(s, cuMemAddressReserve, &p, n, alignment, 0, 0) && !map_at(&s, device, memory, p, n))
+    ALWAYS(s, cuMemAddressFree, p, n);
   return leave(&s, p);
 }
 

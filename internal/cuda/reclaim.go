@@ -79,6 +79,11 @@ func (r *reclaimer) once(ready func() bool, free func() error) error {
 	return nil
 }
 
+// Poll calls done now, and then in the background until it reports true. done must not wait for kernels.
+func Poll(done func() bool) {
+	_ = reclaim.once(done, func() error { return nil }) // The error would be this function's.
+}
+
 // WhenIdle calls free at a time when no chain has a kernel running. free may wait for all kernels of the process.
 func WhenIdle(free func() error) {
 	reclaim.mu.Lock()

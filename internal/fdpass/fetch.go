@@ -23,34 +23,41 @@ const backlogPause = 5 * time.Millisecond
 
 // Fetch returns what the server at address offers under key, and a descriptor of it for the caller to close.
 func Fetch(ctx context.Context, address string, secret []byte, key uint64) (Reply, *os.File, error) {
-	// The address comes from a peer, and must not lead to some other service.
-	if name, ok := strings.CutPrefix(address, addressPrefix); !ok || len(name) > 64 || strings.ContainsFunc(name, notBase32) {
-		return Reply{}, nil, fmt.Errorf("%.80q is not the address of an nvl server", address)
-	}
-	dialled, err := auth.Dial(ctx, secret, purpose, func() (net.Conn, error) { return dial(ctx, address) })
+	conn, r, f, err := request(ctx, address, secret, key)
 	if err != nil {
-		return Reply{}, nil, err
+		return r, nil, err
 	}
-	conn := dialled.(*net.UnixConn)
-	defer func() { _ = conn.Close() }()
-
-	defer interrupt(ctx, conn)()
-	var r Reply
-	var f *os.File
-	if err = binary.Write(conn, wire, key); err == nil {
-		r, f, err = receive(conn)
-	}
-	if err != nil {
-		if ctx.Err() != nil {
-			err = context.Cause(ctx)
-		}
-		return r, nil, fmt.Errorf("asking the peer for its memory: %w", err)
-	}
+	_ = conn.Close() // the reply has arrived
 	if err := r.check(key, f); err != nil {
 		_ = f.Close() // a nil file only returns an error
 		return r, nil, err
 	}
 	return r, f, nil
+}
+
+// request sends a key to the server at address. The caller closes the connection, and the reply's descriptor if it has one.
+func request(ctx context.Context, address string, secret []byte, key uint64) (_ *net.UnixConn, r Reply, f *os.File, _ error) {
+	// The address comes from a peer, and must not lead to some other service.
+	if name, ok := strings.CutPrefix(address, addressPrefix); !ok || len(name) > 64 || strings.ContainsFunc(name, notBase32) {
+		return nil, r, nil, fmt.Errorf("%.80q is not the address of an nvl server", address)
+	}
+	dialled, err := auth.Dial(ctx, secret, purpose, func() (net.Conn, error) { return dial(ctx, address) })
+	if err != nil {
+		return nil, r, nil, err
+	}
+	conn := dialled.(*net.UnixConn)
+	defer interrupt(ctx, conn)()
+	if err = binary.Write(conn, wire, key); err == nil {
+		f, err = receive(conn, &r)
+	}
+	if err != nil {
+		_ = conn.Close()
+		if ctx.Err() != nil {
+			err = context.Cause(ctx)
+		}
+		return nil, r, nil, fmt.Errorf("asking the peer for its memory: %w", err)
+	}
+	return conn, r, f, nil
 }
 
 // check returns nil if r and f are something that was on offer.

@@ -25,8 +25,9 @@ type Server struct {
 	door    *auth.Server
 	cancel  context.CancelFunc
 
-	mu     sync.Mutex
-	offers map[uint64]Exporter // nil once closed
+	mu       sync.Mutex
+	offers   map[uint64]Exporter // nil once closed
+	services map[uint64]func(Conn)
 }
 
 // An Exporter returns a new descriptor of what is on offer, and what it stands for.
@@ -39,7 +40,7 @@ func listen(secret []byte, uid int) (*Server, error) {
 	if len(secret) == 0 {
 		return nil, errors.New("nvl: a server needs a secret")
 	}
-	s := &Server{address: addressPrefix + rand.Text(), offers: map[uint64]Exporter{}}
+	s := &Server{address: addressPrefix + rand.Text(), offers: map[uint64]Exporter{}, services: map[uint64]func(Conn){}}
 	l, err := net.ListenUnix("unix", &net.UnixAddr{Name: s.address})
 	if err != nil {
 		return nil, fmt.Errorf("nvl: %w", err)
@@ -47,8 +48,12 @@ func listen(secret []byte, uid int) (*Server, error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	s.cancel = cancel
 	s.door = auth.Serve(userListener{l, uid}, secret, purpose, func(conn net.Conn) {
-		_ = s.answer(ctx, conn.(*net.UnixConn)) // the peer's Fetch reports it
-		_ = conn.Close()
+		serve, err := s.answer(ctx, conn.(*net.UnixConn))
+		if serve == nil || err != nil { // the peer reports the error
+			_ = conn.Close()
+			return
+		}
+		go serve(Conn{conn.(*net.UnixConn)})
 	})
 	return s, nil
 }
@@ -90,26 +95,30 @@ func (s *Server) Close() error {
 	return err
 }
 
-func (s *Server) answer(ctx context.Context, conn *net.UnixConn) error {
+// answer replies to a key, and returns its service if it has one.
+func (s *Server) answer(ctx context.Context, conn *net.UnixConn) (serve func(Conn), _ error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	defer interrupt(ctx, conn)()
 
 	var key uint64
 	if err := binary.Read(conn, wire, &key); err != nil {
-		return err
+		return nil, err
 	}
 	s.mu.Lock()
-	export := s.offers[key]
+	export, serve := s.offers[key], s.services[key]
 	s.mu.Unlock()
+	if serve != nil {
+		return serve, send(conn, Reply{Status: accepted}, nil)
+	}
 	if export == nil {
-		return Reply{Status: unknownKey}.send(conn, nil)
+		return nil, send(conn, Reply{Status: unknownKey}, nil)
 	}
 	f, r, err := export()
 	if err != nil {
 		r = Reply{Status: failed}
 		copy(r.Reason[:], err.Error())
-		return r.send(conn, nil)
+		return nil, send(conn, r, nil)
 	}
-	return errors.Join(r.send(conn, f), f.Close())
+	return nil, errors.Join(send(conn, r, f), f.Close())
 }

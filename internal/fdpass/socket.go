@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A connection carries the handshake, a key of 8 bytes, and one reply.
+// A connection carries the handshake, a key of 8 bytes, and one reply. One that is accepted then stays open as a [Conn].
 const (
 	purpose = "nvl"
 	// The @ puts a name in the abstract namespace, where it ends with its socket.
@@ -32,6 +32,7 @@ const (
 	unknownKey
 	failed
 	multicast // with a descriptor
+	accepted
 )
 
 // A Reply answers a request for a key.
@@ -42,9 +43,9 @@ type Reply struct {
 	Reason [256]byte // for failed, padded with zeros
 }
 
-// send writes r, with f attached unless it is nil.
-func (r Reply) send(conn *net.UnixConn, f *os.File) error {
-	b, err := binary.Append(nil, wire, r)
+// send writes a message, with f attached unless it is nil.
+func send(conn *net.UnixConn, message any, f *os.File) error {
+	b, err := binary.Append(nil, wire, message)
 	if err != nil {
 		return err
 	}
@@ -56,12 +57,12 @@ func (r Reply) send(conn *net.UnixConn, f *os.File) error {
 	return err
 }
 
-// receive reads a reply and its descriptor, if it has one.
-func receive(conn *net.UnixConn) (r Reply, f *os.File, err error) {
-	b, control := make([]byte, binary.Size(r)), make([]byte, unix.CmsgSpace(4))
+// receive fills in a message, and returns its descriptor if it has one.
+func receive(conn *net.UnixConn, message any) (f *os.File, err error) {
+	b, control := make([]byte, binary.Size(message)), make([]byte, unix.CmsgSpace(4))
 	n, controlBytes, flags, _, err := conn.ReadMsgUnix(b, control)
 	if err != nil {
-		return r, nil, err
+		return nil, err
 	}
 	messages, _ := unix.ParseSocketControlMessage(control[:controlBytes]) // the kernel wrote them
 	for _, m := range messages {
@@ -75,16 +76,16 @@ func receive(conn *net.UnixConn) (r Reply, f *os.File, err error) {
 		}
 	}
 	if f == nil && flags&unix.MSG_CTRUNC != 0 {
-		return r, nil, errors.New("the descriptor was dropped: the limit on open files (ulimit -n) may be too low")
+		return nil, errors.New("the descriptor was dropped: the limit on open files (ulimit -n) may be too low")
 	}
 	if _, err = io.ReadFull(conn, b[n:]); err == nil {
-		_, err = binary.Decode(b, wire, &r)
+		_, err = binary.Decode(b, wire, message)
 	}
 	if err != nil {
 		_ = f.Close() // a nil file only returns an error
-		return r, nil, err
+		return nil, err
 	}
-	return r, f, nil
+	return f, nil
 }
 
 // checkUser makes sure that the other end runs as uid. An abstract socket has no

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/endpoint"
 	"github.com/ibchan/ibchan/internal/fault"
@@ -23,11 +24,25 @@ type Comm struct {
 	BeginShrink func(exclude []int) error
 	// Network returns what Connect has found out about the links.
 	Network func() Network
+	// PeerAddresses sets addrs[rank] to where each rank maps the start of span, this rank's own included, and reports whether it could.
+	// It can if span is registered or the stream is capturing, and the peers can map the memory. The first call for some memory
+	// waits up to a second for them. The error is that of a communicator that has failed.
+	//
+	// The addresses stay valid until held is released, the kernels launched until then have ended, and the graphs that
+	// captured those are destroyed. A kernel that gives a peer an address must not end, unless it fails, before
+	// that peer has finished with the memory.
+	PeerAddresses func(ctx context.Context, span gpu.Span, stream gpu.Stream, held Hold, addrs *[abi.LLRanks]uint64) (bool, error)
+	// Mappings counts, for tests, this rank's buffers that all peers have mapped, and the mappings that it holds for peers.
+	// A peer with the same process and GPU needs none.
+	Mappings func() (lent, imported int)
 	// NeedsFirstPeers says that a kernel may use [endpoint.FirstPeers] without having prepared them, so Launch links them.
 	NeedsFirstPeers atomic.Bool
 	// Printed is the error that the communicator has written to stderr, if any.
 	Printed atomic.Pointer[fault.Error]
 }
+
+// Hold stands for an *ibchan.Hold, which this package cannot name.
+type Hold interface{ Release() }
 
 // Network is what collectives choose by, beside the public topology. It is the same on all ranks.
 type Network struct {

@@ -25,6 +25,7 @@ func (ls *Links) listen() {
 	if ls.server, ls.listenErr = nvl.Listen(ls.cfg.Mesh.Secret()); ls.listenErr != nil {
 		return
 	}
+	ls.acceptBuffers()
 	beacon, err := nvl.Alloc(1, nil)
 	if err == nil {
 		ls.cfg.Memory.Add(beacon)

@@ -85,6 +85,7 @@ type Kernels interface {
 	Allocate(nics int) error
 	Upload(peer int, link *endpoint.Link) error
 	Busy() bool
+	CollectFault()
 	Done() *cuda.Event
 }
 
@@ -100,6 +101,7 @@ type Links struct {
 	granule int
 	late    lateLinks
 	windows windows
+	buffers buffers
 
 	// server offers memory to the peers whose own servers are in addresses.
 	server    *nvl.Server

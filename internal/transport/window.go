@@ -250,10 +250,10 @@ func (ws *windows) remove(w *Window) {
 	delete(ws.open, w)
 }
 
-// MayHaveWindows reports false only if no window has ever been made. A closed one counts too, since a
+// MayHaveWindows reports false only if no window has ever been made, and no buffer mapped. A closed one counts too, since a
 // kernel keeps its memory. It does not wait for the lock, whose holder may be waiting for the communicator to fail.
 func (ls *Links) MayHaveWindows() bool {
-	if !ls.windows.mu.TryLock() {
+	if ls.buffers.everLent.Load() || !ls.windows.mu.TryLock() {
 		return true
 	}
 	defer ls.windows.mu.Unlock()

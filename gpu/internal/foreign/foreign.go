@@ -38,6 +38,15 @@ func Segments(d *gpu.Device, n int, mapped uint32) (gpu.Ptr, error) {
 	return allocate(d, func(p *C.CUdeviceptr) C.CUresult { return C.foreign_segments(p, C.int(n), C.uint32_t(mapped)) })
 }
 
+// Replace frees the segment at p, and maps new memory in its place.
+func Replace(d *gpu.Device, p gpu.Ptr, exportable bool) error {
+	var flag C.int
+	if exportable {
+		flag = 1
+	}
+	return d.Do(func() error { return status(C.foreign_replace(C.CUdeviceptr(p), flag)) })
+}
+
 // Capture runs f while this thread captures a graph on s, in the mode that restricts every thread.
 func Capture(s gpu.Stream, f func()) error {
 	return s.Device().Do(func() error {

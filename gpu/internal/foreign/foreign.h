@@ -31,15 +31,20 @@ static CUresult foreign_pooled(CUdeviceptr* p, size_t n) {
   return r ? r : DRIVER(cuStreamSynchronize, CUstream)(NULL);
 }
 
-static CUresult map_segment(CUdeviceptr p) {
+static CUresult map_segment(CUdeviceptr p, CUmemAllocationHandleType handles) {
   CUmemLocation here = {CU_MEM_LOCATION_TYPE_DEVICE, foreign_current_device()};
-  CUmemAllocationProp prop = {CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, here};
+  CUmemAllocationProp prop = {CU_MEM_ALLOCATION_TYPE_PINNED, handles, here};
   CUmemAccessDesc access = {here, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   CUmemGenericAllocationHandle m;
   CUresult r = DRIVER(cuMemCreate, void*, size_t, void*, flags)(&m, SEGMENT_BYTES, &prop, 0);
   if (!r) r = DRIVER(cuMemMap, CUdeviceptr, size_t, size_t, __typeof__(m), flags)(p, SEGMENT_BYTES, 0, m, 0);
   if (!r) r = DRIVER(cuMemSetAccess, CUdeviceptr, size_t, void*, size_t)(p, SEGMENT_BYTES, &access, 1);
-  return r;
+  return r ? r : DRIVER(cuMemRelease, __typeof__(m))(m);
+}
+
+static CUresult foreign_replace(CUdeviceptr p, int exportable) {
+  CUresult r = DRIVER(cuMemUnmap, CUdeviceptr, size_t)(p, SEGMENT_BYTES);
+  return r ? r : map_segment(p, exportable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0);
 }
 
 static CUresult foreign_segments(CUdeviceptr* p, int n, uint32_t mapped) {
@@ -47,7 +52,8 @@ static CUresult foreign_segments(CUdeviceptr* p, int n, uint32_t mapped) {
   CUresult r =
       DRIVER(cuMemAddressReserve, CUdeviceptr*, size_t, size_t, CUdeviceptr, flags)(p, size, 0, 0, 0);
   for (int i = 0; i < n && !r; i++)
-    if (mapped >> i & 1) r = map_segment(*p + (size_t)i * SEGMENT_BYTES);
+    if (mapped >> i & 1)
+      r = map_segment(*p + (size_t)i * SEGMENT_BYTES, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
   return r;
 }
 

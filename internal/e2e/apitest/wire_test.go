@@ -24,6 +24,7 @@ var wireDeclarations = map[string][]string{
 	"ib/tcp":             {"wire.go"},
 	"ib/verbs":           {"address", "addressMagic"},
 	"internal/fdpass":    {"purpose", "addressPrefix", "Reply"},
+	"internal/transport": {"buffersKey", "mapRequest", "mapReply"},
 }
 
 // sendsJSON reports whether a generic function is one that sends a value to other ranks as JSON.

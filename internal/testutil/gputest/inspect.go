@@ -27,8 +27,8 @@ func OpenGate(gate byte) { ask("open_gate", int(gate), "") }
 // Blocked returns how many calls the real driver would have held up until a gate opened.
 func Blocked() int { return ask("blocked", 0, "") }
 
-// Stall keeps whoever unregisters memory waiting, as a running kernel would, until Resume. It returns how many
-// are waiting.
+// Stall keeps whoever unregisters memory or opens an IPC handle waiting, as a running kernel could, until Resume.
+// It returns how many are waiting.
 func Stall() int { return ask("stall", 1, "") }
 
 // Resume ends a Stall.

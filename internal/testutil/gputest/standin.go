@@ -170,7 +170,7 @@ func compile() (_ []byte, err error) {
 		return nil, err
 	}
 	cc := exec.Command("cc", "-shared", "-fPIC", "-pthread", "-Wall", "-D_GNU_SOURCE",
-		"-o", "driver.so", "standin/device.c", "standin/memory.c", "standin/multicast.c", "standin/rdma.c", "standin/register.c")
+		"-o", "driver.so", "standin/capture.c", "standin/device.c", "standin/memory.c", "standin/multicast.c", "standin/rdma.c", "standin/register.c")
 	cc.Dir = dir
 	if output, err := cc.CombinedOutput(); err != nil {
 		return nil, fmt.Errorf("%w\n%s", err, output)

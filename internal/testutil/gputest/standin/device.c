@@ -277,6 +277,7 @@ typedef struct {
 
 int cuLaunchKernelEx(const launch_config* config, const char* function, void** parameters, void** extra) {
   if (function == GATE && !check_stream(config->stream)) {
+    if ((uintptr_t)config->stream > 2 && config->stream->capture) return 0;
     const uint64_t gate = 1ull << *(unsigned char*)extra[1];
     shut |= gate;
     put_behind(config->stream, gate);
@@ -284,28 +285,3 @@ int cuLaunchKernelEx(const launch_config* config, const char* function, void** p
   }
   return check_stream(config->stream) ?: function == PROBE ? standin_multicast_probe(extra) : NOT_SUPPORTED;
 }
-
-int cuStreamIsCapturing(stream* s, int* status) {
-  *status = 0;
-  return check_stream(s);
-}
-
-// Nothing can be captured.
-#define UNSUPPORTED(name) \
-  int name(void) { return NOT_SUPPORTED; }
-
-UNSUPPORTED(cuGraphAddDependencies_v2)
-UNSUPPORTED(cuGraphAddEventRecordNode)
-UNSUPPORTED(cuGraphAddEventWaitNode)
-UNSUPPORTED(cuGraphDestroy)
-UNSUPPORTED(cuGraphExecDestroy)
-UNSUPPORTED(cuGraphInstantiateWithFlags)
-UNSUPPORTED(cuGraphLaunch)
-UNSUPPORTED(cuGraphRemoveDependencies_v2)
-UNSUPPORTED(cuGraphRetainUserObject)
-UNSUPPORTED(cuGraphUpload)
-UNSUPPORTED(cuStreamBeginCapture_v2)
-UNSUPPORTED(cuStreamEndCapture)
-UNSUPPORTED(cuStreamGetCaptureInfo_v3)
-UNSUPPORTED(cuUserObjectCreate)
-UNSUPPORTED(cuUserObjectRelease)

@@ -25,6 +25,13 @@ typedef struct region {
   int kind, device;
   uint64_t access;         // of a mapping: a bit for each device
   const physical* object;  // of a multicast mapping
+  physical* memory;        // of any other mapping
+  uint64_t id;
+  bool pooled;
+  int fd;  // of plain memory that has been exported, and otherwise zero
+  // These describe plain memory of another process, which has been opened so many times.
+  int opens, pid;
+  uint64_t exported_id;
 } region;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -38,9 +45,10 @@ static region* find(const char* p, int kinds) {
 }
 
 static void add(char* base, size_t size, int kind, int device) {
+  static uint64_t ids;
   region* r = malloc(sizeof *r);
   if (!r) abort();
-  *r = (region){regions, base, size, kind, device, 0, NULL};
+  *r = (region){regions, base, size, kind, device, .id = ++ids};
   regions = r;
   standin_live++;
 }
@@ -56,7 +64,7 @@ static void forget(region* r) {
 // Like the real driver's, these allocations are neither page-aligned nor zeroed.
 enum { SKEW = 512, DIRTY = 4096 };
 
-static int allocate(char** p, size_t n, int kind) {
+static int allocate(char** p, size_t n, int kind, bool pooled) {
   REQUIRE_CONTEXT;
   REQUIRE(n > 0, INVALID_VALUE);
   int device = standin_current();
@@ -68,6 +76,7 @@ static int allocate(char** p, size_t n, int kind) {
   *p = base + SKEW;
   memset(*p, 0xa5, n < DIRTY ? n : DIRTY);
   add(*p, n, kind, device);
+  regions->pooled = pooled;
   if (kind != PINNED) used[device] += n;
   return 0;
 }
@@ -77,19 +86,99 @@ static int deallocate(char* p, int kinds) {
   standin_wait_for_kernels();
   LOCKED;
   region* r = find(p, kinds);
-  REQUIRE(r && r->base == p, INVALID_VALUE);
+  REQUIRE(r && r->base == p && !r->opens, INVALID_VALUE);
+  if (r->fd) close(r->fd);
   if (r->kind != PINNED) used[r->device] -= r->size;
   munmap(p - SKEW, r->size + SKEW);
   forget(r);
   return 0;
 }
 
-int cuMemAlloc_v2(char** p, size_t n) { return allocate(p, n, PLAIN); }
-int cuMemAllocAsync(char** p, size_t n, stream* s) { return allocate(p, n, PLAIN); }
-int cuMemAllocManaged(char** p, size_t n, unsigned flags) { return allocate(p, n, MANAGED); }
-int cuMemHostAlloc(char** p, size_t n, unsigned flags) { return allocate(p, n, PINNED); }
+int cuMemAlloc_v2(char** p, size_t n) { return allocate(p, n, PLAIN, false); }
+int cuMemAllocAsync(char** p, size_t n, stream* s) { return allocate(p, n, PLAIN, true); }
+int cuMemAllocManaged(char** p, size_t n, unsigned flags) { return allocate(p, n, MANAGED, false); }
+int cuMemHostAlloc(char** p, size_t n, unsigned flags) { return allocate(p, n, PINNED, false); }
 int cuMemFree_v2(char* p) { return deallocate(p, PLAIN | MANAGED); }
 int cuMemFreeHost(char* p) { return deallocate(p, PINNED); }
+
+static bool is_legacy(const region* r) { return r->kind == PLAIN && !r->pooled; }
+
+// An IPC handle names a descriptor of the exporting process.
+typedef union {
+  char bytes[64];
+  struct {
+    int pid, fd, device;
+    size_t size;
+    uint64_t id;
+  };
+} ipc_handle;
+
+// The first export moves the memory to a file.
+int cuIpcGetMemHandle(ipc_handle* handle, char* p) {
+  REQUIRE_CONTEXT;
+  LOCKED;
+  region* r = find(p, PLAIN);
+  REQUIRE(r && r->base == p && is_legacy(r) && !r->opens, INVALID_VALUE);
+  if (!r->fd) {
+    const ssize_t n = r->size + SKEW;
+    r->fd = memfd_create("stand-in", MFD_CLOEXEC);
+    if (write(r->fd, p - SKEW, n) != n ||
+        mmap(p - SKEW, n, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, r->fd, 0) == MAP_FAILED)
+      abort();
+  }
+  *handle = (ipc_handle){.pid = getpid(), .fd = r->fd, .device = r->device, .size = r->size, .id = r->id};
+  return 0;
+}
+
+int cuIpcOpenMemHandle_v2(char** p, ipc_handle handle, unsigned flags) {
+  REQUIRE_CONTEXT;
+  REQUIRE(handle.pid != getpid(), INVALID_CONTEXT);
+  REQUIRE(flags == 1 && standin_exists(handle.device), INVALID_VALUE);
+  const int device = standin_current();
+  REQUIRE(standin_can_access(device, handle.device), INVALID_DEVICE);
+  standin_pause();
+  LOCKED;
+  region* r = regions;
+  while (r && !(r->pid == handle.pid && r->exported_id == handle.id && r->device == device)) r = r->next;
+  if (!r) {
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.pid, handle.fd);
+    const int fd = open(path, O_RDWR | O_CLOEXEC);
+    REQUIRE(fd >= 0, INVALID_VALUE);
+    char* base = mmap(NULL, handle.size + SKEW, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    close(fd);
+    REQUIRE(base != MAP_FAILED, OUT_OF_MEMORY);
+    add(base + SKEW, handle.size, PLAIN, device);
+    r = regions;
+    r->pid = handle.pid;
+    r->exported_id = handle.id;
+  }
+  r->opens++;
+  *p = r->base;
+  return 0;
+}
+
+int cuIpcCloseMemHandle(char* p) {
+  REQUIRE_CONTEXT;
+  standin_wait_for_kernels();
+  LOCKED;
+  region* r = find(p, PLAIN);
+  REQUIRE(r && r->base == p && r->opens, INVALID_VALUE);
+  if (--r->opens) return 0;
+  munmap(p - SKEW, r->size + SKEW);
+  forget(r);
+  return 0;
+}
+
+int cuMemGetAddressRange_v2(char** base, size_t* size, char* p) {
+  REQUIRE_CONTEXT;
+  LOCKED;
+  const region* r = find(p, BACKED);
+  REQUIRE(r, NOT_FOUND);
+  *base = r->base;
+  *size = r->size;
+  return 0;
+}
 
 int cuMemGetInfo_v2(size_t* available, size_t* total) {
   REQUIRE_CONTEXT;
@@ -137,23 +226,40 @@ int standin_create(physical** m, int device, size_t n) {
 }
 
 int cuMemCreate(physical** m, size_t n, const properties* p, uint64_t flags) {
-  REQUIRE(n > 0 && n % GRANULE == 0 && p->type == 1 && p->handle_types == 1 && p->location_type == 1,
-          INVALID_VALUE);
+  REQUIRE(
+      n > 0 && n % GRANULE == 0 && p->type == 1 && (unsigned)p->handle_types <= 1 && p->location_type == 1,
+      INVALID_VALUE);
   REQUIRE(standin_exists(p->device), INVALID_DEVICE);
-  return standin_create(m, p->device, n);
+  const int result = standin_create(m, p->device, n);
+  if (!result) (*m)->private = !p->handle_types;
+  return result;
 }
 
-int cuMemRelease(physical* m) {
-  REQUIRE(!standin_release(m), INVALID_VALUE);
+static void unreference(physical* m) {
+  if (m->more_references-- > 0) return;
   used[m->device] -= m->charged;
   close(m->fd);
   free(m);
   standin_live--;
+}
+
+int cuMemRelease(physical* m) {
+  REQUIRE(!standin_release(m), INVALID_VALUE);
+  unreference(m);
+  return 0;
+}
+
+int cuMemRetainAllocationHandle(physical** m, char* p) {
+  LOCKED;
+  const region* r = find(p, MAPPING);
+  REQUIRE(r, INVALID_VALUE);
+  *m = r->memory;
+  (*m)->more_references++;
   return 0;
 }
 
 int cuMemExportToShareableHandle(int* fd, physical* m, int type, uint64_t flags) {
-  REQUIRE(type == 1, INVALID_VALUE);
+  REQUIRE(type == 1 && !m->private, INVALID_VALUE);
   REQUIRE(!m->team || !standin_fails(__func__), OUT_OF_MEMORY);
   return (*fd = dup(m->fd)) < 0 ? OUT_OF_MEMORY : 0;
 }
@@ -214,6 +320,8 @@ int cuMemMap(char* p, size_t n, size_t offset, physical* m, uint64_t flags) {
   }
   REQUIRE(mmap(p, n, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, m->fd, 0) == p, OUT_OF_MEMORY);
   add(p, n, MAPPING, m->device);
+  regions->memory = m;
+  m->more_references++;
   return 0;
 }
 
@@ -221,7 +329,9 @@ int cuMemUnmap(char* p, size_t n) {
   LOCKED;
   region* r = find(p, MAPPING | MULTICAST);
   REQUIRE(r && r->base == p && r->size == n && blank(p, n) == p, INVALID_VALUE);
+  physical* m = r->memory;
   forget(r);
+  if (m) unreference(m);
   return 0;
 }
 
@@ -258,8 +368,10 @@ static int attribute(void* value, int which, const region* r) {
   // clang-format off
   switch (which) {
     case 2: *(unsigned*)value = r->kind == PINNED ? 1 : r->kind ? 2 : 0; break;  // host or device
+    case 7: case 20: *(uint64_t*)value = r->id; break;  // of the buffer, and of its block
     case 8: *(bool*)value = r->kind == MANAGED; break;
     case 9: *(int*)value = r->device; break;
+    case 10: *(bool*)value = is_legacy(r); break;
     case 11: *(char**)value = range->base; break;
     case 12: *(size_t*)value = range->size; break;
     case 13: *(bool*)value = r->kind != 0; break;  // mapped

@@ -38,6 +38,11 @@ int standin_stall(int on) {
   return stalled;
 }
 
+void standin_pause(void) {
+  for (stalled++; stalling;) usleep(100);
+  stalled--;
+}
+
 char* standin_registered(const char* p, size_t n) {
   LOCKED;
   uintptr_t host = (uintptr_t)p - OFFSET;
@@ -66,8 +71,7 @@ int cuMemHostRegister_v2(char* p, size_t n, unsigned flags) {
 int cuMemHostUnregister(uintptr_t p) {
   REQUIRE_CONTEXT;
   standin_wait_for_kernels();
-  for (stalled++; stalling;) usleep(100);
-  stalled--;
+  standin_pause();
   LOCKED;
   range **link = overlap(p, 1), *r = *link;
   REQUIRE(r, HOST_MEMORY_NOT_REGISTERED);

@@ -64,7 +64,9 @@ typedef struct {
   int fd, device;
   size_t size, charged;
   struct team* team;
-  int uses;  // by bindings
+  int uses;                    // by bindings
+  atomic_int more_references;  // by mappings and by cuMemRetainAllocationHandle
+  bool private;                // It was made without a type of handle, and cannot be exported.
 } physical;
 
 // The device of a multicast object.
@@ -89,7 +91,11 @@ typedef struct {
   unsigned flags;
   int priority;
   atomic_ullong gates;  // a bit for each gate that the work so far waits for
+  struct graph* capture;
 } stream;
+
+// Returns at once, unless a test has asked for a stall.
+void standin_pause(void);
 
 // Counts a call that the real driver would hold up, if a kernel is waiting at a gate.
 void standin_wait_for_kernels(void);

@@ -1,0 +1,104 @@
+// Captures and graphs. A graph runs nothing, and only keeps its user objects until its last copy is
+// destroyed.
+#include "standin.h"
+
+typedef struct object {
+  struct object* next;
+  void (*destroy)(void*);
+  void* argument;
+} object;
+
+struct graph {
+  uint64_t id;
+  atomic_int copies;
+  object* objects;
+};
+
+static struct graph* capture_of(const stream* s) { return (uintptr_t)s > 2 ? s->capture : NULL; }
+
+int cuStreamIsCapturing(stream* s, int* status) {
+  REQUIRE_CONTEXT;
+  REQUIRE(standin_usable(s), INVALID_HANDLE);
+  *status = capture_of(s) != NULL;
+  return 0;
+}
+
+int cuStreamBeginCapture_v2(stream* s, int mode) {
+  static atomic_ullong captures;
+  REQUIRE((uintptr_t)s > 2 && !s->capture, NOT_SUPPORTED);
+  REQUIRE(s->capture = malloc(sizeof *s->capture), OUT_OF_MEMORY);
+  *s->capture = (struct graph){++captures, 1};
+  standin_live++;
+  return 0;
+}
+
+int cuStreamGetCaptureInfo_v3(stream* s, int* status, uint64_t* id, struct graph** graph, void*** nodes,
+                              void** edges, size_t* count) {
+  static void* last = &last;  // One node stands for all.
+  REQUIRE(*graph = capture_of(s), INVALID_VALUE);
+  *status = 1;
+  *id = (*graph)->id;
+  *nodes = &last;
+  *edges = NULL;
+  *count = 1;
+  return 0;
+}
+
+int cuStreamEndCapture(stream* s, struct graph** graph) {
+  REQUIRE(*graph = capture_of(s), INVALID_VALUE);
+  s->capture = NULL;
+  return 0;
+}
+
+int cuUserObjectCreate(object** o, void* argument, void (*destroy)(void*), unsigned count, unsigned flags) {
+  REQUIRE(count == 1, NOT_SUPPORTED);
+  REQUIRE(*o = malloc(sizeof **o), OUT_OF_MEMORY);
+  **o = (object){NULL, destroy, argument};
+  return 0;
+}
+
+int cuUserObjectRelease(object* o, unsigned count) {
+  o->destroy(o->argument);
+  free(o);
+  return 0;
+}
+
+int cuGraphRetainUserObject(struct graph* graph, object* o, unsigned count, unsigned flags) {
+  REQUIRE(count == 1 && flags == 1, NOT_SUPPORTED);  // The reference moves to the graph.
+  o->next = graph->objects;
+  graph->objects = o;
+  return 0;
+}
+
+int cuGraphInstantiateWithFlags(struct graph** copy, struct graph* graph, uint64_t flags) {
+  graph->copies++;
+  *copy = graph;
+  return 0;
+}
+
+int cuGraphDestroy(struct graph* graph) {
+  if (--graph->copies > 0) return 0;
+  for (object *o = graph->objects, *next; o; o = next) {
+    next = o->next;
+    cuUserObjectRelease(o, 1);
+  }
+  free(graph);
+  standin_live--;
+  return 0;
+}
+
+int cuGraphExecDestroy(struct graph* graph) { return cuGraphDestroy(graph); }
+
+int cuGraphAddEventRecordNode(void** node, struct graph* graph) {
+  *node = graph;
+  return 0;
+}
+
+int cuGraphAddEventWaitNode(void** node, struct graph* graph) {
+  return cuGraphAddEventRecordNode(node, graph);
+}
+
+int cuGraphAddDependencies_v2(void) { return 0; }
+int cuGraphRemoveDependencies_v2(void) { return 0; }
+int cuGraphUpload(void) { return 0; }
+int cuGraphLaunch(void) { return NOT_SUPPORTED; }
