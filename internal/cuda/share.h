@@ -24,9 +24,10 @@ static ibgpu_piece ibgpu_piece_at(ibgpu_handle context, int ordinal, CUdeviceptr
       !managed && owner == ordinal)
     TRY(s, cuMemGetAddressRange, &piece.base, &piece.size, p);
   piece.legacy = legacy;
-  // The driver does not promise a new buffer id when other memory is mapped in the same reservation.
+  // The driver does not promise a new buffer id when other memory is mapped in the same reservation. If
+  // it has no id for the block, the buffer's has to do.
   if (piece.size && !legacy)
-    TRY(s, cuPointerGetAttribute, &piece.block_id, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, p);
+    cu.cuPointerGetAttribute(&piece.block_id, CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID, p);
   return leave(&s, 0).code == CUDA_SUCCESS ? piece : (ibgpu_piece){0};
 }
 

@@ -47,7 +47,7 @@ func onPairs(t *testing.T, inProcess bool, test func(*testing.T, *lender)) {
 					return
 				}
 				// The log says why a peer has refused.
-				log := slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelDebug}))
+				log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelDebug}))
 				job := ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2, Processes: processes, Config: ibchan.Config{Logger: log}}
 				ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) {
 					l := &lender{Rank: r, t: t, standIn: standIn, processes: processes}
@@ -170,7 +170,7 @@ func (l *lender) register(s gpu.Span) *ibchan.Registration {
 	return r
 }
 
-// call does as a collective does, and returns the peer's address of s, or zero. If the stream is capturing it launches.
+// call does as a collective does, and returns the peer's address of s, or zero.
 func (l *lender) call(s gpu.Span, launches bool) uint64 {
 	var held ibchan.Hold
 	defer held.Release()
@@ -472,7 +472,9 @@ func TestPeersUnmapWhenARankEnds(t *testing.T) {
 			if !gputest.StandIn(t, gputest.Topology{Devices: 2}) {
 				return
 			}
-			ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2})
+			job := ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2}
+			private.OptionsOf(&job.Config).LossIsLeave = true
+			ranks := ranktest.Start(t, job)
 			owner, peer := &lender{Rank: ranks[0], t: t, standIn: true}, &lender{Rank: ranks[1], t: t, standIn: true}
 			imported := func() int {
 				_, n := private.Of(peer.Comm).Mappings()
@@ -483,12 +485,15 @@ func TestPeersUnmapWhenARankEnds(t *testing.T) {
 			require.NotZero(t, owner.call(s, false))
 			require.Equal(t, 1, imported())
 			if end.aborts {
-				// The peer's kernel may be reading the memory.
-				peer.loadKernel()
-				peer.spin()
+				// The peer's kernel may be reading the memory, so the owner cannot just leave.
+				for _, l := range []*lender{owner, peer} {
+					l.loadKernel()
+					l.spin()
+				}
 				owner.Abort(nil)
 				require.NoError(t, r.Close())
-				require.Error(t, peer.Failure(t))
+				require.ErrorIs(t, peer.Failure(t), ibchan.ErrAborted)
+				owner.endSpin()
 				time.Sleep(50 * time.Millisecond) // An unmap that does not wait would happen in this time.
 				require.Equal(t, 1, imported())
 				peer.endSpin()
