@@ -36,6 +36,7 @@ enum {
   IBCHAN_LL_RANKS = 8,
   IBCHAN_LL_PACKETS = 512,
   IBCHAN_LL_OFFSET = 8192,
+  IBCHAN_OFFER_OFFSET = 663552,
   IBCHAN_LAUNCH_TICKETS = 65536,
 };
 
@@ -190,6 +191,12 @@ struct ibchan_fingerprint_buffer {
   struct ibchan_fingerprint fingerprint;
   unsigned long long stamp;
   unsigned char padding_64[64];
+};
+
+struct ibchan_offer {
+  unsigned long long input;
+  unsigned long long output;
+  unsigned long long number;
 };
 
 struct ibchan_ll_packet {
@@ -354,6 +361,9 @@ static_assert(offsetof(struct ibchan_peer_status, stalled) == 16, "offset");
 static_assert(sizeof(struct ibchan_fingerprint_buffer) == 128, "size");
 static_assert(offsetof(struct ibchan_fingerprint_buffer, stamp) == 56, "offset");
 static_assert(offsetof(struct ibchan_fingerprint_buffer, padding_64) == 64, "offset");
+static_assert(sizeof(struct ibchan_offer) == 24, "size");
+static_assert(offsetof(struct ibchan_offer, output) == 8, "offset");
+static_assert(offsetof(struct ibchan_offer, number) == 16, "offset");
 static_assert(sizeof(struct ibchan_ll_packet) == 640, "size");
 static_assert(offsetof(struct ibchan_ll_packet, displaced) == 512, "offset");
 static_assert(offsetof(struct ibchan_ll_packet, padding_528) == 528, "offset");
