@@ -161,7 +161,7 @@ func (c *Comm) openGPU() error {
 	if err != nil {
 		return err
 	}
-	private.Of(c).View = k.View()
+	private.Of(c).View, private.Of(c).Sharers = k.View(), c.gpuShare.Ranks
 	c.kernels.Store(k)
 	return nil
 }

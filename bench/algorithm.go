@@ -109,7 +109,7 @@ func (r *runner) methods(b *blockwise, g *collectives.Group) func(shape) (method
 	case b.algorithms() == nil:
 		return always(method{algorithm: collectives.Direct.String(), protocol: channel.Simple})
 	}
-	return func(s shape) (method, error) {
+	ask := func(s shape) (method, error) {
 		dst, src := b.buffers(s)(0)
 		a, err := g.AlgorithmFor(plan.Collective(b.name), dst, src)
 		if err != nil {
@@ -117,6 +117,20 @@ func (r *runner) methods(b *blockwise, g *collectives.Group) func(shape) (method
 		}
 		protocol, err := g.ProtocolFor(plan.Collective(b.name), dst, src)
 		return method{a.String(), protocol, a.KeepsRankOrder()}, err
+	}
+	if r.Replays == 0 {
+		return ask
+	}
+	// A captured call can go zero-copy where another cannot.
+	return func(s shape) (m method, err error) {
+		graph, err := r.mem.(*gpuMemory).stream.Capture(func() (err error) {
+			m, err = ask(s)
+			return err
+		})
+		if err != nil {
+			return m, err
+		}
+		return m, graph.Close()
 	}
 }
 

@@ -1,6 +1,7 @@
 package collectives
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/ibchan/ibchan"
@@ -10,7 +11,8 @@ import (
 
 // AlgorithmFor returns the algorithm that the group would run for a collective on
 // these buffers, as rank 0 passes them with itself as the root or any rank passes
-// them if there is none. A reduction is taken to be a Sum.
+// them if there is none. A reduction is taken to be a Sum. If this rank's buffers are
+// registered, or its stream is capturing, the same is taken to hold for all ranks.
 func (g *Group) AlgorithmFor(collective plan.Collective, dst, src ibchan.Buffer) (Algorithm, error) {
 	c := call{collective: collective, dst: dst, src: src}
 	err := g.dryRun(&c)
@@ -44,7 +46,11 @@ func (g *Group) dryRun(c *call) error {
 	if err != nil {
 		return g.invalid(string(c.collective), err)
 	}
-	return nil
+	offers, err := new(offer).find(context.Background(), g, c, &held.Hold)
+	if offers {
+		c.algorithm, c.kernel = ZeroCopy, &zeroCopyKernel
+	}
+	return err
 }
 
 // choose sets the algorithm and the kernel of a call that has been checked.

@@ -48,7 +48,9 @@ func (k *byType) of(c *call) *gpu.Kernel {
 
 // A gpuExecutor launches the kernels.
 type gpuExecutor struct {
-	comm                                      *ibchan.Comm
+	comm *ibchan.Comm
+	// sharers counts the job's ranks on this GPU.
+	sharers                                   int
 	direct, execute, ll, llBatch, zeroCopy    byType
 	storeTable, transfer, relay, offerBuffers *gpu.Kernel
 
@@ -66,7 +68,7 @@ type gpuExecutor struct {
 
 func newGPUExecutor(comm *ibchan.Comm) (*gpuExecutor, error) {
 	l := loader{device: comm.Device()}
-	e := &gpuExecutor{comm: comm, storeTable: l.load(executorImage, "store_table"), transfer: l.load(transferImage, "transfer")}
+	e := &gpuExecutor{comm: comm, sharers: private.Of(comm).Sharers, storeTable: l.load(executorImage, "store_table"), transfer: l.load(transferImage, "transfer")}
 	e.relay, e.offerBuffers = l.load(transferImage, "relay"), l.load(zeroCopyImage, "offer")
 	for typ := range ibchan.DataType(len(byType{})) {
 		l.loadType(e, typ, directImage, executorImage, llImage)

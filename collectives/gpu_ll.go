@@ -14,13 +14,14 @@ type (
 		comm        abi.Comm
 		fingerprint channel.Fingerprint
 		call        llCall
+		roomy       bool // see gpuExecutor.roomy
 	}
 	llBatchArgs struct {
-		comm        abi.Comm
-		fingerprint channel.Fingerprint
-		count       uint32
-		compares    bool
-		calls       [batchCalls]llCall
+		comm            abi.Comm
+		fingerprint     channel.Fingerprint
+		count           uint32
+		compares, roomy bool
+		calls           [batchCalls]llCall
 	}
 )
 
@@ -109,6 +110,12 @@ func (l *llCall) ragged() bool {
 	return (uint64(l.dst|l.src)|uint64(l.shardBytes|l.wholeBytes))%wordBytes != 0
 }
 
+// roomy reports whether a launch leaves room for the peers that share the GPU, even if all other ranks' next
+// collectives have started early.
+func (e *gpuExecutor) roomy(blocks int) bool {
+	return blocks+(e.sharers-1)*(blocks+e.comm.Geometry().Channels) <= e.comm.Device().Multiprocessors()
+}
+
 func (e *gpuExecutor) runLL(c *call, launch gpu.Launch) error {
 	l := llCallOf(c, e.comm.Rank(), e.comm.Size())
 	shard := int(l.shardBytes)
@@ -116,10 +123,10 @@ func (e *gpuExecutor) runLL(c *call, launch gpu.Launch) error {
 	launch.Blocks, launch.Threads = blocks, (min(ceilDiv(shard, blocks*packetBytes), llWorkers)+1)*warpThreads
 	description := c.describe(blocks)
 	if l.ragged() {
-		args := llBatchArgs{comm: e.handle(), fingerprint: description.Fingerprint(), count: 1, compares: true}
+		args := llBatchArgs{comm: e.handle(), fingerprint: description.Fingerprint(), count: 1, compares: true, roomy: e.roomy(blocks)}
 		args.calls[0] = l
 		return e.comm.Launch(e.llBatch.of(c), launch, gpu.Arg(&args))
 	}
-	args := llArgs{e.handle(), description.Fingerprint(), l}
+	args := llArgs{e.handle(), description.Fingerprint(), l, e.roomy(blocks)}
 	return e.comm.Launch(e.ll.of(c), launch, gpu.Arg(&args))
 }

@@ -37,31 +37,34 @@ type offer struct {
 	tiling tiling
 }
 
-// findOffer sets c.offers if the call would go zero-copy on windows, and peers can map its buffers.
-func (g *Group) findOffer(ctx context.Context, c *call) (err error) {
-	if c.protocol() != channel.Simple || c.algorithm == Auto || g.algorithm != Auto || c.uneven || g.ranks == 1 {
-		return nil
+// find reports whether the call would go zero-copy on windows, and peers can map its buffers. If so, o describes it.
+func (o *offer) find(ctx context.Context, g *Group, c *call, held *ibchan.Hold) (bool, error) {
+	if !g.hasLL() || g.ranks == 1 || g.algorithm != Auto || c.algorithm == Auto || c.uneven || c.protocol() != channel.Simple {
+		return false, nil
 	}
 	q := query{job: &g.job, entry: c.entry, shard: c.shard, deterministic: g.deterministic, registered: true}
-	if !q.hasLL() || q.kernel(g.shortlists[callKind{c.entry, g.deterministic}].choose(q)) != &zeroCopyKernel {
-		return nil
+	if q.kernel(g.shortlists[callKind{c.entry, g.deterministic}].choose(q)) != &zeroCopyKernel {
+		return false, nil
 	}
-	o := &g.gpu.offer
-	*o, c.offers = offer{tiling: g.zeroCopyTiling(c.collective, c.shard)}, true
-	share := func(b *ibchan.Buffer, addresses *[abi.LLRanks]uint64) {
-		// The kernel takes peers' buffers to be aligned as its own are.
-		if c.offers = c.offers && b.Ptr()%wordBytes == 0; c.offers {
-			span := gpu.Span{Device: g.comm.Device(), Ptr: b.Ptr(), Len: b.Len()}
-			c.offers, err = private.Of(g.comm).PeerAddresses(ctx, span, g.launch.Stream, &g.held.Hold, addresses)
+	*o = offer{tiling: g.zeroCopyTiling(c.collective, c.shard)}
+	share := func(b *ibchan.Buffer, addresses *[abi.LLRanks]uint64) (bool, error) {
+		if b.Ptr()%wordBytes != 0 {
+			return false, nil // The kernel takes peers' buffers to be aligned as its own are.
 		}
+		span := gpu.Span{Device: g.comm.Device(), Ptr: b.Ptr(), Len: b.Len()}
+		return private.Of(g.comm).PeerAddresses(ctx, span, g.launch.Stream, held, addresses)
 	}
 	if c.reduces() {
-		share(&c.src, &o.mine.inputs)
+		if ok, err := share(&c.src, &o.mine.inputs); !ok || c.collective == plan.ReduceScatter {
+			return ok, err
+		}
 	}
-	if c.collective != plan.ReduceScatter {
-		share(&c.dst, &o.mine.outputs)
-	}
-	if !c.offers {
+	return share(&c.dst, &o.mine.outputs)
+}
+
+// prepareOffer sets c.offers if the call can try the zero-copy kernel.
+func (g *Group) prepareOffer(ctx context.Context, c *call) (err error) {
+	if c.offers, err = g.gpu.offer.find(ctx, g, c, &g.held.Hold); !c.offers {
 		return err
 	}
 	return g.gpu.need(&g.gpu.offers, abi.SizeOf[gpuOffers]())

@@ -20,10 +20,10 @@ type (
 		table         gpu.Ptr `cuda:"const u64*"` // or zero if the table fits words
 		groups, flows uint32
 		// These are by group, and end with the numbers of flows and warps.
-		firstFlow [transferGroups + 1]uint32
-		firstWarp [transferGroups + 1]uint8
-		groupOf   [transferWarps]uint8 // by warp
-		words     [256]uint64
+		firstFlow  [transferGroups + 1]uint32
+		firstWarp  [transferGroups + 1]uint8
+		warpGroups [transferWarps]uint8 // by warp
+		words      [256]uint64
 	}
 	gpuFlow struct {
 		peer, receives uint32
@@ -149,7 +149,7 @@ func (a *transferArgs) addGroups(weights []int, warps, groups int) {
 	dealt, sum := 0, 0
 	endGroup := func(flows, endWarp int) {
 		for ; dealt < endWarp; dealt++ {
-			a.groupOf[firstWarp+dealt] = uint8(a.groups)
+			a.warpGroups[firstWarp+dealt] = uint8(a.groups)
 		}
 		a.groups++
 		a.firstFlow[a.groups], a.firstWarp[a.groups] = firstFlow+uint32(flows), uint8(firstWarp+endWarp)

@@ -84,6 +84,7 @@ const (
 
 	// Up to these sizes, a call between mapped ranks spends its time on hops and not on bytes.
 	oneShotBytes = 256 << 10 // that a rank receives
+	starBytes    = 1 << 20   // that a root sends or receives
 	pairBytes    = 8 << 20   // between two GPUs
 	// llBesideZeroCopyBytes is sent to each peer.
 	llBesideZeroCopyBytes = 128 << 10
@@ -108,7 +109,7 @@ func (q query) oneShotWins() bool {
 }
 
 // starWins reports whether the root's link carries so little that a second hop would cost more.
-func (q query) starWins() bool { return q.ranks <= 2 || q.shard*(q.ranks-1) <= oneShotBytes }
+func (q query) starWins() bool { return q.ranks <= 2 || q.shard*(q.ranks-1) <= starBytes }
 
 // fitsPAT reports whether a slot holds a word from half of all ranks. A barrier sends none.
 func (q query) fitsPAT() bool {
@@ -133,7 +134,7 @@ func (q query) fitsChain() bool { return q.geometry.SlotBytes() >= reduce.MaxWid
 func (q query) fitsHierarchical() bool { return !q.onGPU || q.most < smallJob }
 
 // hasLL reports whether the job's links have buffers for LL packets.
-func (q query) hasLL() bool { return q.onGPU && q.allMapped && q.ranks <= abi.LLRanks }
+func (j *job) hasLL() bool { return j.onGPU && j.allMapped && j.ranks <= abi.LLRanks }
 
 // toEachPeer returns the bytes that a direct algorithm sends in each of its exchanges.
 func (q query) toEachPeer(a Algorithm) int {
@@ -152,7 +153,11 @@ func twoShotOwners(c plan.Collective, ranks int) int {
 }
 
 func (q query) fitsLL(a Algorithm) bool {
-	return q.hasLL() && q.shard > 0 && q.toEachPeer(a) <= min(llPasses*llPassBytes*mostLLBlocks(q.geometry), q.geometry.Channels*q.geometry.SlotBytes())
+	most := min(llPasses*llPassBytes*mostLLBlocks(q.geometry), q.geometry.Channels*q.geometry.SlotBytes())
+	if a == TwoShot && q.collective.HasRoot() && q.ranks > 2 {
+		most *= 4 // A pass moves half as much as an allreduce's, and the slots' two hops cost as much.
+	}
+	return q.hasLL() && q.shard > 0 && q.toEachPeer(a) <= most
 }
 
 // llBeatsZeroCopy reports whether a call is so short that LL costs less than two peer barriers.

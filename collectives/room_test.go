@@ -36,7 +36,7 @@ func ones(t *testing.T, j *job, count int) (call func(g *collectives.Group, rank
 	}
 }
 
-// Another kernel leaves room for four of the eight blocks.
+// Another kernel leaves room for four blocks.
 func TestOnlyDependentBlocksWaitForRoomForAll(t *testing.T) {
 	const count, free = 1 << 20, 4 // A shorter call's blocks would fit beside that kernel's.
 	j := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 1}, 4*count)

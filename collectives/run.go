@@ -57,7 +57,7 @@ func (g *Group) run(ctx context.Context, c *call) error {
 	}
 	return g.began(ctx, op, func() error {
 		if g.gpu != nil {
-			if err := g.findOffer(ctx, c); err != nil {
+			if err := g.prepareOffer(ctx, c); err != nil {
 				return err
 			}
 		}

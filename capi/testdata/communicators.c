@@ -55,7 +55,7 @@ static void does_not_block(void) {
     STARTS(ncclCommInitRankConfig(&comms[rank], 2, id, rank, NONBLOCKING));
     if (rank == 0) stays_in_progress(comms[0]);
   }
-  EXPECT(channels_of(comms[0]) == 8);  // A call that comes too soon waits.
+  EXPECT(channels_of(comms[0]) == 32);  // A call that comes too soon waits.
   OK(outcome(comms[0]) || outcome(comms[1]));
 
   STARTS(ncclCommSplit(comms[0], 0, 1, &parts[0], NULL));
@@ -96,7 +96,7 @@ static void takes_configs(void) {
   OK(init(&comm, 1, config(UNDEFINED, 1, 2)));
   EXPECT(channels_of(comm) == 2);
   const int cases[][3] = {
-      {UNDEFINED, UNDEFINED, 8}, {12, UNDEFINED, 12}, {UNDEFINED, 3, 3}, {1000, 1000, 64}};
+      {UNDEFINED, UNDEFINED, 32}, {40, UNDEFINED, 40}, {UNDEFINED, 3, 3}, {1000, 1000, 64}};
   for (int i = 0; i < 4; i++) {
     OK(ncclCommSplit(comm, 0, 0, &child, config(1, cases[i][0], cases[i][1])));
     EXPECT(channels_of(child) == cases[i][2] && !ncclCommDestroy(child));
@@ -118,9 +118,9 @@ static void puts_variables_first(void) {
   STARTS(init(&comm, 1, config(1, 16, 16)));
   EXPECT(!outcome(comm) && channels_of(comm) == 3 && !ncclCommDestroy(comm));
   OK(ncclCommInitAll(&comm, 1, NULL) || state_of(comm) || ncclCommDestroy(comm));
-  OK(setenv("NCCL_COMM_BLOCKING", "1", 1) || unsetenv("NCCL_MAX_CTAS") || setenv("NCCL_MIN_CTAS", "9", 1));
+  OK(setenv("NCCL_COMM_BLOCKING", "1", 1) || unsetenv("NCCL_MAX_CTAS") || setenv("NCCL_MIN_CTAS", "33", 1));
   OK(init(&comm, 1, NONBLOCKING));
-  EXPECT(channels_of(comm) == 9 && !ncclCommDestroy(comm));
+  EXPECT(channels_of(comm) == 33 && !ncclCommDestroy(comm));
   OK(unsetenv("NCCL_COMM_BLOCKING") || unsetenv("NCCL_MIN_CTAS"));
 }
 

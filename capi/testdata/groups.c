@@ -19,16 +19,26 @@ static ncclResult_t send(ncclComm_t comm, CUstream stream) {
   return ncclSend(data[0], 1, ncclInt, 1, comm, stream);
 }
 
+// Makes calls that do not depend on each other.
+static ncclResult_t sums(int calls, ncclComm_t comm, CUstream stream) {
+  ncclResult_t result = ncclSuccess;
+  for (int* mine = data[stream == C]; calls > 0 && result == ncclSuccess; calls--, mine++)
+    result = ncclAllReduce(mine, mine, 1, ncclInt, ncclSum, comm, stream);
+  return result;
+}
+
 static void orders(void) {
-  OK(GROUP(sum(comms[0], A) || sum(comms[0], A) || sum(comms[0], A) || sum(comms[1], C) || sum(comms[1], C)));
+  OK(GROUP(sums(65, comms[0], A) || sums(64, comms[1], C)));
   LAUNCHED("ACACA");
+  OK(GROUP(sum(comms[0], A) || sum(others[0], B) || sum(comms[0], A)));
+  LAUNCHED("AAB");
   OK(GROUP(send(comms[0], A) || sum(others[0], B) || send(comms[0], A)));
   LAUNCHED("AB");
 }
 
 static void joins_streams(void) {
   OK(GROUP(sum(comms[0], A) || sum(comms[0], B)));
-  LAUNCHED("bABa");
+  LAUNCHED("bAAb");
   OK(GROUP(send(comms[0], A) || sum(comms[0], B)));
   LAUNCHED("aBAb");
 }
@@ -46,6 +56,10 @@ static void copies_what_overlaps(void) {
   LAUNCHED("A");
   OK(ncclAllGather(data[0] + 1, data[0], 4, ncclInt, comms[0], A));
   LAUNCHED("aA");
+  // One launch can read both copies only if they are apart.
+  OK(GROUP(ncclAllGather(data[0] + 1, data[0], 4, ncclInt, comms[0], A) ||
+           ncclAllGather(data[0] + 17, data[0] + 16, 4, ncclInt, comms[0], A)));
+  LAUNCHED("aaA");
 }
 
 static void refuses(void) {
@@ -71,10 +85,10 @@ int main(void) {
   watch_launches();
   use_device(1);
   C = new_stream();
-  OK(ncclMemAlloc((void**)&data[1], 64));
+  OK(ncclMemAlloc((void**)&data[1], 512));
   use_device(0);
   A = new_stream(), B = new_stream();
-  OK(ncclMemAlloc((void**)&data[0], 64) || ncclCommInitAll(comms, 2, NULL) ||
+  OK(ncclMemAlloc((void**)&data[0], 512) || ncclCommInitAll(comms, 2, NULL) ||
      ncclCommInitAll(others, 2, NULL));
   orders();
   joins_streams();

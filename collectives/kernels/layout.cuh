@@ -78,6 +78,7 @@ struct LLArgs {
   Comm comm;
   Fingerprint fingerprint;
   LLCall call;
+  bool roomy;
 };
 
 struct LLBatchArgs {
@@ -85,6 +86,7 @@ struct LLBatchArgs {
   Fingerprint fingerprint;
   unsigned int count;
   bool compares;
+  bool roomy;
   LLCall calls[32];
 };
 
@@ -203,7 +205,7 @@ struct TransferArgs {
   unsigned int flows;
   unsigned int first_flow[16];
   unsigned char first_warp[16];
-  unsigned char groupof[16];
+  unsigned char warp_groups[16];
   unsigned long long words[256];
 };
 
@@ -373,13 +375,15 @@ static_assert(offsetof(LLCall, two_shot) == 30, "offset");
 static_assert(offsetof(LLCall, own_shard) == 31, "offset");
 static_assert(offsetof(LLCall, first_block) == 32, "offset");
 static_assert(offsetof(LLCall, op) == 33, "offset");
-static_assert(sizeof(LLArgs) == 160, "size");
+static_assert(sizeof(LLArgs) == 168, "size");
 static_assert(offsetof(LLArgs, fingerprint) == 64, "offset");
 static_assert(offsetof(LLArgs, call) == 120, "offset");
+static_assert(offsetof(LLArgs, roomy) == 160, "offset");
 static_assert(sizeof(LLBatchArgs) == 1408, "size");
 static_assert(offsetof(LLBatchArgs, fingerprint) == 64, "offset");
 static_assert(offsetof(LLBatchArgs, count) == 120, "offset");
 static_assert(offsetof(LLBatchArgs, compares) == 124, "offset");
+static_assert(offsetof(LLBatchArgs, roomy) == 125, "offset");
 static_assert(offsetof(LLBatchArgs, calls) == 128, "offset");
 static_assert(sizeof(BufferAddresses) == 128, "size");
 static_assert(offsetof(BufferAddresses, outputs) == 64, "offset");
@@ -459,7 +463,7 @@ static_assert(offsetof(TransferArgs, groups) == 128, "offset");
 static_assert(offsetof(TransferArgs, flows) == 132, "offset");
 static_assert(offsetof(TransferArgs, first_flow) == 136, "offset");
 static_assert(offsetof(TransferArgs, first_warp) == 200, "offset");
-static_assert(offsetof(TransferArgs, groupof) == 216, "offset");
+static_assert(offsetof(TransferArgs, warp_groups) == 216, "offset");
 static_assert(offsetof(TransferArgs, words) == 232, "offset");
 static_assert(sizeof(Flow) == 16, "size");
 static_assert(offsetof(Flow, receives) == 4, "offset");

@@ -40,33 +40,33 @@ __device__ __noinline__ void store_part(char* p, int n, Word w) {
   }
 }
 
-// Deals a buffer's shards to a set of ranks, and calls visit(rank, offset) for each shard that reaches pos.
-template <class Visit>
-__device__ inline void each_word(const LLCall& call, u32 ranks, u32 pos, Visit visit) {
+// Deals a buffer's shards to a set of ranks. For the word at pos of each, it calls whole(wanted, rank, address). If the call is
+// ragged, it calls part(rank, address, bytes) too for a word that is cut short or not aligned.
+template <bool kRagged, class Whole, class Part>
+__device__ inline void each_word(const LLCall& call, u32 ranks, const char* buffer, u32 pos, Whole whole, Part part) {
   u32 offset = pos, end = pos < call.shard_bytes ? call.whole_bytes : 0;
-  each_of(ranks, [&](int rank) {
+  each_rank(ranks, [&](int rank, u32 member) {
     asm volatile("" : "+r"(offset));  // Or each rank's addresses would take registers for the whole call.
-    if (offset < end) visit(rank, offset);
-    offset += call.shard_bytes;
+    char* p = const_cast<char*>(buffer) + offset;
+    const bool wanted = member && offset < end, partial = kRagged && !is_word(p, left(call, pos, offset));
+    whole(wanted && !partial, rank, p);
+    if (wanted && partial) part(rank, p, left(call, pos, offset));
+    offset += member * call.shard_bytes;
   });
 }
 
 template <bool kRagged>
 __device__ inline void load_words(const LLCall& call, u32 pos, Word (&words)[kRanks]) {
-  each_word(call, call.loads, pos, [&](u32 rank, u32 at) {
-    const char* p = call.src + at;
-    const int n = left(call, pos, at);
-    words[rank] = !kRagged || is_word(p, n) ? load<Word>(p, {}) : load_part(p, n);
-  });
+  each_word<kRagged>(
+      call, call.loads, call.src, pos, [&](bool wanted, int rank, char* p) { load_if(wanted, p, words[rank]); },
+      [&](int rank, char* p, int n) { words[rank] = load_part(p, n); });
 }
 
 template <bool kRagged>
 __device__ inline void store_words(const LLCall& call, u32 pos, const Word (&words)[kRanks]) {
-  each_word(call, call.stores, pos, [&](u32 rank, u32 at) {
-    char* p = call.dst + at;
-    const int n = left(call, pos, at);
-    !kRagged || is_word(p, n) ? store(p, words[rank], {}) : store_part(p, n, words[rank]);
-  });
+  each_word<kRagged>(
+      call, call.stores, call.dst, pos, [&](bool wanted, int rank, char* p) { store_if(wanted, p, words[rank]); },
+      [&](int rank, char* p, int n) { store_part(p, n, words[rank]); });
 }
 
 template <class Element>
@@ -94,15 +94,19 @@ __device__ inline Word reduce(Op op, u32 ranks, const Word (&words)[kRanks]) {
   return result;
 }
 
-// Starts the inputs of a later pass on their way to L2.
-__device__ inline void prefetch_words(const LLCall& call, u32 pos) {
-  each_word(call, call.loads, pos, [&](u32, u32 at) { prefetch(call.src + at); });
+// Starts the inputs of the packets at pos on their way to L2, a lane to a line.
+__device__ inline void prefetch_packets(const LLCall& call, u32 pos) {
+  constexpr u32 kLines = kPacketBytes / kCacheLine;
+  const u32 shard = lane_id() / kLines, line = pos + lane_id() % kLines * kCacheLine;
+  const u32 offset = shard * call.shard_bytes + line;
+  if (shard < __popc(call.loads) && left(call, line, offset) > 0) prefetch(call.src + offset);
 }
 
-// Takes the packet at pos of each shard through the call's turns.
+// Takes the packet at packet_pos of each shard through the call's turns.
 template <class Element, bool kRagged>
 __device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, Meter& meter, LLExchange& packets,
-                                       u32 pos, u32 next_pos, bool last_call) {
+                                       u32 packet_pos, u32 next_pos, bool last_call) {
+  const u32 pos = packet_pos + lane_id() * sizeof(Word);
   Word words[kRanks] = {};
   const auto offer = [&](Word own) {
 #pragma unroll
@@ -116,7 +120,7 @@ __device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, Met
   for (bool first = true;; first = false) {
     const LLTurn turn = first ? call.turns[0] : call.turns[1];
     meter.time(comm, Meter::kCopying, [&] { packets.send(words, turn.to); });
-    if (first && next_pos < call.shard_bytes) prefetch_words(call, next_pos);
+    prefetch_packets(call, next_pos);
     if (!packets.receive(words, turn.from)) return false;
     // The peers' blocks have all started, so the next kernel cannot keep them out. A peer may give an earlier
     // call of a batch another launch.
@@ -126,7 +130,7 @@ __device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, Met
       meter.time(comm, Meter::kReducing, [&] { offer(reduce<Element>(call.op, comm.size, words)); });
     } else if (call.two_shot) {
       Word received = words[0];  // A rank that is alone keeps its own.
-      each_of(turn.from, [&](int rank) { received = words[rank]; });
+      each_rank(turn.from, [&](int rank, u32 member) { received = member ? words[rank] : received; });
       offer(received);
     }
     if (!call.two_shot) break;
@@ -157,10 +161,11 @@ __device__ inline void count(const Comm& comm, const LLCall& call, BlockShare sh
   if (posts != 0) detail::count(comm, {static_cast<int>(peer), static_cast<int>(blockIdx.x)}, bytes, posts);
 }
 
-// Runs calls side by side. Unless compares is set, an earlier launch has compared them with the peers'.
+// Runs calls side by side. Unless compares is set, an earlier launch has compared them with the peers'. If roomy is set,
+// the next kernel may start before the peers' blocks have.
 template <class Element, bool kRagged>
 __device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, const LLCall* calls, u32 call_count,
-                          bool compares) {
+                          bool compares, bool roomy) {
   __shared__ Meter meter;
   // The shuffle tells the compiler that a warp's lanes stay together.
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), workers = blockDim.x / kWarp - 1;
@@ -181,16 +186,21 @@ __device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, cons
       const BlockShare share = share_of(call);
 #pragma unroll 1
       for (u32 pos = share.first + warp * kPacketBytes; ok && pos < call.shard_bytes; pos += share.stride) {
-        const u32 own = pos + lane_id() * sizeof(Word);
-        ok = exchange_packet<Element, kRagged>(comm, call, meter, packets, own, own + share.stride,
+        ok = exchange_packet<Element, kRagged>(comm, call, meter, packets, pos, pos + share.stride,
                                                i + 1 == call_count);
       }
     }
     packets.save();
   } else {
+    if (roomy) admit_next();
+    // The tallies fill the time in which the fingerprints are on their way.
+    compares = compares && blockIdx.x == 0;
+    const auto rank = [](u32 i) { return i; };
+    const detail::Comparison<true> comparison(comm, fingerprint);
+    if (compares && (ok = comparison.announce(comm.size, rank))) comparison.begin();
 #pragma unroll 1
     for (u32 i = 0; i < call_count; ++i) count(comm, calls[i], share_of(calls[i]));
-    ok = blockIdx.x != 0 || !compares || detail::agree_among_mapped(comm, fingerprint);
+    ok = ok && (!compares || comparison.verify(comm.size, rank));
   }
   meter.end(comm, fingerprint, gridDim.x, workers, ok);
 }
@@ -199,10 +209,10 @@ __device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, cons
 // since their code would slow the others. Ranks need not agree on which they run.
 #define LL_KERNEL(name, Element)                                                       \
   IBCHAN_KERNEL(ll_##name, kMaxThreads, LLArgs) {                                      \
-    ll<Element, false>(args.comm, args.fingerprint, &args.call, 1, true);              \
+    ll<Element, false>(args.comm, args.fingerprint, &args.call, 1, true, args.roomy);              \
   }                                                                                    \
   IBCHAN_KERNEL(ll_batch_##name, kMaxThreads, LLBatchArgs) {                           \
-    ll<Element, true>(args.comm, args.fingerprint, args.calls, args.count, args.compares); \
+    ll<Element, true>(args.comm, args.fingerprint, args.calls, args.count, args.compares, args.roomy); \
   }
 
 LL_KERNEL(bytes, Bytes)

@@ -19,14 +19,36 @@ constexpr int kRanks = IBCHAN_LL_RANKS;
 static_assert(kPacketBytes == kWarp * sizeof(Word));
 static_assert(4 * kRanks == 8 * sizeof(ibchan_ll_state::flags));
 
-// Calls f(rank) for each of a set of ranks. The loop is unrolled, since registers have no index.
+// Calls f(rank, member) for ranks that include a set's, where member is 1 for those and otherwise 0. The loop is
+// unrolled, since registers have no index. It has few branches, so that the ranks' latencies overlap.
 template <class F>
-__device__ inline void each_of(u32 ranks, F f) {
+__device__ inline void each_rank(u32 ranks, F f) {
 #pragma unroll
   for (int rank = 0; rank < kRanks; ++rank) {
-    if (ranks >> rank == 0) break;
-    if (ranks >> rank & 1) f(rank);
+    if ((rank == 2 || rank == 4) && ranks >> rank == 0) break;
+    f(rank, ranks >> rank & 1);
   }
+}
+
+// These are relaxed accesses with a predicate, where the compiler would branch.
+
+__device__ inline void load_if(u32 wanted, const void* p, Word& w) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2]; }"
+               : "+l"(w.x), "+l"(w.y)
+               : "l"(p), "r"(wanted)
+               : "memory");
+}
+
+__device__ inline void store_if(u32 wanted, void* p, Word w) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.relaxed.sys.global.v2.u64 [%2], {%0, %1}; }"
+               :
+               : "l"(w.x), "l"(w.y), "l"(p), "r"(wanted)
+               : "memory");
+}
+
+// Gives the halves of w the lowest bits of x and y, if wanted is 1.
+__device__ inline void set_lowest_if(u32 wanted, Word& w, u32 x, u32 y) {
+  w = {w.x & ~u64{wanted} | x & wanted, w.y & ~u64{wanted} | y & wanted};
 }
 
 // The packets of one index, to and from all peers. One warp holds them at a time, and all its lanes make each
@@ -52,13 +74,12 @@ class LLExchange {
   __device__ void send(Word (&words)[kRanks], u32 to) {
     u64 x = 0, y = 0;
     state_.flags ^= to;
-    each_of(to, [&](int rank) {
+    each_rank(to, [&](int rank, u32 member) {
       Word& w = words[rank];
       const u32 xs = __ballot_sync(kAllLanes, w.x & 1), ys = __ballot_sync(kAllLanes, w.y & 1);
       if (lane_id() == rank) x = xs, y = ys;
-      const u32 flag = state_.flags >> rank & 1;
-      w = {w.x & ~1ull | flag, w.y & ~1ull | flag};
-      detail::store_relaxed(copy(theirs_, rank)->words + 2 * lane_id(), w.x, w.y);
+      set_lowest_if(member, w, state_.flags >> rank, state_.flags >> rank);
+      store_if(member, copy(theirs_, rank)->words + 2 * lane_id(), w);
     });
     if (is_peer(lane_id()))
       detail::store_relaxed(own(theirs_)->displaced, x << 32 | turn_flag(), y << 32 | turn_flag());
@@ -123,16 +144,15 @@ class LLExchange {
     const bool mine = ranks >> lane_id() & 1;
     Word displaced = {};
     if (mine) detail::load_relaxed(own(ours_)->displaced, displaced.x, displaced.y);
-    each_of(with_words, [&](int rank) {
-      detail::load_relaxed(copy(ours_, rank)->words + 2 * lane_id(), words[rank].x, words[rank].y);
+    each_rank(with_words, [&](int rank, u32 member) {
+      load_if(member, copy(ours_, rank)->words + 2 * lane_id(), words[rank]);
     });
     u32 late = (mine && stale(displaced, turn_flag())) << lane_id();
-    each_of(with_words, [&](int rank) {
+    each_rank(with_words, [&](int rank, u32 member) {
       const u32 xs = __shfl_sync(kAllLanes, u32(displaced.x >> 32), rank),
                 ys = __shfl_sync(kAllLanes, u32(displaced.y >> 32), rank);
-      Word& w = words[rank];
-      late |= stale(w, flag_from(rank)) << rank;
-      w = {w.x & ~1ull | xs >> lane_id() & 1, w.y & ~1ull | ys >> lane_id() & 1};
+      late |= (stale(words[rank], flag_from(rank)) & member) << rank;
+      set_lowest_if(member, words[rank], xs >> lane_id(), ys >> lane_id());
     });
     return late;
   }

@@ -239,7 +239,7 @@ extern "C" __global__ __launch_bounds__(kTransferThreads) void transfer(
   __shared__ Meter meter;
   enter(args.comm);
   meter.start(args.comm);
-  const u32 mine = args.group_of[threadIdx.x / kWarp], first = args.first_warp[mine];
+  const u32 mine = args.warp_groups[threadIdx.x / kWarp], first = args.first_warp[mine];
   const Group group(first * kWarp, (args.first_warp[mine + 1] - first) * kWarp, 1 + mine);
   bool ok = true;
   // A call that differs is named as such, before a header is taken for the difference.

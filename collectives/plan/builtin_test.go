@@ -131,7 +131,7 @@ func requirePartsAgree(t *testing.T, p *plan.Plan, job plan.Job) {
 	}
 }
 
-var rankOrdered = []string{"reduce_scatter/direct", "reduce_scatter/zero_copy", "all_reduce/one_shot", "all_reduce/two_shot", "all_reduce/zero_copy", "reduce/direct"}
+var rankOrdered = []string{"reduce_scatter/direct", "reduce_scatter/zero_copy", "all_reduce/one_shot", "all_reduce/two_shot", "all_reduce/zero_copy", "reduce/direct", "reduce/two_shot"}
 
 func TestBuiltinsFitAGPU(t *testing.T) {
 	eachBuiltin(t, func(t *testing.T, p *plan.Plan, job plan.Job) {

@@ -18,6 +18,8 @@ type Comm struct {
 	Channels Channels
 	// View is set for GPU memory.
 	View *abi.Comm
+	// Sharers counts the ranks of the job that use this rank's GPU.
+	Sharers int
 	// Drain is the communicator's Wait, and then waits until the NICs have delivered what the kernels sent.
 	Drain func(context.Context) error
 	// BeginShrink is the start of Shrink: it checks the ranks, and aborts the communicator.

@@ -19,6 +19,9 @@ import (
 type buffers struct {
 	// local and graph say whether registrations and captures have buffers mapped.
 	local, graph bool
+	// graphVirtual says that captures do so for virtual memory too. A program may put other physical memory behind
+	// that between replays, which peers would not see.
+	graphVirtual bool
 	peers        [abi.LLRanks]bufferPeer
 	everLent     atomic.Bool
 	// imported counts the mappings that this rank holds for its peers.
@@ -42,6 +45,7 @@ func (ls *Links) acceptBuffers() {
 	}
 	ls.buffers.local = os.Getenv("NCCL_LOCAL_REGISTER") != "0"
 	ls.buffers.graph = os.Getenv("NCCL_GRAPH_REGISTER") != "0"
+	ls.buffers.graphVirtual = os.Getenv("NCCL_GRAPH_REGISTER") == "1"
 	(*fdpass.Server)(ls.server).Accept(buffersKey, ls.serveBuffers)
 }
 
@@ -163,7 +167,7 @@ func (ls *Links) findCaptured(span gpu.Span, stream gpu.Stream) *Mapping {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.pieces = ls.ownSpan(span).AppendPieces(b.pieces[:0])
-	if len(b.pieces) == 0 {
+	if len(b.pieces) == 0 || !b.pieces[0].Legacy && !b.graphVirtual {
 		return nil
 	}
 	return ls.holdMapping(b.pieces)

@@ -310,6 +310,7 @@ func TestMappingsOutlastTheOwnersKernels(t *testing.T) {
 }
 
 func TestGraphsKeepTheirMappings(t *testing.T) {
+	t.Setenv("NCCL_GRAPH_REGISTER", "1")
 	onPairs(t, true, func(t *testing.T, l *lender) {
 		for i, s := range l.shareable() {
 			var graphs [3]*gpu.Graph
@@ -335,7 +336,20 @@ func TestGraphsKeepTheirMappings(t *testing.T) {
 	})
 }
 
+// A replay would not notice that the program has put other memory at those addresses.
+func TestCapturesMapVirtualMemoryOnlyIfItIsRegistered(t *testing.T) {
+	onPairs(t, false, func(t *testing.T, l *lender) {
+		s := l.segments(2)
+		l.step(0, func() {
+			require.NoError(t, l.capture(func() { require.Zero(t, l.call(s, false)) }).Close())
+			l.register(s)
+			require.NoError(t, l.capture(func() { require.NotZero(t, l.call(s, true)) }).Close())
+		})
+	})
+}
+
 func TestNewMemoryNeverMatchesAnOldMapping(t *testing.T) {
+	t.Setenv("NCCL_GRAPH_REGISTER", "1")
 	onPairs(t, false, func(t *testing.T, l *lender) {
 		s := l.segments(3)
 		l.register(s)
@@ -428,7 +442,7 @@ func TestVariablesTurnMappingOff(t *testing.T) {
 		t.Run(variable, func(t *testing.T) {
 			t.Setenv(variable, "0")
 			onPairs(t, false, func(t *testing.T, l *lender) {
-				registered, captured := l.segments(1), l.segments(1)
+				registered, captured := l.segments(1), l.alloc(segment).Span
 				l.step(0, func() {
 					l.register(registered)
 					require.Equal(t, os.Getenv("NCCL_LOCAL_REGISTER") == "", l.call(registered, false) != 0)
@@ -514,6 +528,7 @@ func TestPeersUnmapWhenARankEnds(t *testing.T) {
 // Free memory is the GPU's figure, so no other process may be using it. The stand-in's is that of one process.
 func TestMappedMemoryComesBack(t *testing.T) {
 	const n, slack = 256 << 20, 32 << 20
+	t.Setenv("NCCL_GRAPH_REGISTER", "1")
 	ranktest.Run(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2, Processes: true}, func(t *testing.T, r ranktest.Rank) {
 		l := &lender{Rank: r, t: t, processes: true}
 		l.loadKernel()

@@ -62,6 +62,9 @@ func (a Arena) Buffer(offset, n int, typ ibchan.DataType) ibchan.Buffer {
 	return ibchan.GPUBytes(a.span.Slice(offset, n).Ptr, n, typ)
 }
 
+// Span returns an arena of GPU memory whole.
+func (a Arena) Span() gpu.Span { return a.span }
+
 // Write copies p to an offset.
 func (a Arena) Write(offset int, p []byte) {
 	a.t.Helper()
