@@ -25,7 +25,7 @@ func TestStream(t *testing.T) {
 	random := make([]byte, 2*maxRead+4096)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(random) // It never fails.
 	eachLevel(t, func(t *testing.T, l level) {
-		for _, n := range []int{0, 1, 63, 64, 65, 127, 128, 5000, maxRead + 64, 2*maxRead + 2001} {
+		for _, n := range []int{0, 1, 63, 64, 65, 127, 128, 5000, 32 << 10, 41000, maxRead + 64, 2*maxRead + 2001} {
 			for _, shift := range []int{0, 1, 32, 63} {
 				src := random[2*shift:][:n]
 				dst, all := lined(shift, n)
