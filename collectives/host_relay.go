@@ -97,7 +97,7 @@ func (r *hostRelay) advance(ctx context.Context, f *relayFlow) error {
 	sent, received := r.part(m)
 	if m.source == m.target {
 		began := r.meter.Now()
-		copy(received, sent)
+		reduce.Copy(received, sent, reduce.ForOutput(len(r.dst)))
 		r.meter.Copied(0, began)
 		f.messages = f.messages[1:]
 		return nil
@@ -205,10 +205,10 @@ func (f *relayFlow) open(p *relayPiece, out, in []byte) error {
 func (r *hostRelay) copyPiece(f *relayFlow, p *relayPiece, out, in []byte) {
 	switch m := &f.messages[0]; {
 	case p.from == nil && r.hasSlotToItself(f, f.out, p.bytes, m.outShared) && r.batch.LendSource(p.to, in):
-	case p.to != nil && r.schedule.mapped[int(m.to)]:
-		reduce.Copy(out, in, reduce.ForPeer(p.bytes))
+	case p.to != nil:
+		reduce.Copy(out, in, p.to.Stores(p.bytes))
 	default:
-		copy(out, in) // If out was lent and holds the data, this returns at once.
+		reduce.Copy(out, in, reduce.ForOutput(len(r.dst))) // If out was lent and holds the data, this returns at once.
 	}
 }
 

@@ -144,6 +144,9 @@ func (t *tile) move(m *move, out, in [][]byte) {
 	}
 	for i := range m.targets {
 		target, stores := t.locate(&m.targets[i], n, out, t.toSlot), t.stores(m, i, n)
+		if o := &m.targets[i]; o.Place == plan.Slot && stores == reduce.Streamed {
+			stores = (*endpoint.Sender)(t.ends.to[o.end]).Stores(n)
+		}
 		switch o := &m.targets[i]; {
 		case i == 0 && m.action != plan.Copy:
 			t.combine(m, target, stores)

@@ -8,10 +8,12 @@ import (
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/endpoint"
+	"github.com/ibchan/ibchan/internal/loan"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // A hostFlow is what is left of a flow. A transfer's label goes first, on channel 0, and
-// then its slots take the channels in turn.
+// then its slots take the channels in turn. A short transfer shares its label's slot.
 type hostFlow struct {
 	flow
 	vc abi.VC
@@ -77,59 +79,60 @@ func (e *hostExecutor) endPass(ctx context.Context, blocked bool) error {
 
 // advance moves the label or the next slot of a flow's first transfer, if that need not wait.
 func (e *hostExecutor) advance(ctx context.Context, f *hostFlow, data []byte) (err error) {
-	g, rest := e.comm.Geometry(), data[f.offset:]
-	ch, slot := f.offset/g.SlotBytes()%g.Channels, rest[:min(len(rest), g.SlotBytes())]
-	began, label := e.meter.Now(), channel.Label{Count: len(data), Type: abi.BytesType}
+	g, began := e.comm.Geometry(), e.meter.Now()
+	ch, part := quick.Mod(quick.Div(f.offset, g.SlotBytes()), g.Channels), data[f.offset:]
+	if f.labelled {
+		part = part[:min(len(part), g.SlotBytes())]
+	} else if abi.LabelBytes+len(data) > min(g.SlotBytes(), loan.MinBytes-1) {
+		part = nil
+	}
 	var took bool
 	if f.receives {
-		took, err = e.receive(ctx, f, ch, label, slot)
+		took, err = e.receive(ctx, f, ch, len(data), part)
 	} else {
-		took, err = e.send(ctx, f, ch, label, slot)
+		took, err = e.send(ctx, f, ch, len(data), part)
 	}
 	if !took {
 		return err
 	}
 	e.meter.Copied(ch, began)
-	if f.labelled {
-		f.offset += len(slot)
-	}
-	f.labelled = true
+	f.labelled, f.offset = true, f.offset+len(part)
 	if f.offset == len(data) {
 		f.indexes, f.labelled, f.offset = f.indexes[1:], false, 0
 	}
 	return err
 }
 
-func (e *hostExecutor) send(ctx context.Context, f *hostFlow, ch int, label channel.Label, slot []byte) (bool, error) {
+func (e *hostExecutor) send(ctx context.Context, f *hostFlow, ch, length int, part []byte) (bool, error) {
 	to, err := e.channels.Sender(f.vc, f.peer, ch)
 	if err != nil || !e.holds(to.CanSend()) {
 		return false, err
 	}
 	if !f.labelled {
 		e.batch.Add((*endpoint.Sender)(to).End())
-		return true, to.Announce(ctx, label)
+		return true, (*endpoint.Sender)(to).Announce(ctx, length, abi.BytesType, part)
 	}
-	return true, e.batch.Send(ctx, (*endpoint.Sender)(to), slot)
+	return true, e.batch.Send(ctx, (*endpoint.Sender)(to), part)
 }
 
-func (e *hostExecutor) receive(ctx context.Context, f *hostFlow, ch int, label channel.Label, slot []byte) (bool, error) {
+func (e *hostExecutor) receive(ctx context.Context, f *hostFlow, ch, length int, part []byte) (bool, error) {
 	from, err := e.channels.Receiver(f.vc, f.peer, ch)
 	if err != nil {
 		return false, err
 	}
 	if !e.holds(from.CanRecv()) {
 		if f.labelled {
-			e.batch.LendTarget((*endpoint.Receiver)(from), slot)
+			e.batch.LendTarget((*endpoint.Receiver)(from), part)
 		}
 		return false, nil
 	}
 	if f.labelled {
-		return true, (*endpoint.Receiver)(from).RecvPart(ctx, slot, label.Count)
+		return true, (*endpoint.Receiver)(from).RecvPart(ctx, part, length)
 	}
 	if e.agreement != nil {
 		if err := e.agreement.VerifyPeer(ctx, f.peer); err != nil {
 			return false, err
 		}
 	}
-	return true, from.Expect(ctx, label)
+	return true, (*endpoint.Receiver)(from).Expect(ctx, length, abi.BytesType, part)
 }

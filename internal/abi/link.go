@@ -21,6 +21,9 @@ const (
 	FingerprintBytes       = uint64(unsafe.Sizeof(Fingerprint{}))
 )
 
+// LabelBytes is the size of a label, which opens its slot.
+const LabelBytes = int(unsafe.Sizeof(Label{}))
+
 // The control block that a rank keeps for each peer opens with these. Each
 // ring's counters follow, a Line each: SLOT_FREE, the signal counter, and
 // DATA_READY for each lane. The words of [Shape.LaneProbe] come last.

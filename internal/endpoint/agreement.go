@@ -15,6 +15,9 @@ type Fingerprint struct{ f abi.Fingerprint }
 // NewFingerprint wraps f.
 func NewFingerprint(f abi.Fingerprint) Fingerprint { return Fingerprint{f} }
 
+// Compared returns what ranks compare of f.
+func Compared(f Fingerprint) abi.Fingerprint { return f.f.Compared() }
+
 // An Agreement checks that peers are making the same collective call. A [Set] has one, and reuses it.
 type Agreement struct {
 	set   *Set
@@ -88,23 +91,33 @@ func (s *Set) AgreeWith(ctx context.Context, call Fingerprint, peers Peers) (*Ag
 }
 
 func (s *Set) agree(ctx context.Context, vc abi.VC, call Fingerprint, peers Peers) (*Agreement, error) {
-	a, w := &s.agreement, s.self
-	switch {
-	case ctx == nil:
-		return nil, fault.NilContext(opCall, w.Rank)
-	case ctx.Err() != nil:
-		return nil, w.Word.Fail(fault.At(opCall, w.Rank, context.Cause(ctx)))
-	}
-	if err := w.Word.Err(); err != nil {
+	a := &s.agreement
+	if err := a.take(ctx, vc); err != nil {
 		return nil, err
 	}
-	if !a.owner.take(vc) {
-		if err := w.Word.Err(); err != nil {
-			return nil, err
-		}
-		return nil, fault.Invalid(opCall, w.Rank, "another collective is running on this communicator")
+	return a.opened(a.begin(ctx, vc, call.f.Compared(), peers))
+}
+
+// take makes the caller the agreement's owner.
+func (a *Agreement) take(ctx context.Context, vc abi.VC) error {
+	w := a.set.self
+	switch {
+	case ctx == nil:
+		return fault.NilContext(opCall, w.Rank)
+	case ctx.Err() != nil:
+		return w.Word.Fail(fault.At(opCall, w.Rank, context.Cause(ctx)))
+	case w.Word.Err() == nil && a.owner.take(vc):
+		return nil
 	}
-	if err := a.begin(ctx, vc, call.f.Compared(), peers); err != nil {
+	if err := w.Word.Err(); err != nil {
+		return err
+	}
+	return fault.Invalid(opCall, w.Rank, "another collective is running on this communicator")
+}
+
+// opened returns the agreement, or gives it up if the call has failed to begin.
+func (a *Agreement) opened(err error) (*Agreement, error) {
+	if err != nil {
 		a.pending = nil
 		a.owner.leave()
 		return nil, err
@@ -125,7 +138,8 @@ func (a *Agreement) begin(ctx context.Context, vc abi.VC, call abi.Fingerprint, 
 	if a.from, err = a.set.appendHeaders(a.from[:0], peers.From); err != nil {
 		return err
 	}
-	a.number(vc, call, peers.OneWay)
+	a.number(&call)
+	a.record(vc, peers.OneWay)
 	a.pending = a.from
 	for _, h := range a.from {
 		h.expected = userSlots(vc, &h.received)
@@ -146,10 +160,17 @@ func userSlots(vc abi.VC, count *atomic.Uint64) uint64 {
 	return count.Load()
 }
 
-// number gives the call its number and its history, and logs it.
-func (a *Agreement) number(vc abi.VC, call abi.Fingerprint, oneWay bool) {
-	w, entry := a.set.self, abi.LogEntry{Call: call}
-	entry.Call.Sequence = a.mine.Sequence + 1
+// number gives the call its number and its history.
+func (a *Agreement) number(call *abi.Fingerprint) {
+	sequence := a.mine.Sequence + 1
+	a.mine = *call
+	a.mine.Sequence, a.mine.Layout = sequence, call.Layout+a.history
+}
+
+// record adds the numbered call to the log and to the history.
+func (a *Agreement) record(vc abi.VC, oneWay bool) {
+	w, entry := a.set.self, abi.LogEntry{Call: a.mine}
+	entry.Call.Layout -= a.history
 	if vc == abi.VCCollective {
 		entry.Builtin = 1
 	}
@@ -158,8 +179,6 @@ func (a *Agreement) number(vc abi.VC, call abi.Fingerprint, oneWay bool) {
 	if oneWay {
 		w.Watchdog.Alert()
 	}
-	a.mine = entry.Call
-	a.mine.Layout += a.history
 	a.history = a.history*abi.HashFactor + entry.Checksum
 }
 

@@ -48,6 +48,8 @@ type column struct {
 	loans *loan.Slots
 	// These are as in abi.Endpoint.
 	posted, completed uint64
+	// cache is for a sender to a mapped peer.
+	cache cacheProbe
 }
 
 func newColumn(s *Set, peer, channel, index int) *column {
@@ -208,11 +210,14 @@ func (e *End) awaitCached(ctx context.Context, op string, counter, want uint64, 
 	return nil
 }
 
+// mappedSpins polls of a counter take about a microsecond.
+const mappedSpins = 2000
+
 // await waits until a counter reaches want. What its writer did before raising
 // it is then visible.
 func (e *End) await(ctx context.Context, op string, addr, want uint64, awaited abi.Awaited) error {
 	// A round of spins takes about a microsecond, whether it polls the counter or helps the proxy.
-	spins, w, counter := 2000, e.set.self, abi.Counter(addr)
+	spins, w, counter := mappedSpins, e.set.self, abi.Counter(addr)
 	if !e.mapped() {
 		spins = 4
 	}

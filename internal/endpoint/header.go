@@ -16,6 +16,8 @@ type headerChannel struct {
 	// These count the slots of the user's channels, and expected is the value of received when the call began.
 	sent, received atomic.Uint64
 	expected       uint64
+	// payloadTo carries the payloads of LL.
+	payloadTo *Sender
 }
 
 // headerOffset is that of a header channel's next buffer.
@@ -40,7 +42,7 @@ func (e *End) announce(ctx context.Context, mine *abi.Fingerprint, sent uint64) 
 	*posted = *mine
 	posted.Count = mine.Count | sent<<abi.CountBits
 	if e.mapped() {
-		abi.Counter(e.headerStamp()).Store(s.Slot + abi.FingerprintBuffers) // The store orders the fingerprint before its counter.
+		abi.Publish(abi.Counter(e.headerStamp()), s.Slot+abi.FingerprintBuffers) // The store orders the fingerprint before its counter.
 	} else {
 		keys := &e.keys[0]
 		e.post(&proxy.Descriptor{

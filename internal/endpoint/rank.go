@@ -77,10 +77,11 @@ type Tally struct {
 	_                    [40]byte
 }
 
-// Count tallies a slot, a put or a signal.
+// Count tallies a slot, a put or a signal. Only the end's owner calls it, so it needs no atomic addition, which would
+// stall until the stores to the peer had taken effect.
 func (t *Tally) Count(bytes uint64) {
-	t.Bytes.Add(bytes)
-	t.Posts.Add(1)
+	abi.Publish(&t.Bytes, t.Bytes.Load()+bytes)
+	abi.Publish(&t.Posts, t.Posts.Load()+1)
 }
 
 // A Queue takes an endpoint's descriptors: a *proxy.Queue or an *ibgda.Queue.

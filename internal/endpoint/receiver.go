@@ -125,21 +125,8 @@ func (r *Receiver) Release() {
 // credit raises the peer's SLOT_FREE by the n slots that have been read since the last time.
 func (e *End) credit(n uint64) {
 	if e.mapped() {
-		abi.Counter(e.state.PeerCounter).Store(e.state.Slot) // The store orders the reads of the slots before SLOT_FREE.
+		abi.Publish(abi.Counter(e.state.PeerCounter), e.state.Slot) // The store orders the reads of the slots before SLOT_FREE.
 		return
 	}
 	e.post(&proxy.Descriptor{Signal: e.state.PeerCounter, SignalKey: e.keys[0].RemoteControl, Add: n})
-}
-
-// FailMismatch fails the communicator because the peer has announced another message than this rank expects.
-func (r *Receiver) FailMismatch(mine, theirs *abi.Fingerprint) error {
-	return r.fail("recv", &fault.MismatchError{Rank: r.set.self.Rank, Peer: r.peer, Mine: *mine, Theirs: *theirs})
-}
-
-// FailLength is FailMismatch for a count of bytes. It blames the message's source, for which the peer may be a relay.
-func (r *Receiver) FailLength(source int, mine, theirs uint64) error {
-	e := &fault.MismatchError{Rank: r.set.self.Rank, Peer: source, Mine: abi.Fingerprint{Count: mine}, Theirs: abi.Fingerprint{Count: theirs}}
-	copy(e.Mine.Type[:], abi.BytesType)
-	e.Theirs.Type = e.Mine.Type
-	return r.fail("recv", e)
 }

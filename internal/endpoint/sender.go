@@ -61,23 +61,20 @@ func (s *Sender) Acquire(ctx context.Context, n int) ([]byte, error) {
 	if err := s.awaitCached(ctx, op, s.state.Counter, s.state.Slot+1-uint64(depth), &s.state.Freed, abi.AwaitedSlot); err != nil {
 		return nil, err
 	}
+	if s.mapped() && reduce.ForPeer(n) == reduce.Streamed {
+		s.cache.observe(s.slot(n))
+	}
 	return s.slot(n), s.awaitQueue(ctx, op, depth)
 }
 
 // fill copies src to where the peer, or this rank's NIC, will read it.
-func (s *Sender) fill(dst, src []byte) {
-	stores := reduce.Cached
-	if s.mapped() {
-		stores = reduce.ForPeer(len(src))
-	}
-	reduce.Copy(dst, src, stores)
-}
+func (s *Sender) fill(dst, src []byte) { reduce.Copy(dst, src, s.Stores(len(src))) }
 
 // Release hands the filled slot to the peer.
 func (s *Sender) Release(n int) {
 	if s.mapped() {
 		s.advance()
-		abi.Counter(s.state.PeerCounter).Store(s.state.Slot) // The store orders the payload before DATA_READY.
+		abi.Publish(abi.Counter(s.state.PeerCounter), s.state.Slot) // The store orders the payload before DATA_READY.
 		s.tally.Count(uint64(n))
 		return
 	}

@@ -69,6 +69,7 @@ func (s *Set) newEnds(peer int) *ends {
 		return End{column: newColumn(s, peer, fault.None, index), state: row[index][0]}
 	}
 	e.header.to, e.header.from = headerEnd(ib.Send), headerEnd(ib.Recv)
+	e.header.payloadTo = &e.senders[abi.VCCollective][0]
 	return e
 }
 
