@@ -52,11 +52,9 @@ type relayedMessage struct {
 // A relaySchedule is a rank's part in the two-level AllToAllV.
 type relaySchedule struct {
 	flows [relayFlows][]relayedMessage
-	// peers are the ranks that the flows exchange with, starting with the nearPeers of this host. mapped says which
-	// of them this rank maps.
+	// peers are the ranks that the flows exchange with, starting with the nearPeers of this host.
 	peers     []int
 	nearPeers int
-	mapped    map[int]bool
 	// offsets has where the call's parts start, and the last ends: first in src, and then in dst.
 	offsets []int
 	// gpu is the part of a launch that is the same for every call.
@@ -99,7 +97,6 @@ func (g *Group) loadRelays(ctx context.Context, op string) error {
 	if err := g.comm.Prepare(ctx, s.peers...); err != nil {
 		return err
 	}
-	s.mapped = g.mapped()
 	if g.gpu != nil {
 		if s.gpu, err = g.gpu.uploadRelays(s); err != nil {
 			return g.errorIn(op, err)
