@@ -70,7 +70,7 @@ func (g *Group) choose(c *call) (err error) {
 
 func (q query) kernel(r *row) *kernel {
 	for _, k := range r.kernels {
-		if q.onGPU && k.serves(q, r.algorithm) {
+		if q.onGPU != k.onHost && k.serves(q, r.algorithm) {
 			return k
 		}
 	}

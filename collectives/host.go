@@ -45,6 +45,7 @@ type hostExecutor struct {
 	batch     endpoint.Batch
 	brief     []*endpoint.Sender
 	lookahead lookahead
+	recent    recentCall
 }
 
 // A hostProgram is a program bound to a communicator's channels.

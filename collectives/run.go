@@ -40,7 +40,7 @@ func (g *Group) run(ctx context.Context, c *call) error {
 	}
 	if c.program != nil {
 		c.kernel = &executor
-	} else if err := g.choose(c); err != nil {
+	} else if err := g.chooseOrRecall(c); err != nil {
 		return g.invalid(op, err)
 	}
 	if c.kernel.planned {

@@ -14,7 +14,7 @@ import (
 var table = []entry{
 	{collective: plan.ReduceScatter, reduces: true, rows: []row{
 		{ZeroCopy, query.shardsRegistered, (*model).direct, []*kernel{&zeroCopyKernel}},
-		{Direct, always, (*model).direct, []*kernel{&llKernel, &directKernel}},
+		{Direct, always, (*model).direct, []*kernel{&llKernel, &directKernel, &hostLLKernel}},
 		{RegisteredTwoLevel, nil, (*model).twoLevel, nil},
 		{TwoLevel, nil, (*model).twoLevel, nil},
 		{Ring, nil, (*model).ring, nil},
@@ -27,7 +27,7 @@ var table = []entry{
 	{collective: plan.AllGather, rows: []row{
 		{NVLS, query.shardsMulticast, nil, nil},
 		{ZeroCopy, query.shardsRegistered, (*model).direct, []*kernel{&zeroCopyKernel}},
-		{Direct, always, (*model).direct, []*kernel{&llKernel, &directKernel}},
+		{Direct, always, (*model).direct, []*kernel{&llKernel, &directKernel, &hostLLKernel}},
 		{RegisteredTwoLevel, nil, (*model).twoLevel, nil},
 		{TwoLevel, nil, (*model).twoLevel, nil},
 		{Ring, nil, (*model).ring, nil},
@@ -37,7 +37,7 @@ var table = []entry{
 	}},
 	{collective: plan.AllReduce, reduces: true, rows: []row{
 		{ZeroCopy, query.buffersRegistered, nil, []*kernel{&zeroCopyKernel}},
-		{OneShot, query.oneShotWins, (*model).direct, []*kernel{&llKernel}},
+		{OneShot, query.oneShotWins, (*model).direct, []*kernel{&llKernel, &hostLLKernel}},
 		{TwoShot, always, twice((*model).direct), []*kernel{&llKernel}},
 		{Leader, nil, (*model).leader, nil},
 		{RegisteredTwoLevel, nil, (*model).twoLevelAllReduce, nil},
@@ -53,12 +53,12 @@ var table = []entry{
 	{collective: plan.Gather, rows: gatherRows},
 	{collective: plan.Scatter, rows: gatherRows},
 	{collective: plan.AllToAll, rows: []row{
-		{Direct, always, (*model).direct, nil},
+		{Direct, always, (*model).direct, []*kernel{&hostLLKernel}},
 		{TwoLevel, nil, (*model).combined, nil},
 		{Bruck, nil, (*model).bruck, nil},
 	}},
 	{collective: plan.Barrier, rows: []row{
-		{Direct, always, (*model).direct, nil},
+		{Direct, always, (*model).direct, []*kernel{&hostLLKernel}},
 		{Leader, nil, (*model).leader, nil},
 		{PAT, nil, (*model).pat, nil},
 	}},
@@ -72,13 +72,13 @@ var table = []entry{
 // These serve a collective and its mirror image.
 var (
 	rootedRows = []row{
-		{Direct, always, atRoot((*model).direct), nil},
+		{Direct, always, atRoot((*model).direct), []*kernel{&hostLLKernel}},
 		{Leader, nil, (*model).leader, nil},
 		{TwoLevel, nil, (*model).twoLevelRooted, nil},
 		{Tree, nil, (*model).tree, nil},
 		{Ring, nil, (*model).rootedRing, nil},
 	}
-	gatherRows = []row{{Direct, always, atRoot((*model).direct), nil}, {Leader, nil, atRoot((*model).combined), nil}}
+	gatherRows = []row{{Direct, always, atRoot((*model).direct), []*kernel{&hostLLKernel}}, {Leader, nil, atRoot((*model).combined), nil}}
 	unevenRows = []row{{Direct, always, (*model).direct, nil}, {TwoLevel, nil, (*model).twoLevel, nil}, {Ring, nil, (*model).ring, nil}}
 )
 
@@ -96,7 +96,7 @@ type row struct {
 	// takes the first whose traffic costs least. Either is nil if Auto never takes the row there.
 	mapped  func(query) bool
 	traffic estimate
-	// kernels are tried in order on a GPU. What none of them serves goes to the executor.
+	// kernels are tried in order. What none of them serves goes to the executor.
 	kernels []*kernel
 }
 
@@ -107,6 +107,8 @@ type kernel struct {
 	serves   func(query, Algorithm) bool
 	// planned says that launch needs the call's program and its tiling.
 	planned bool
+	// onHost says that it is for host memory, and not for GPUs.
+	onHost bool
 	// launch gets a copy of the call, since a pointer would move the call to the heap.
 	launch func(context.Context, *engine, call, gpu.Launch) error
 }
