@@ -31,10 +31,7 @@ func TestTracesNameTheProtocol(t *testing.T) {
 		})
 		require.NoError(t, cmp.Or(j.all(func(b *ranktest.Bench) error { return b.FlushEvents(t.Context()) })...))
 
-		want := []string{"simple", "simple", "simple", "zero_copy", "zero_copy", "simple"}
-		if path.Memory == ibchan.GPUMemory {
-			want[0] = "ll"
-		}
+		want := []string{"ll", "simple", "simple", "zero_copy", "zero_copy", "simple"}
 		require.Len(t, recorder.Recording(), 2)
 		for _, rank := range recorder.Recording() {
 			var got []string

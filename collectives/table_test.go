@@ -48,7 +48,7 @@ func (e *entry) plainName() string {
 }
 
 func TestManualListsTheTable(t *testing.T) {
-	kernelNames := map[*kernel]string{&llKernel: "ll", &directKernel: "direct", &zeroCopyKernel: "zerocopy"}
+	kernelNames := map[*kernel]string{&llKernel: "ll", &directKernel: "direct", &zeroCopyKernel: "zerocopy", &hostLLKernel: "hostll"}
 	calls, algorithms, served := map[string][]string{}, map[string][]string{}, map[string][]string{}
 	for _, e := range table {
 		for _, r := range e.rows {

@@ -1,0 +1,115 @@
+package collectives_test
+
+import (
+	"cmp"
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/benchutil/oracle"
+	"github.com/ibchan/ibchan/internal/testutil/ranktest"
+	"github.com/ibchan/ibchan/trace"
+)
+
+// shallowSlot is the size of a slot of the shallow geometry, and so of its longest shard for LL.
+const shallowSlot = 128
+
+// Calls by LL and by the executor take turns on rings of two slots, so each must leave the counters right for the other.
+func TestShortCallsOnHostMemoryUseLL(t *testing.T) {
+	for _, ranks := range []int{1, 2, 3, 8} {
+		t.Run(fmt.Sprint(ranks), func(t *testing.T) {
+			var recorder trace.Recorder
+			cfg := shallow
+			cfg.Profiler = &recorder
+			j, d := start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: ranks, Config: cfg}, 5*shallowSlot), dealer{ranks: ranks}
+			var want []string
+			for _, m := range methods(collectives.Direct, collectives.OneShot) {
+				for _, n := range []int{8, shallowSlot, 5 * shallowSlot, 72, 0, 72, 72, shallowSlot + 8, 24} {
+					j.run(t, d.deal(m, bytesOf(n)))
+					if m.uneven || n > shallowSlot && m.collective != plan.Barrier {
+						want = append(want, "simple")
+					} else {
+						want = append(want, "ll")
+					}
+				}
+			}
+			require.NoError(t, cmp.Or(j.all(func(b *ranktest.Bench) error { return b.FlushEvents(t.Context()) })...))
+			require.Len(t, recorder.Recording(), ranks)
+			for _, rank := range recorder.Recording() {
+				var got []string
+				for _, call := range rank.Calls {
+					got = append(got, call.Protocol)
+				}
+				require.Equal(t, want, got)
+			}
+		})
+	}
+}
+
+// Rank 0 makes a call that differs from its last in one respect, while the others repeat theirs.
+func TestRepeatedCallByLLThatDiffersFailsEveryRank(t *testing.T) {
+	usual := ranktest.Trial{Collective: plan.ReduceToRoot, Op: oracle.Sum, Type: oracle.Int32, Count: 8}
+	for _, c := range []struct {
+		field  string
+		change func(*ranktest.Trial)
+	}{
+		{"collective", func(c *ranktest.Trial) { c.Collective = plan.AllReduce }},
+		{"count", func(c *ranktest.Trial) { c.Count = 9 }},
+		{"count", func(c *ranktest.Trial) { c.Count = 99 }}, // It is too long for LL.
+		{"type", func(c *ranktest.Trial) { c.Type = oracle.Float32 }},
+		{"operator", func(c *ranktest.Trial) { c.Op = oracle.Max }},
+		{"root", func(c *ranktest.Trial) { c.Root = 1 }},
+		{"plan", func(c *ranktest.Trial) { c.Algorithm = collectives.Ring }},
+	} {
+		j, odd := start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 3, Config: shallow}, 400), usual
+		c.change(&odd)
+		j.run(t, usual)
+		errs := j.all(func(b *ranktest.Bench) error {
+			if b.Comm.Rank() == 0 {
+				return b.Call(odd)
+			}
+			return b.Call(usual)
+		})
+		requireErrors(t, errs, ibchan.ErrMismatch, "call 2 differs between ranks: "+c.field+" is ")
+	}
+}
+
+// A user's own collective fills no slot that LL reads, however it describes itself.
+func TestLLTakesNothingFromAUsersCollective(t *testing.T) {
+	j := start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 2, Config: shallow}, 16)
+	dst := ranktest.Sentinels(16)
+	requireErrors(t, j.all(func(b *ranktest.Bench) error {
+		if b.Comm.Rank() == 0 {
+			return b.Group.Broadcast(t.Context(), ibchan.Host(dst), ibchan.Buffer{}, 1)
+		}
+		agreement, err := b.Agree(t.Context(), &channel.Call{Collective: "broadcast", Algorithm: "direct", Count: 16, ElementBytes: 1, Root: 1, Channels: 1})
+		if err != nil {
+			return err
+		}
+		return agreement.End(t.Context())
+	}), ibchan.ErrMismatch, "call 1 differs between ranks: the digest")
+	require.Equal(t, ranktest.Sentinels(16), dst)
+}
+
+func TestShortTransferSharesTheSlotOfItsLabel(t *testing.T) {
+	const longest = shallowSlot - 16
+	ranktest.Each(t, []ranktest.Path{ranktest.HostNVL, ranktest.HostTCP}, func(t *testing.T, path ranktest.Path) {
+		j, want := start(t, ranktest.Job{Path: path, Ranks: 2, Config: shallow}, 1000), uint64(0)
+		for _, c := range []struct{ bytes, slots int }{{0, 1}, {1, 1}, {longest + 1, 2}, {longest, 1}, {shallowSlot + 1, 3}} {
+			j.must(t, func(b *ranktest.Bench) error { return deliver(t, b, []message{{from: 0, to: 1, bytes: c.bytes}}) })
+			counters, err := j.ranks[0].Counters()
+			require.NoError(t, err)
+			var posts uint64
+			for _, ch := range counters.Channels {
+				posts += ch.Posts
+			}
+			want += uint64(c.slots)
+			require.Equal(t, want, posts, "after %d bytes", c.bytes)
+		}
+	})
+}
