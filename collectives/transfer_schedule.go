@@ -25,6 +25,8 @@ type schedule struct {
 	// The rank's i'th send to itself matches its i'th receive from itself.
 	ownSends, ownRecvs []int
 
+	// routes are the transfers without their buffers, on which alone the flows depend.
+	routes  []Transfer
 	order   []int
 	extents []extent
 }
@@ -36,7 +38,11 @@ type extent struct {
 }
 
 func (s *schedule) make(transfers []Transfer, rank, size int) {
-	s.transfers, s.flows, s.peers, s.order = transfers, s.flows[:0], s.peers[:0], s.order[:0]
+	s.transfers = transfers
+	if slices.EqualFunc(s.routes, transfers, func(a, b Transfer) bool { return a.peer == b.peer && a.receives == b.receives }) {
+		return
+	}
+	s.flows, s.peers, s.routes, s.order = s.flows[:0], s.peers[:0], s.routes[:0], s.order[:0]
 	s.ownSends, s.ownRecvs = nil, nil
 	// The distance round the ring of ranks is the same at both ends, so they tend to turn to each
 	// other at the same time.
@@ -47,8 +53,8 @@ func (s *schedule) make(transfers []Transfer, rank, size int) {
 		}
 		return (t.peer - rank + size) % size
 	}
-	for i := range transfers {
-		s.order = append(s.order, i)
+	for i, t := range transfers {
+		s.routes, s.order = append(s.routes, Transfer{peer: t.peer, receives: t.receives}), append(s.order, i)
 	}
 	slices.SortFunc(s.order, func(i, j int) int { return cmp.Or(key(i)-key(j), i-j) })
 	for rest := s.order; len(rest) > 0; {
