@@ -45,7 +45,10 @@ type hostExecutor struct {
 	batch     endpoint.Batch
 	brief     []*endpoint.Sender
 	lookahead lookahead
-	recent    recentCall
+
+	// These are of the last call by LL.
+	ll        llCall
+	llRequest llRequest
 }
 
 // A hostProgram is a program bound to a communicator's channels.

@@ -7,6 +7,8 @@ import (
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/abi"
+	"github.com/ibchan/ibchan/internal/endpoint"
 	"github.com/ibchan/ibchan/internal/quick"
 	"github.com/ibchan/ibchan/internal/reduce"
 )
@@ -24,8 +26,47 @@ func (q query) fitsHostLL(Algorithm) bool {
 	return q.allMapped && q.small() && q.shard <= min(hostLLBytes, q.geometry.SlotBytes())
 }
 
+// An llCall is all that hostLLKernel needs of a call but its buffers.
+type llCall struct {
+	shape       plan.Shape
+	shard, root int
+	// fromRoot says that only the root sends, and toRoot that only the root receives.
+	fromRoot, toRoot, reduces bool
+	typ                       reduce.Type
+	op                        reduce.Op
+	description               channel.Call
+	fingerprint               abi.Fingerprint
+}
+
+func (l *llCall) set(c *call) {
+	l.shape, l.shard, l.root = c.shape, c.shard, c.root
+	l.fromRoot = c.collective == plan.Broadcast || c.collective == plan.Scatter
+	l.toRoot = c.collective == plan.ReduceToRoot || c.collective == plan.Gather
+	l.reduces, l.typ, l.op = c.reduces(), reduce.Type(c.typ), reduce.Op(c.op)
+	// The fingerprint vouches for a slot, so that of a user's own collective of the same name must not match it.
+	c.digest.add(uint64(channel.LL))
+	l.description = c.describe(1)
+	l.fingerprint = endpoint.Compared(endpoint.Fingerprint(l.description.Fingerprint()))
+}
+
+// moves reports whether the call has a shard for one rank from another, or from itself.
+func (l *llCall) moves(from, to int) bool {
+	return l.shard > 0 && (!l.fromRoot || from == l.root) && (!l.toRoot || to == l.root)
+}
+
+// input returns the shard that goes to a rank. A buffer has one for each rank, or one for all.
+func (l *llCall) input(c *call, rank int) []byte {
+	return c.src.Bytes()[quick.Mod(rank, l.shape.Inputs)*l.shard:][:l.shard]
+}
+
+// output returns the place of the shard that comes from a rank.
+func (l *llCall) output(c *call, rank int) []byte {
+	return c.dst.Bytes()[quick.Mod(rank, l.shape.Outputs)*l.shard:][:l.shard]
+}
+
+// runLL runs e.ll on the buffers of c.
 func (e *hostExecutor) runLL(ctx context.Context, c *call) error {
-	e.meter = e.comm.Meter(&e.recent.description, 1)
+	e.meter = e.comm.Meter(&e.ll.description, 1)
 	err := e.sendLL(ctx, c)
 	if err == nil {
 		err = cmp.Or(e.receiveLL(ctx, c), e.end(ctx))
@@ -37,47 +78,48 @@ func (e *hostExecutor) runLL(ctx context.Context, c *call) error {
 
 // sendLL begins the call, and leaves in e.sources the shard for each rank. Unless it fails, end must follow.
 func (e *hostExecutor) sendLL(ctx context.Context, c *call) (err error) {
-	rank, src, began := e.comm.Rank(), c.src.Bytes(), e.meter.Now()
+	l, rank, began := &e.ll, e.comm.Rank(), e.meter.Now()
 	e.sources = e.sources[:0]
 	for peer := range e.comm.Size() {
 		var shard []byte
-		if c.moves(rank, peer) {
-			shard = c.shardOf(src, c.shape.Inputs, peer)
+		if l.moves(rank, peer) {
+			shard = l.input(c, peer)
 		}
 		e.sources = append(e.sources, shard)
 	}
-	if e.agreement, err = e.channels.AgreeLL(ctx, &e.recent.fingerprint, e.sources); err != nil {
+	if e.agreement, err = e.channels.AgreeLL(ctx, &l.fingerprint, e.sources); err != nil {
 		return err
 	}
-	if c.moves(rank, rank) && !c.reduces() {
-		copy(c.shardOf(c.dst.Bytes(), c.shape.Outputs, rank), e.sources[rank]) // while the peers' are on their way
+	if l.moves(rank, rank) && !l.reduces {
+		copy(l.output(c, rank), e.sources[rank]) // while the peers' are on their way
 	}
 	e.meter.Copied(0, began)
 	return nil
 }
 
 func (e *hostExecutor) receiveLL(ctx context.Context, c *call) error {
-	if err := e.awaitFingerprints(ctx); err != nil || c.dst.Len() == 0 {
+	l, rank := &e.ll, e.comm.Rank()
+	if err := e.awaitFingerprints(ctx); err != nil || l.shard == 0 || l.shape.Outputs == 0 {
 		return err
 	}
-	rank, dst, reduces, began := e.comm.Rank(), c.dst.Bytes(), c.reduces(), e.meter.Now()
+	began := e.meter.Now()
 	for peer := range e.sources {
-		if peer == rank || !c.moves(peer, rank) {
+		if peer == rank || !l.moves(peer, rank) {
 			continue
 		}
-		e.sources[peer] = e.agreement.Payload(peer, c.shard)
-		if !reduces {
-			copy(c.shardOf(dst, c.shape.Outputs, peer), e.sources[peer])
+		e.sources[peer] = e.agreement.Payload(peer, l.shard)
+		if !l.reduces {
+			copy(l.output(c, peer), e.sources[peer])
 		}
 	}
-	if reduces {
-		reduce.Into(dst, e.sources, reduce.Type(c.typ), reduce.Op(c.op), len(e.sources), reduce.Cached)
+	if l.reduces {
+		reduce.Into(c.dst.Bytes(), e.sources, l.typ, l.op, len(e.sources), reduce.Cached)
 		e.meter.Reduced(0, began)
 	} else {
 		e.meter.Copied(0, began)
 	}
 	for peer := range e.sources {
-		if peer != rank && c.moves(peer, rank) {
+		if peer != rank && l.moves(peer, rank) {
 			e.agreement.ReleasePayload(peer)
 		}
 	}
@@ -98,20 +140,4 @@ func (e *hostExecutor) awaitFingerprints(ctx context.Context) error {
 			return err
 		}
 	}
-}
-
-// moves reports whether the call has a shard for one rank from another, or from itself.
-func (c *call) moves(from, to int) bool {
-	switch c.collective {
-	case plan.Broadcast, plan.Scatter:
-		return c.shard > 0 && from == c.root
-	case plan.ReduceToRoot, plan.Gather:
-		return c.shard > 0 && to == c.root
-	}
-	return c.shard > 0
-}
-
-// shardOf returns a rank's shard of a buffer that has one for each rank, or one for all.
-func (c *call) shardOf(buffer []byte, shards, rank int) []byte {
-	return buffer[quick.Mod(rank, shards)*c.shard:][:c.shard]
 }

@@ -29,13 +29,15 @@ func TestShortCallsOnHostMemoryUseLL(t *testing.T) {
 			j, d := start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: ranks, Config: cfg}, 5*shallowSlot), dealer{ranks: ranks}
 			var want []string
 			for _, m := range methods(collectives.Direct, collectives.OneShot) {
-				for _, n := range []int{8, shallowSlot, 5 * shallowSlot, 72, 0, 72, 72, shallowSlot + 8, 24} {
-					j.run(t, d.deal(m, bytesOf(n)))
+				for _, n := range []int{8, shallowSlot, 5 * shallowSlot, 72, 0, shallowSlot + 8, 24} {
+					trial, protocol := d.deal(m, bytesOf(n)), "ll"
 					if m.uneven || n > shallowSlot && m.collective != plan.Barrier {
-						want = append(want, "simple")
-					} else {
-						want = append(want, "ll")
+						protocol = "simple"
 					}
+					j.run(t, trial)
+					trial.Unaligned = !trial.Unaligned // It is repeated on other memory.
+					j.run(t, trial)
+					want = append(want, protocol, protocol)
 				}
 			}
 			require.NoError(t, cmp.Or(j.all(func(b *ranktest.Bench) error { return b.FlushEvents(t.Context()) })...))
@@ -76,6 +78,33 @@ func TestRepeatedCallByLLThatDiffersFailsEveryRank(t *testing.T) {
 			return b.Call(usual)
 		})
 		requireErrors(t, errs, ibchan.ErrMismatch, "call 2 differs between ranks: "+c.field+" is ")
+	}
+}
+
+// A call that is like the last still has its memory checked.
+func TestRepeatedCallByLLRefusesBadMemory(t *testing.T) {
+	b := start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 1}, 16).benches[0]
+	w, err := b.NewWindow(t.Context(), 64)
+	require.NoError(t, err)
+	memory := ranktest.Sentinels(64)
+	at := func(offset int) ibchan.Buffer { return ibchan.Host(memory[offset:][:16]) }
+	inWindow, registered := ibchan.Host(w.Bytes()[:16]), ibchan.Registered(w, 0, 16, ibchan.Uint8)
+	closeWindow := func() { require.NoError(t, w.Close()) }
+	for _, c := range []struct {
+		good, bad [2]ibchan.Buffer
+		between   func()
+		text      string
+	}{
+		{[...]ibchan.Buffer{at(0), at(16)}, [...]ibchan.Buffer{at(0), at(8)}, func() {}, "overlaps"},
+		{[...]ibchan.Buffer{at(0), at(0)}, [...]ibchan.Buffer{at(8), at(0)}, func() {}, "overlaps"},
+		{[...]ibchan.Buffer{at(0), at(16)}, [...]ibchan.Buffer{at(0).Slice(0, 8), at(16)}, func() {}, "elements"},
+		{[...]ibchan.Buffer{at(0), at(16)}, [...]ibchan.Buffer{at(0), ibchan.GPUBytes(4096, 16, ibchan.Uint8)}, func() {}, "given as GPU memory"},
+		{[...]ibchan.Buffer{registered, at(0)}, [...]ibchan.Buffer{registered, at(0)}, closeWindow, "dst: its window is closed"},
+		{[...]ibchan.Buffer{at(0), at(16)}, [...]ibchan.Buffer{at(0), inWindow}, func() {}, "src: it is in a window that has been closed"},
+	} {
+		require.NoError(t, b.Group.AllReduce(t.Context(), c.good[0], c.good[1], collectives.Max))
+		c.between()
+		ranktest.RequireError(t, b.Group.AllReduce(t.Context(), c.bad[0], c.bad[1], collectives.Max), ibchan.ErrInvalid, c.text)
 	}
 }
 

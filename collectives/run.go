@@ -35,13 +35,19 @@ func (g *Group) run(ctx context.Context, c *call) error {
 	}
 	defer g.running.Unlock()
 	defer g.held.Release()
+	if g.host != nil && g.repeatsLL(c) {
+		return g.began(ctx, op, func() error { return g.host.runLL(ctx, c) })
+	}
 	if err := c.check(g.comm, &g.held); err != nil {
 		return g.invalid(op, err)
 	}
 	if c.program != nil {
 		c.kernel = &executor
-	} else if err := g.chooseOrRecall(c); err != nil {
+	} else if err := g.choose(c); err != nil {
 		return g.invalid(op, err)
+	}
+	if c.kernel == &hostLLKernel {
+		g.rememberLL(c)
 	}
 	if c.kernel.planned {
 		if err := g.loadBuiltin(ctx, c); err != nil {
