@@ -49,6 +49,8 @@ func everyAlgorithm(t *testing.T, memory ibchan.Memory) {
 				protocol := "simple"
 				if o.Registered {
 					protocol = "zero_copy"
+				} else if memory == ibchan.HostMemory && (a == collectives.OneShot || a == collectives.Direct) {
+					protocol = "ll"
 				} else if memory == ibchan.GPUMemory && (a == collectives.OneShot || a == collectives.TwoShot ||
 					a == collectives.Direct && (c.name == ReduceScatter || c.name == AllGather)) {
 					protocol = "ll"

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -16,7 +17,7 @@ const shortSweep = " --memory host --channels 2 -b 1K -e 1M -f 32 -n 2 --rounds 
 
 func TestRowsSayWhatRan(t *testing.T) {
 	for line, want := range map[string]struct{ algos, protocol, transport, header string }{
-		"all_reduce --ranks 3":                                         {"one_shot two_shot", "simple", "nvl", "# algorithm  one_shot, two_shot from 1 MiB\n"},
+		"all_reduce --ranks 3":                                         {"one_shot two_shot", "ll, simple from 1 MiB", "nvl", "# algorithm  one_shot, two_shot from 1 MiB\n"},
 		"reduce_scatter --ranks 2 -R 1":                                {"zero_copy", "zero_copy", "nvl", "# buffers    registered\n"},
 		"all_reduce --ranks 4 --hosts 2 --algo hierarchical":           {"hierarchical", "simple", "nvl+ibrc", ", posing as 2 hosts\n"},
 		"reduce --ranks 3 --hosts 3 --nic sim -r 2 --plan reduce/tree": {"plan reduce/tree", "simple", "ibrc", ", posing as 3 hosts\n"},
@@ -27,7 +28,8 @@ func TestRowsSayWhatRan(t *testing.T) {
 		assert.Equal(t, want.algos+" over "+want.transport, r.algos()+" over "+r.Transport)
 		assert.Contains(t, o.stdout, want.header)
 		assert.Contains(t, o.stdout, "# protocol   "+want.protocol+"\n")
-		assert.Equal(t, want.protocol, r.Rows[0].Protocol)
+		first, _, _ := strings.Cut(want.protocol, ",")
+		assert.Equal(t, first, r.Rows[0].Protocol)
 	}
 }
 
