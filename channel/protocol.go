@@ -6,7 +6,8 @@ type Protocol uint8
 const (
 	// Simple copies data through the slots of rings, and a counter follows each slot.
 	Simple Protocol = iota + 1
-	// LL (low latency) sends packets that carry their own flags, so it needs no fence.
+	// LL (low latency) sends packets that carry their own flags, so it needs no fence. On host memory
+	// the packet is a call's fingerprint with its data.
 	LL
 	// ZeroCopy reads and writes registered buffers where they are.
 	ZeroCopy
