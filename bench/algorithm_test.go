@@ -47,12 +47,12 @@ func everyAlgorithm(t *testing.T, memory ibchan.Memory) {
 				assertRight(t, report, a.String(), true)
 				assert.Equal(t, transport, report.Transport)
 				protocol := "simple"
-				if o.Registered {
+				switch {
+				case o.Registered:
 					protocol = "zero_copy"
-				} else if memory == ibchan.HostMemory && (a == collectives.OneShot || a == collectives.Direct) {
-					protocol = "ll"
-				} else if memory == ibchan.GPUMemory && (a == collectives.OneShot || a == collectives.TwoShot ||
-					a == collectives.Direct && (c.name == ReduceScatter || c.name == AllGather)) {
+				case memory == ibchan.HostMemory && (a == collectives.OneShot || a == collectives.Direct),
+					memory == ibchan.GPUMemory && (a == collectives.OneShot || a == collectives.TwoShot ||
+						a == collectives.Direct && (c.name == ReduceScatter || c.name == AllGather)):
 					protocol = "ll"
 				}
 				assert.Equal(t, protocol, report.Rows[0].Protocol)
