@@ -47,10 +47,11 @@ func everyAlgorithm(t *testing.T, memory ibchan.Memory) {
 				assertRight(t, report, a.String(), c.name != AllToAllV)
 				assert.Equal(t, transport, report.Transport)
 				protocol := "simple"
-				if o.Registered {
+				switch {
+				case o.Registered:
 					protocol = "zero_copy"
-				} else if memory == ibchan.GPUMemory && (a == collectives.OneShot || a == collectives.TwoShot ||
-					a == collectives.Direct && c.name != AllToAllV && c.name != SendRecv && c.name != Put && c.name != Signal) {
+				case c.name == AllToAllV || c.name == SendRecv || c.name == Put || c.name == Signal:
+				case a == collectives.OneShot, a == collectives.Direct, a == collectives.TwoShot && memory == ibchan.GPUMemory:
 					protocol = "ll"
 				}
 				assert.Equal(t, protocol, report.Rows[0].Protocol)

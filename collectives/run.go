@@ -36,6 +36,9 @@ func (g *Group) run(ctx context.Context, c *call) error {
 	}
 	defer g.running.Unlock()
 	defer g.release()
+	if g.host != nil && g.repeatsLL(c) {
+		return g.began(ctx, op, func() error { return g.host.runLL(ctx, c) })
+	}
 	if err := c.check(g.comm, &g.held); err != nil {
 		return g.invalid(op, err)
 	}
@@ -46,6 +49,9 @@ func (g *Group) run(ctx context.Context, c *call) error {
 	}
 	if g.batched && g.batch.open && c.kernel == &llKernel {
 		return g.postpone(ctx, c)
+	}
+	if c.kernel == &hostLLKernel {
+		g.rememberLL(c)
 	}
 	if c.kernel.planned {
 		if err := g.loadBuiltin(ctx, c); err != nil {
