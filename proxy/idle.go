@@ -159,12 +159,14 @@ func (w *worker) rest(timer *time.Timer) {
 	w.state.CompareAndSwap(resting, running) // If it has been woken, run must see that.
 }
 
-// wakeUp wakes the worker, or restarts its count of idle time.
-func (w *worker) wakeUp() {
-	if w.state.Load() != woken && w.state.Swap(woken) >= parked {
-		select {
-		case w.wake <- struct{}{}:
-		default:
-		}
+// wakeUp wakes the worker, or restarts its count of idle time. It reports whether the worker was asleep.
+func (w *worker) wakeUp() bool {
+	if w.state.Load() == woken || w.state.Swap(woken) < parked {
+		return false
 	}
+	select {
+	case w.wake <- struct{}{}:
+	default:
+	}
+	return true
 }

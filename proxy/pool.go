@@ -28,6 +28,7 @@ import (
 	"time"
 
 	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/internal/wait"
 )
 
 var errClosed = fmt.Errorf("proxy: the pool is closed: %w", os.ErrClosed)
@@ -203,7 +204,10 @@ func (p *Pool) Watch(worker int, word *atomic.Uint64, do func() bool) {
 // launching a kernel that posts. It costs next to nothing if they are awake.
 func (p *Pool) Wake() {
 	for _, w := range p.workers {
-		w.wakeUp()
+		// The system may have queued the worker's thread behind this one, which may go on to spin in CUDA for whole time slices.
+		if w.wakeUp() && p.cfg.Busy != nil {
+			wait.YieldThread()
+		}
 	}
 }
 
