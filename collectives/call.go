@@ -33,13 +33,17 @@ type call struct {
 	// Set by fit.
 	tiling tiling
 	digest digest
-	// offers says that peers have mapped the buffers, which gpuExecutor.offer describes.
+	// offers says that the call begins with gpuExecutor.offer.
 	offers bool
 }
 
 func (c *call) reduces() bool {
 	return c.entry != nil && c.entry.reduces || c.program != nil && c.program.reduces
 }
+
+// fromRoot reports whether only the root has an input, and toRoot whether only the root has an output.
+func (c *call) fromRoot() bool { return c.collective == plan.Broadcast || c.collective == plan.Scatter }
+func (c *call) toRoot() bool   { return c.collective == plan.ReduceToRoot || c.collective == plan.Gather }
 
 // width is how many times as large as its elements the call's wide partial results are.
 func (c *call) width() int {

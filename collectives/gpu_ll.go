@@ -3,7 +3,6 @@ package collectives
 import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
-	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
 )
@@ -19,6 +18,7 @@ type (
 	llBatchArgs struct {
 		comm            abi.Comm
 		fingerprint     channel.Fingerprint
+		offers          gpu.Ptr `cuda:"const struct Offers*"` // set if the rank has offered its buffers
 		count           uint32
 		compares, roomy bool
 		calls           [batchCalls]llCall
@@ -63,10 +63,9 @@ func llCallOf(c *call, rank, ranks int) llCall {
 	all, own, root := rankSet(1<<ranks-1), rankSet(1<<rank), rankSet(1<<c.root)
 	// In a call by one turn, these send and those receive.
 	senders, receivers := all, all
-	switch c.collective {
-	case plan.Broadcast, plan.Scatter:
+	if c.fromRoot() {
 		senders = root
-	case plan.ReduceToRoot, plan.Gather:
+	} else if c.toRoot() {
 		receivers = root
 	}
 	ifIn := func(ranks, set rankSet) rankSet {
@@ -122,10 +121,10 @@ func (e *gpuExecutor) runLL(c *call, launch gpu.Launch) error {
 	blocks := min(max(min(ceilDiv(shard, pieceBytes), fewBlocks), ceilDiv(shard, llPassBytes)), mostLLBlocks(e.comm.Geometry()))
 	launch.Blocks, launch.Threads = blocks, (min(ceilDiv(shard, blocks*packetBytes), llWorkers)+1)*warpThreads
 	description := c.describe(blocks)
-	if l.ragged() {
-		args := llBatchArgs{comm: e.handle(), fingerprint: description.Fingerprint(), count: 1, compares: true, roomy: e.roomy(blocks)}
+	if l.ragged() || c.offers {
+		args := llBatchArgs{comm: e.handle(), fingerprint: description.Fingerprint(), offers: e.offersFor(c), count: 1, compares: !c.offers, roomy: e.roomy(blocks)}
 		args.calls[0] = l
-		return e.comm.Launch(e.llBatch.of(c), launch, gpu.Arg(&args))
+		return e.launchStaged(c, e.llBatch.of(c), &args.fingerprint, launch, gpu.Arg(&args))
 	}
 	args := llArgs{e.handle(), description.Fingerprint(), l, e.roomy(blocks)}
 	return e.comm.Launch(e.ll.of(c), launch, gpu.Arg(&args))

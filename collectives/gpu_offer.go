@@ -37,12 +37,22 @@ type offer struct {
 	tiling tiling
 }
 
+const (
+	// LL beats an offer and the zero-copy kernel until it has this much to send in a turn.
+	llBesideOfferBytes = 2 << 20
+	// From a buffer of this size on, one more launch adds a few percent at most.
+	awaitPeersBytes = 24 << 20
+)
+
 // find reports whether the call would go zero-copy on windows, and peers can map its buffers. If so, o describes it.
 func (o *offer) find(ctx context.Context, g *Group, c *call, held *ibchan.Hold) (bool, error) {
-	if !g.hasLL() || g.ranks == 1 || g.algorithm != Auto || c.algorithm == Auto || c.uneven || c.protocol() != channel.Simple {
+	if !g.canOffer(c) || g.algorithm != Auto || c.uneven {
 		return false, nil
 	}
 	q := query{job: &g.job, entry: c.entry, shard: c.shard, deterministic: g.deterministic, registered: true}
+	if c.kernel == &llKernel && q.toEachPeer(c.algorithm)*(q.ranks-1) <= llBesideOfferBytes {
+		return false, nil
+	}
 	if q.kernel(g.shortlists[callKind{c.entry, g.deterministic}].choose(q)) != &zeroCopyKernel {
 		return false, nil
 	}
@@ -62,10 +72,23 @@ func (o *offer) find(ctx context.Context, g *Group, c *call, held *ibchan.Hold) 
 	return share(&c.dst, &o.mine.outputs)
 }
 
-// prepareOffer sets c.offers if the call can try the zero-copy kernel.
+// canOffer reports whether a call is a built-in one that stages, between ranks that have room for offers.
+func (j *job) canOffer(c *call) bool {
+	return j.hasLL() && j.ranks > 1 && c.algorithm != Auto && c.protocol() != channel.ZeroCopy
+}
+
+// prepareOffer sets c.offers if the call can try the zero-copy kernel. A long call that cannot makes an empty offer, since
+// the program's own kernels can use its blocks' multiprocessors until the last rank has come.
 func (g *Group) prepareOffer(ctx context.Context, c *call) (err error) {
-	if c.offers, err = g.gpu.offer.find(ctx, g, c, &g.held.Hold); !c.offers {
+	o := &g.gpu.offer
+	if c.offers, err = o.find(ctx, g, c, &g.held.Hold); err != nil {
 		return err
+	}
+	if !c.offers {
+		if max(c.dst.Len(), c.src.Len()) < awaitPeersBytes || g.geometry.Channels <= fewBlocks || c.kernel == &llKernel || !g.canOffer(c) {
+			return nil
+		}
+		*o, c.offers = offer{}, true
 	}
 	return g.gpu.need(&g.gpu.offers, abi.SizeOf[gpuOffers]())
 }
@@ -89,9 +112,12 @@ func (e *gpuExecutor) launchStaged(c *call, kernel *gpu.Kernel, fingerprint *cha
 	if err := e.comm.Launch(e.offerBuffers, first, gpu.Arg(&args)); err != nil {
 		return err
 	}
-	zeroCopy := *c
-	zeroCopy.algorithm, zeroCopy.kernel, zeroCopy.tiling, zeroCopy.digest = ZeroCopy, &zeroCopyKernel, e.offer.tiling, 0
-	err := e.runZeroCopy(&zeroCopy, first)
+	var err error
+	if args.mine != (bufferAddresses{}) {
+		zeroCopy := *c
+		zeroCopy.algorithm, zeroCopy.kernel, zeroCopy.tiling, zeroCopy.digest = ZeroCopy, &zeroCopyKernel, e.offer.tiling, 0
+		err = e.runZeroCopy(&zeroCopy, first)
+	}
 	if err == nil {
 		err = e.comm.Launch(kernel, launch, arg)
 	}

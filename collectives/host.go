@@ -47,7 +47,7 @@ type hostExecutor struct {
 	lookahead lookahead
 
 	// These are of the last call by LL.
-	ll        llCall
+	ll        hostLLCall
 	llRequest llRequest
 }
 

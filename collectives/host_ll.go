@@ -26,11 +26,10 @@ func (q query) fitsHostLL(Algorithm) bool {
 	return q.allMapped && q.small() && q.shard <= min(hostLLBytes, q.geometry.SlotBytes())
 }
 
-// An llCall is all that hostLLKernel needs of a call but its buffers.
-type llCall struct {
-	shape       plan.Shape
-	shard, root int
-	// fromRoot says that only the root sends, and toRoot that only the root receives.
+// A hostLLCall is all that hostLLKernel needs of a call but its buffers.
+type hostLLCall struct {
+	shape                     plan.Shape
+	shard, root               int
 	fromRoot, toRoot, reduces bool
 	typ                       reduce.Type
 	op                        reduce.Op
@@ -38,10 +37,9 @@ type llCall struct {
 	fingerprint               abi.Fingerprint
 }
 
-func (l *llCall) set(c *call) {
+func (l *hostLLCall) set(c *call) {
 	l.shape, l.shard, l.root = c.shape, c.shard, c.root
-	l.fromRoot = c.collective == plan.Broadcast || c.collective == plan.Scatter
-	l.toRoot = c.collective == plan.ReduceToRoot || c.collective == plan.Gather
+	l.fromRoot, l.toRoot = c.fromRoot(), c.toRoot()
 	l.reduces, l.typ, l.op = c.reduces(), reduce.Type(c.typ), reduce.Op(c.op)
 	// The fingerprint vouches for a slot, so that of a user's own collective of the same name must not match it.
 	c.digest.add(uint64(channel.LL))
@@ -50,17 +48,17 @@ func (l *llCall) set(c *call) {
 }
 
 // moves reports whether the call has a shard for one rank from another, or from itself.
-func (l *llCall) moves(from, to int) bool {
+func (l *hostLLCall) moves(from, to int) bool {
 	return l.shard > 0 && (!l.fromRoot || from == l.root) && (!l.toRoot || to == l.root)
 }
 
 // input returns the shard that goes to a rank. A buffer has one for each rank, or one for all.
-func (l *llCall) input(c *call, rank int) []byte {
+func (l *hostLLCall) input(c *call, rank int) []byte {
 	return c.src.Bytes()[quick.Mod(rank, l.shape.Inputs)*l.shard:][:l.shard]
 }
 
 // output returns the place of the shard that comes from a rank.
-func (l *llCall) output(c *call, rank int) []byte {
+func (l *hostLLCall) output(c *call, rank int) []byte {
 	return c.dst.Bytes()[quick.Mod(rank, l.shape.Outputs)*l.shard:][:l.shard]
 }
 

@@ -1,8 +1,8 @@
 package collectives_test
 
 import (
-	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -11,59 +11,76 @@ import (
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
 
-// A zero-copy kernel sends nothing through the rings, and a staged one does.
+// Between them, the two lengths take every kernel that can stand in for zero copy.
 func TestOrdinaryMemoryGoesZeroCopyIfAllRanksOfferIt(t *testing.T) {
-	const ranks, shardBytes = 3, 1<<20 + 48
 	t.Setenv("NCCL_GRAPH_REGISTER", "1") // An arena is virtual memory.
+	t.Run("gpu-goroutines", func(t *testing.T) { testOffers(t, ranktest.Job{Ranks: 3}, 1<<20+48) })
+	t.Run("gpu-processes", func(t *testing.T) { testOffers(t, ranktest.Job{Ranks: 3, Processes: true}, 1<<20+48) })
+	t.Run("gpu-ll", func(t *testing.T) { testOffers(t, ranktest.Job{Ranks: 4}, 700<<10) })
+}
+
+func TestLongCallWaitsForALatePeerWithOneBlock(t *testing.T) {
+	const count = 4 << 20
+	j := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2}, 4*count)
+	call, check := ones(t, j, count)
+	before, _ := counters(t, j.ranks[0])
+	require.NoError(t, call(j.benches[0].Group, 0))
+	time.Sleep(30 * time.Millisecond) // Other blocks would start in this time.
+	waiting, _ := counters(t, j.ranks[0])
+	require.NoError(t, call(j.benches[1].Group, 1))
+	check()
+	after, _ := counters(t, j.ranks[0])
+	require.Equal(t, []uint64{1, 1 + uint64(j.ranks[0].Geometry().Channels)}, []uint64{waiting - before, after - before})
+}
+
+// A zero-copy kernel sends nothing through the rings, and a staged one does.
+func testOffers(t *testing.T, spec ranktest.Job, shardBytes int) {
+	spec.Path = ranktest.GPUNVL
 	trials := []ranktest.Trial{
 		{Collective: plan.ReduceScatter, Op: oracle.Sum, Type: oracle.Float32, Count: shardBytes / 4},
 		{Collective: plan.AllGather, Count: shardBytes},
-		{Collective: plan.AllReduce, Op: oracle.Avg, Type: oracle.BFloat16, Count: ranks*shardBytes/2 - 3},
+		{Collective: plan.AllReduce, Op: oracle.Avg, Type: oracle.BFloat16, Count: spec.Ranks*shardBytes/2 - 3},
 	}
-	for _, processes := range []bool{false, true} {
-		t.Run(fmt.Sprint("gpu-processes=", processes), func(t *testing.T) {
-			ranktest.Run(t, patient(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: ranks, Processes: processes}), func(t *testing.T, r ranktest.Rank) {
-				b := r.NewBench(t, shardBytes)
-				sent := func() (bytes uint64) {
-					n, err := r.Counters()
-					require.NoError(t, err)
-					for _, c := range n.Channels {
-						bytes += c.Bytes
-					}
-					return bytes
-				}
-				run := func(what string, replays int, wantStaged bool) {
-					for i := range 2 * len(trials) {
-						trial, before := trials[i/2], sent()
-						trial.InPlace, trial.Replays = i%2 == 1, replays
-						b.Run(trial)
-						require.Equal(t, wantStaged, sent() > before, "whether %v is staged, %s", trial, what)
-					}
-				}
-				register := func() func() error {
-					registration, err := r.RegisterBuffer(b.Arena.Span())
-					require.NoError(t, err)
-					return registration.Close
-				}
+	ranktest.Run(t, patient(t, spec), func(t *testing.T, r ranktest.Rank) {
+		b := r.NewBench(t, shardBytes)
+		sent := func() (bytes uint64) {
+			n, err := r.Counters()
+			require.NoError(t, err)
+			for _, c := range n.Channels {
+				bytes += c.Bytes
+			}
+			return bytes
+		}
+		run := func(what string, replays int, wantStaged bool) {
+			for i := range 2 * len(trials) {
+				trial, before := trials[i/2], sent()
+				trial.InPlace, trial.Replays = i%2 == 1, replays
+				b.Run(trial)
+				require.Equal(t, wantStaged, sent() > before, "whether %v is staged, %s", trial, what)
+			}
+		}
+		register := func() func() error {
+			registration, err := r.RegisterBuffer(b.Arena.Span())
+			require.NoError(t, err)
+			return registration.Close
+		}
 
-				run("captured", 2, false)
-				run("eager", 0, true)
-				deregister := register()
-				run("registered", 0, false)
-				if r.Rank() == 1 {
-					require.NoError(t, deregister())
-				}
-				run("with one rank that has not registered", 0, true)
-				if r.Rank() == 1 {
-					deregister = register()
-				}
-				run("registered again", 0, false)
-				for _, trial := range trials {
-					trial.Unaligned = true
-					b.Run(trial)
-				}
-				require.NoError(t, deregister())
-			})
-		})
-	}
+		run("captured", 2, false)
+		run("eager", 0, true)
+		deregister := register()
+		run("registered", 0, false)
+		if r.Rank() == 1 {
+			require.NoError(t, deregister())
+		}
+		run("with one rank that has not registered", 0, true)
+		if r.Rank() == 1 {
+			deregister = register()
+		}
+		run("registered again", 0, false)
+		for _, trial := range trials {
+			trial.Unaligned = true
+			b.Run(trial)
+		}
+		require.NoError(t, deregister())
+	})
 }

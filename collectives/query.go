@@ -102,14 +102,24 @@ func (q query) buffersRegistered() bool { return q.registered && !q.llBeatsZeroC
 
 func (q query) oneShotWins() bool {
 	if q.ranks != 2 {
-		return q.shard*(q.ranks-1) <= oneShotBytes
+		return q.shard*(q.ranks-1) <= q.oneHopBytes(oneShotBytes)
 	}
 	// A pair sends as much either way. But two shots read less, and fit LL up to twice the size.
 	return !q.hasLL() || q.shard < pairBytes && q.fitsLL(OneShot) == q.fitsLL(TwoShot)
 }
 
+// oneHopBytes returns a limit for GPUs as it is for this job. A core copies less in the time of a hop.
+func (q query) oneHopBytes(onGPU int) int {
+	if q.onGPU {
+		return onGPU
+	}
+	return onGPU / 4
+}
+
 // starWins reports whether the root's link carries so little that a second hop would cost more.
-func (q query) starWins() bool { return q.ranks <= 2 || q.shard*(q.ranks-1) <= starBytes }
+func (q query) starWins() bool {
+	return q.ranks <= 2 || q.shard*(q.ranks-1) <= q.oneHopBytes(starBytes)
+}
 
 // fitsPAT reports whether a slot holds a word from half of all ranks. A barrier sends none.
 func (q query) fitsPAT() bool {
@@ -154,8 +164,8 @@ func twoShotOwners(c plan.Collective, ranks int) int {
 
 func (q query) fitsLL(a Algorithm) bool {
 	most := min(llPasses*llPassBytes*mostLLBlocks(q.geometry), q.geometry.Channels*q.geometry.SlotBytes())
-	if a == TwoShot && q.collective.HasRoot() && q.ranks > 2 {
-		most *= 4 // A pass moves half as much as an allreduce's, and the slots' two hops cost as much.
+	if a == TwoShot && q.collective.HasRoot() {
+		most *= max(q.ranks/2, 1) // A pass has fewer packets than an allreduce's, but two hops by slots cost as much.
 	}
 	return q.hasLL() && q.shard > 0 && q.toEachPeer(a) <= most
 }

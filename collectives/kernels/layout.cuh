@@ -84,6 +84,7 @@ struct LLArgs {
 struct LLBatchArgs {
   Comm comm;
   Fingerprint fingerprint;
+  const struct Offers* offers;
   unsigned int count;
   bool compares;
   bool roomy;
@@ -379,12 +380,13 @@ static_assert(sizeof(LLArgs) == 168, "size");
 static_assert(offsetof(LLArgs, fingerprint) == 64, "offset");
 static_assert(offsetof(LLArgs, call) == 120, "offset");
 static_assert(offsetof(LLArgs, roomy) == 160, "offset");
-static_assert(sizeof(LLBatchArgs) == 1408, "size");
+static_assert(sizeof(LLBatchArgs) == 1416, "size");
 static_assert(offsetof(LLBatchArgs, fingerprint) == 64, "offset");
-static_assert(offsetof(LLBatchArgs, count) == 120, "offset");
-static_assert(offsetof(LLBatchArgs, compares) == 124, "offset");
-static_assert(offsetof(LLBatchArgs, roomy) == 125, "offset");
-static_assert(offsetof(LLBatchArgs, calls) == 128, "offset");
+static_assert(offsetof(LLBatchArgs, offers) == 120, "offset");
+static_assert(offsetof(LLBatchArgs, count) == 128, "offset");
+static_assert(offsetof(LLBatchArgs, compares) == 132, "offset");
+static_assert(offsetof(LLBatchArgs, roomy) == 133, "offset");
+static_assert(offsetof(LLBatchArgs, calls) == 136, "offset");
 static_assert(sizeof(BufferAddresses) == 128, "size");
 static_assert(offsetof(BufferAddresses, outputs) == 64, "offset");
 static_assert(sizeof(OfferArgs) == 256, "size");

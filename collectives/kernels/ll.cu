@@ -40,10 +40,12 @@ __device__ __noinline__ void store_part(char* p, int n, Word w) {
   }
 }
 
-// Deals a buffer's shards to a set of ranks. For the word at pos of each, it calls whole(wanted, rank, address). If the call is
-// ragged, it calls part(rank, address, bytes) too for a word that is cut short or not aligned.
+// Deals a buffer's shards to a set of ranks. For the word at pos of each, it calls whole(wanted, rank,
+// address). If the call is ragged, it calls part(rank, address, bytes) too for a word that is cut short or
+// not aligned.
 template <bool kRagged, class Whole, class Part>
-__device__ inline void each_word(const LLCall& call, u32 ranks, const char* buffer, u32 pos, Whole whole, Part part) {
+__device__ inline void each_word(const LLCall& call, u32 ranks, const char* buffer, u32 pos, Whole whole,
+                                 Part part) {
   u32 offset = pos, end = pos < call.shard_bytes ? call.whole_bytes : 0;
   each_rank(ranks, [&](int rank, u32 member) {
     asm volatile("" : "+r"(offset));  // Or each rank's addresses would take registers for the whole call.
@@ -58,14 +60,16 @@ __device__ inline void each_word(const LLCall& call, u32 ranks, const char* buff
 template <bool kRagged>
 __device__ inline void load_words(const LLCall& call, u32 pos, Word (&words)[kRanks]) {
   each_word<kRagged>(
-      call, call.loads, call.src, pos, [&](bool wanted, int rank, char* p) { load_if(wanted, p, words[rank]); },
+      call, call.loads, call.src, pos,
+      [&](bool wanted, int rank, char* p) { load_if(wanted, p, words[rank]); },
       [&](int rank, char* p, int n) { words[rank] = load_part(p, n); });
 }
 
 template <bool kRagged>
 __device__ inline void store_words(const LLCall& call, u32 pos, const Word (&words)[kRanks]) {
   each_word<kRagged>(
-      call, call.stores, call.dst, pos, [&](bool wanted, int rank, char* p) { store_if(wanted, p, words[rank]); },
+      call, call.stores, call.dst, pos,
+      [&](bool wanted, int rank, char* p) { store_if(wanted, p, words[rank]); },
       [&](int rank, char* p, int n) { store_part(p, n, words[rank]); });
 }
 
@@ -104,8 +108,8 @@ __device__ inline void prefetch_packets(const LLCall& call, u32 pos) {
 
 // Takes the packet at packet_pos of each shard through the call's turns.
 template <class Element, bool kRagged>
-__device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, Meter& meter, LLExchange& packets,
-                                       u32 packet_pos, u32 next_pos, bool last_call) {
+__device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, Meter& meter,
+                                       LLExchange& packets, u32 packet_pos, u32 next_pos, bool last_call) {
   const u32 pos = packet_pos + lane_id() * sizeof(Word);
   Word words[kRanks] = {};
   const auto offer = [&](Word own) {
@@ -154,18 +158,19 @@ __device__ inline void count(const Comm& comm, const LLCall& call, BlockShare sh
 #pragma unroll
     for (int turn = 0; turn < 2; ++turn) {
       if (!(call.turns[turn].to >> peer & 1)) continue;
-      bytes += min(max(left(call, pos, shards[turn] * call.shard_bytes + pos), 0), static_cast<int>(share.bytes));
+      bytes +=
+          min(max(left(call, pos, shards[turn] * call.shard_bytes + pos), 0), static_cast<int>(share.bytes));
       ++posts;
     }
   }
   if (posts != 0) detail::count(comm, {static_cast<int>(peer), static_cast<int>(blockIdx.x)}, bytes, posts);
 }
 
-// Runs calls side by side. Unless compares is set, an earlier launch has compared them with the peers'. If roomy is set,
-// the next kernel may start before the peers' blocks have.
+// Runs calls side by side. Unless compares is set, an earlier launch has compared them with the peers'. If
+// roomy is set, the next kernel may start before the peers' blocks have.
 template <class Element, bool kRagged>
-__device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, const LLCall* calls, u32 call_count,
-                          bool compares, bool roomy) {
+__device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, const LLCall* calls,
+                          u32 call_count, bool compares, bool roomy, const Offers* offers) {
   __shared__ Meter meter;
   // The shuffle tells the compiler that a warp's lanes stay together.
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), workers = blockDim.x / kWarp - 1;
@@ -176,6 +181,7 @@ __device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, cons
     return BlockShare{block * bytes, bytes, gridDim.x * bytes};
   };
   enter(comm);
+  if (all_offered(offers)) return;
   meter.start(comm, blockDim.x - 1);
   bool ok = true;
   if (warp < workers) {
@@ -206,13 +212,14 @@ __device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, cons
 }
 
 // A call is ragged if some address or length is no multiple of a word. Those go to the kernels for batches,
-// since their code would slow the others. Ranks need not agree on which they run.
-#define LL_KERNEL(name, Element)                                                       \
-  IBCHAN_KERNEL(ll_##name, kMaxThreads, LLArgs) {                                      \
-    ll<Element, false>(args.comm, args.fingerprint, &args.call, 1, true, args.roomy);              \
-  }                                                                                    \
-  IBCHAN_KERNEL(ll_batch_##name, kMaxThreads, LLBatchArgs) {                           \
-    ll<Element, true>(args.comm, args.fingerprint, args.calls, args.count, args.compares, args.roomy); \
+// as do calls with offers, since their code would slow the others. Ranks need not agree on which they run.
+#define LL_KERNEL(name, Element)                                                                      \
+  IBCHAN_KERNEL(ll_##name, kMaxThreads, LLArgs) {                                                     \
+    ll<Element, false>(args.comm, args.fingerprint, &args.call, 1, true, args.roomy, nullptr);        \
+  }                                                                                                   \
+  IBCHAN_KERNEL(ll_batch_##name, kMaxThreads, LLBatchArgs) {                                          \
+    ll<Element, true>(args.comm, args.fingerprint, args.calls, args.count, args.compares, args.roomy, \
+                      args.offers);                                                                   \
   }
 
 LL_KERNEL(bytes, Bytes)

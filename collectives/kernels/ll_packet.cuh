@@ -3,9 +3,9 @@
 //
 // Each 64-bit word gives up its lowest bit for a flag, by which the receiver knows that the word has arrived.
 // A packet has two copies, used in turn. A rank refills a copy only after the peer's next packet, which the
-// peer sends only after reading that copy, so there are no credits either. A peer that gets no words in a turn
-// still gets the packet's displaced bits. Every write of a copy's words, or of those bits, is whole and flips
-// their flag, so a stale word is always one use old, and no count of turns can wrap into it.
+// peer sends only after reading that copy, so there are no credits either. A peer that gets no words in a
+// turn still gets the packet's displaced bits. Every write of a copy's words, or of those bits, is whole and
+// flips their flag, so a stale word is always one use old, and no count of turns can wrap into it.
 #pragma once
 
 #include <ibchan/await.cuh>
@@ -19,8 +19,8 @@ constexpr int kRanks = IBCHAN_LL_RANKS;
 static_assert(kPacketBytes == kWarp * sizeof(Word));
 static_assert(4 * kRanks == 8 * sizeof(ibchan_ll_state::flags));
 
-// Calls f(rank, member) for ranks that include a set's, where member is 1 for those and otherwise 0. The loop is
-// unrolled, since registers have no index. It has few branches, so that the ranks' latencies overlap.
+// Calls f(rank, member) for ranks that include a set's, where member is 1 for those and otherwise 0. The loop
+// is unrolled, since registers have no index. It has few branches, so that the ranks' latencies overlap.
 template <class F>
 __device__ inline void each_rank(u32 ranks, F f) {
 #pragma unroll
@@ -70,7 +70,8 @@ class LLExchange {
   // Sets of ranks have a bit for each.
   __device__ u32 peers() const { return (1u << comm_.size) - 1 & ~(1u << comm_.rank); }
 
-  // Sends some peers their words, which are then of no more use. Lane r sends all the bits displaced for rank r.
+  // Sends some peers their words, which are then of no more use. Lane r sends all the bits displaced for rank
+  // r.
   __device__ void send(Word (&words)[kRanks], u32 to) {
     u64 x = 0, y = 0;
     state_.flags ^= to;
@@ -117,7 +118,9 @@ class LLExchange {
 
   __device__ static u32 unknown_zero() { return threadIdx.y; }
 
-  __device__ State* home() const { return static_cast<State*>(detail::at<ibchan_state>(comm_.state)->ll + index_); }
+  __device__ State* home() const {
+    return static_cast<State*>(detail::at<ibchan_state>(comm_.state)->ll + index_);
+  }
 
   // That of the displaced bits. New memory is all zeros.
   __device__ u32 turn_flag() const { return ~state_.turn >> 1 & 1; }

@@ -2,7 +2,9 @@
 //
 // A rank whose peers have mapped its buffers launches three kernels. This one compares the call as the staged
 // kernel would, and offers each peer the buffers' addresses. If all ranks did so, the zero-copy kernel then
-// does the work, and otherwise the staged one. A rank that has nothing to offer launches only that.
+// does the work, and otherwise the staged one. A rank that has nothing to offer needs only that. Before
+// a long call it still launches this one, so that it waits for a late peer with one warp and not with all
+// blocks.
 #pragma once
 
 #include "kernel.cuh"
@@ -20,11 +22,11 @@ extern "C" __global__ __launch_bounds__(kWarp) void offer(const __grid_constant_
   const u32 rank = lane_id();
   const bool is_peer = rank < comm.size && rank != comm.rank;
   enter(comm);
-  admit_next();
   u64 input = 0, output = 0, number = 0;
   const ibchan_offer* theirs = nullptr;
   if (rank < comm.size) input = args.mine.inputs[rank], output = args.mine.outputs[rank];
-  if (is_peer) {
+  const bool offers = (input | output) != 0;
+  if (is_peer && offers) {
     const ibchan_endpoint *to = detail::fingerprint_endpoint(comm, rank, detail::kToPeer),
                           *from = detail::fingerprint_endpoint(comm, rank, detail::kFromPeer);
     theirs = offer_beside(from), number = from->slot;
@@ -34,12 +36,14 @@ extern "C" __global__ __launch_bounds__(kWarp) void offer(const __grid_constant_
     detail::store_relaxed(&mine->number, to->slot);
     detail::fence();  // The offer before the fingerprint, whose reader acquires.
   }
-  bool offered = detail::agree_among_mapped(comm, args.call);
+  bool offered = detail::agree_among_mapped(comm, args.call) && (offers || rank >= comm.size);
+  admit_next();
   if (offered && is_peer) {
     detail::load_relaxed(&theirs->input, input, output);
     offered = detail::load_relaxed(&theirs->number) == number && (input | output) != 0;
   }
-  if (rank < comm.size) args.found->addresses.inputs[rank] = input, args.found->addresses.outputs[rank] = output;
+  if (rank < comm.size)
+    args.found->addresses.inputs[rank] = input, args.found->addresses.outputs[rank] = output;
   args.found->complete = __all_sync(kAllLanes, offered);
 }
 

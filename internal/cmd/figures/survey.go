@@ -16,17 +16,28 @@ import (
 type survey struct {
 	name, flags string
 	// A job is a number of ranks on this host or, if rate is set, a layout of shaped hosts that share its GPU.
-	jobs []string
-	rate string
+	jobs        []string
+	rate        string
+	collectives []string
 }
 
-const surveyHostFlags = "--memory host --vs mpi -b 1K -f 4 -n 500 --round-bytes 32M"
+const (
+	surveyHostFlags = "--memory host --vs mpi -b 1K -f 4 -n 500 --round-bytes 32M"
+	surveyGPUFlags  = "--memory gpu --vs nccl -T 10 -b 1K -f 4"
+)
 
 var (
-	surveyed = []string{"reduce_scatter", "all_gather", "all_reduce", "broadcast", "reduce", "alltoall", "sendrecv"}
-	surveys  = []survey{
-		{name: "host-all-tcp", flags: surveyHostFlags + " -e 64M --nic tcp", jobs: []string{"2", "8"}},
-		{name: "gpu-shaped", flags: "--memory gpu --vs nccl -b 4K -e 64M -f 4 --round-bytes 32M -T 10", jobs: []string{"2x4", "4x2"}, rate: "10gbit"},
+	surveyed  = []string{"reduce_scatter", "all_gather", "all_reduce", "broadcast", "reduce", "alltoall", "sendrecv"}
+	onOneHost = slices.Concat(surveyed[:5], []string{"gather", "scatter", "alltoall", "alltoallv", "sendrecv"})
+	gpuJobs   = []string{"2", "4", "8"}
+	surveys   = []survey{
+		{name: "host-all-nvl", flags: surveyHostFlags + " -e 256M", jobs: []string{"2", "8"}, collectives: onOneHost},
+		{name: "host-all-tcp", flags: surveyHostFlags + " -e 64M --nic tcp", jobs: []string{"2", "8"}, collectives: surveyed},
+		{name: "gpu-all", flags: surveyGPUFlags + " -e 1G -n 50 --round-bytes 1G", jobs: gpuJobs, collectives: onOneHost},
+		{name: "gpu-grouped", flags: surveyGPUFlags + " -e 64K -m 32", jobs: gpuJobs, collectives: []string{"all_reduce"}},
+		{name: "gpu-windows", flags: surveyGPUFlags + " -e 1G -n 50 --round-bytes 1G -R 2", jobs: gpuJobs, collectives: surveyed[:3]},
+		{name: "gpu-captured", flags: surveyGPUFlags + " -e 256M --round-bytes 256M -G 2", jobs: gpuJobs, collectives: surveyed[:3]},
+		{name: "gpu-shaped", flags: "--memory gpu --vs nccl -b 4K -e 64M -f 4 --round-bytes 32M -T 10", jobs: []string{"2x4", "4x2"}, rate: "10gbit", collectives: surveyed},
 	}
 )
 
@@ -51,7 +62,7 @@ func (s survey) make(ctx context.Context) (string, []byte, error) {
 	var last *bench.Report
 	var failure error
 	for _, job := range s.jobs {
-		for _, collective := range surveyed {
+		for _, collective := range s.collectives {
 			env, launcher, args := s.commandLine(job, collective)
 			cells := "failed | | | |"
 			if report, err := runBench(ctx, env, args, launcher...); err != nil {
@@ -65,7 +76,7 @@ func (s survey) make(ctx context.Context) (string, []byte, error) {
 	if last == nil || ctx.Err() != nil {
 		return "", nil, failure
 	}
-	env, launcher, args := s.commandLine(s.jobs[0], surveyed[0])
+	env, launcher, args := s.commandLine(s.jobs[0], s.collectives[0])
 	text := fmt.Sprintf("```\n%s\n```\n\nOn %s. A time is ibchan / %s, in µs a call.\n\n| Ranks | Collective | Peer / ibchan | Worst size |",
 		strings.Join(slices.Concat(env, launcher, []string{"ibchan", "bench"}, args), " "), last.Hardware, last.Peer)
 	sizes := surveyColumns(last, func(row bench.Row) string { return bytesize.Format(row.Bytes) })
