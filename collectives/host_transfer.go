@@ -10,6 +10,7 @@ import (
 	"github.com/ibchan/ibchan/internal/endpoint"
 	"github.com/ibchan/ibchan/internal/loan"
 	"github.com/ibchan/ibchan/internal/quick"
+	"github.com/ibchan/ibchan/internal/reduce"
 )
 
 // A hostFlow is what is left of a flow. A transfer's label goes first, on channel 0, and
@@ -39,13 +40,8 @@ func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, vc abi.
 		}
 		defer func() { err = cmp.Or(err, e.end(ctx)) }()
 	}
-	for n, i := range s.ownRecvs {
-		began := e.meter.Now()
-		copy(s.transfers[i].buffer.Bytes(), s.transfers[s.ownSends[n]].buffer.Bytes())
-		e.meter.Copied(0, began)
-	}
 	defer e.batch.End()
-	for len(e.flows) > 0 {
+	for first := true; first || len(e.flows) > 0; first = false {
 		e.blocked = e.blocked[:0]
 		for i := range e.flows {
 			f := &e.flows[i]
@@ -53,12 +49,25 @@ func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, vc abi.
 				return err
 			}
 		}
-		if err := e.endPass(ctx, len(e.blocked) == len(e.flows)); err != nil {
+		if first && len(s.ownRecvs) > 0 {
+			e.batch.Start()
+			e.copyOwn(s) // while the first slots are on their way
+		} else if err := e.endPass(ctx, len(e.flows) > 0 && len(e.blocked) == len(e.flows)); err != nil {
 			return err
 		}
 		e.flows = slices.DeleteFunc(e.flows, func(f hostFlow) bool { return len(f.indexes) == 0 })
 	}
 	return nil
+}
+
+func (e *hostExecutor) copyOwn(s *schedule) {
+	for n, i := range s.ownRecvs {
+		began, dst := e.meter.Now(), s.transfers[i].buffer.Bytes()
+		if !s.inPlace(n) {
+			reduce.Copy(dst, s.transfers[s.ownSends[n]].buffer.Bytes(), reduce.ForOutput(len(dst)))
+		}
+		e.meter.Copied(0, began)
+	}
 }
 
 // endPass follows a turn for each flow. If all were blocked, it waits until one can go on.
