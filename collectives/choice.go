@@ -46,7 +46,7 @@ func (g *Group) dryRun(c *call) error {
 	if err != nil {
 		return g.invalid(string(c.collective), err)
 	}
-	offers, err := new(offer).find(context.Background(), g, c, &held.Hold)
+	offers, err := g.findOffer(context.Background(), c, &held.Hold, nil)
 	if offers {
 		c.algorithm, c.kernel = ZeroCopy, &zeroCopyKernel
 	}

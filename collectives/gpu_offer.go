@@ -23,6 +23,7 @@ type (
 		mine  bufferAddresses // where each rank maps this one's buffers
 		found gpu.Ptr         `cuda:"struct Offers*"`
 	}
+	//nolint:unused // Only kernels use the fields.
 	gpuOffers struct {
 		addresses bufferAddresses // where this rank maps each one's
 		complete  bool            // whether all have offered
@@ -44,8 +45,9 @@ const (
 	awaitPeersBytes = 24 << 20
 )
 
-// find reports whether the call would go zero-copy on windows, and peers can map its buffers. If so, o describes it.
-func (o *offer) find(ctx context.Context, g *Group, c *call, held *ibchan.Hold) (bool, error) {
+// findOffer reports whether the call would go zero-copy on windows, and peers can map its buffers. If so, it has them do that, and sets
+// mine. If mine is nil it only asks.
+func (g *Group) findOffer(ctx context.Context, c *call, held *ibchan.Hold, mine *bufferAddresses) (bool, error) {
 	if !g.canOffer(c) || g.algorithm != Auto || c.uneven {
 		return false, nil
 	}
@@ -56,7 +58,10 @@ func (o *offer) find(ctx context.Context, g *Group, c *call, held *ibchan.Hold) 
 	if q.kernel(g.shortlists[callKind{c.entry, g.deterministic}].choose(q)) != &zeroCopyKernel {
 		return false, nil
 	}
-	*o = offer{tiling: g.zeroCopyTiling(c.collective, c.shard)}
+	var inputs, outputs *[abi.LLRanks]uint64
+	if mine != nil {
+		inputs, outputs = &mine.inputs, &mine.outputs
+	}
 	share := func(b *ibchan.Buffer, addresses *[abi.LLRanks]uint64) (bool, error) {
 		if b.Ptr()%wordBytes != 0 {
 			return false, nil // The kernel takes peers' buffers to be aligned as its own are.
@@ -65,11 +70,11 @@ func (o *offer) find(ctx context.Context, g *Group, c *call, held *ibchan.Hold) 
 		return private.Of(g.comm).PeerAddresses(ctx, span, g.launch.Stream, held, addresses)
 	}
 	if c.reduces() {
-		if ok, err := share(&c.src, &o.mine.inputs); !ok || c.collective == plan.ReduceScatter {
+		if ok, err := share(&c.src, inputs); !ok || c.collective == plan.ReduceScatter {
 			return ok, err
 		}
 	}
-	return share(&c.dst, &o.mine.outputs)
+	return share(&c.dst, outputs)
 }
 
 // canOffer reports whether a call is a built-in one that stages, between ranks that have room for offers.
@@ -81,10 +86,13 @@ func (j *job) canOffer(c *call) bool {
 // the program's own kernels can use its blocks' multiprocessors until the last rank has come.
 func (g *Group) prepareOffer(ctx context.Context, c *call) (err error) {
 	o := &g.gpu.offer
-	if c.offers, err = o.find(ctx, g, c, &g.held.Hold); err != nil {
+	*o = offer{}
+	if c.offers, err = g.findOffer(ctx, c, &g.held.Hold, &o.mine); err != nil {
 		return err
 	}
-	if !c.offers {
+	if c.offers {
+		o.tiling = g.zeroCopyTiling(c.collective, c.shard)
+	} else {
 		if max(c.dst.Len(), c.src.Len()) < awaitPeersBytes || g.geometry.Channels <= fewBlocks || c.kernel == &llKernel || !g.canOffer(c) {
 			return nil
 		}

@@ -28,7 +28,8 @@ type Comm struct {
 	Network func() Network
 	// PeerAddresses sets addrs[rank] to where each rank maps the start of span, this rank's own included, and reports whether it could.
 	// It can if span is registered or the stream is capturing, and the peers can map the memory. The first call for some memory
-	// waits up to a second for them. The error is that of a communicator that has failed.
+	// waits up to a second for them, unless addrs is nil: that only asks whether to expect success.
+	// The error is that of a communicator that has failed.
 	//
 	// The addresses stay valid until held is released, the kernels launched until then have ended, and the graphs that
 	// captured those are destroyed. A kernel that gives a peer an address must not end, unless it fails, before

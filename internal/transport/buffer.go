@@ -115,12 +115,17 @@ func (ls *Links) PeerAddresses(ctx context.Context, span gpu.Span, stream gpu.St
 			return nil, false
 		}
 	}
-	m := ls.findRegistered(span)
-	if m == nil && b.graph {
-		m = ls.findCaptured(span, stream)
+	// A graph can outlast a registration, so that counts for nothing in a capture. The launch reports a stream that is of no use.
+	find := ls.findRegistered
+	if _, capturing, _ := cuda.Stream(stream).Capturing(); capturing {
+		find = ls.findCaptured
 	}
+	m := find(span)
 	if m == nil {
 		return nil, false
+	}
+	if addrs == nil {
+		return m, !m.isSettled() || m.refusal == nil
 	}
 	b.mu.Lock()
 	limit := m.start()
@@ -157,13 +162,12 @@ func (ls *Links) findRegistered(span gpu.Span) *Mapping {
 	}
 }
 
-// findCaptured holds a mapping of span if the stream is capturing.
-func (ls *Links) findCaptured(span gpu.Span, stream gpu.Stream) *Mapping {
-	// The launch reports a stream that is of no use.
-	if _, capturing, _ := cuda.Stream(stream).Capturing(); !capturing {
+// findCaptured holds a mapping of span for a graph.
+func (ls *Links) findCaptured(span gpu.Span) *Mapping {
+	b := &ls.buffers
+	if !b.graph {
 		return nil
 	}
-	b := &ls.buffers
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.pieces = ls.ownSpan(span).AppendPieces(b.pieces[:0])

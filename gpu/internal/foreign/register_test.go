@@ -337,13 +337,14 @@ func TestGraphsKeepTheirMappings(t *testing.T) {
 }
 
 // A replay would not notice that the program has put other memory at those addresses.
-func TestCapturesMapVirtualMemoryOnlyIfItIsRegistered(t *testing.T) {
+func TestCapturesDoNotMapVirtualMemoryUnasked(t *testing.T) {
 	onPairs(t, false, func(t *testing.T, l *lender) {
 		s := l.segments(2)
 		l.step(0, func() {
 			require.NoError(t, l.capture(func() { require.Zero(t, l.call(s, false)) }).Close())
 			l.register(s)
-			require.NoError(t, l.capture(func() { require.NotZero(t, l.call(s, true)) }).Close())
+			require.NoError(t, l.capture(func() { require.Zero(t, l.call(s, false)) }).Close())
+			require.NotZero(t, l.call(s, false), "the call is eager")
 		})
 	})
 }
