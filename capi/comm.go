@@ -38,9 +38,7 @@ type comm struct {
 	// enqueuing is held for a call that takes several launches, and guards what follows.
 	enqueuing sync.Mutex
 	scratch   gpu.Span
-	// The latest copy to the scratch memory ends at scratchUsed. What a batch has put before scratchKept must stay.
-	scratchUsed, scratchKept int
-	batch                    batch
+	batch     batch
 	// windows has a lock of its own, because a launch can wait, and programs deregister before they abort.
 	windows windows
 }

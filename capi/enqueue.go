@@ -70,7 +70,6 @@ func (c *comm) launch(requests []request) error {
 func (c *comm) collectives(requests []request, n int) (accepted int, err error) {
 	c.enqueuing.Lock()
 	defer c.enqueuing.Unlock()
-	defer func() { c.scratchKept = 0 }()
 	first := &requests[0]
 	err = c.group.Batch(background, func(g *collectives.Group) error {
 		for i := 0; accepted < n; i++ {
@@ -78,11 +77,11 @@ func (c *comm) collectives(requests []request, n int) (accepted int, err error) 
 			if !isCollective(&r) || r.comm != first.comm {
 				continue
 			}
-			r.stream, c.scratchUsed = first.stream, c.scratchKept
+			r.stream = first.stream
 			if err := c.collective(g, &r); err != nil {
 				return err
 			}
-			accepted, c.scratchKept = accepted+1, c.scratchUsed // The call may not have been launched yet.
+			accepted++
 		}
 		return nil
 	})
@@ -132,7 +131,7 @@ func (c *comm) collective(g *collectives.Group, r *request) error {
 		return err // The overlap was not the cause.
 	}
 	// NCCL also lets buffers overlap in ways that are not in place.
-	if err := c.copyToScratch(c.stream(r), &src); err != nil {
+	if err := c.copyToScratch(g, c.stream(r), &src); err != nil {
 		return err
 	}
 	return c.run(g, r, dst, src, op)
@@ -142,30 +141,32 @@ func overlap(a, b ibchan.Buffer) bool {
 	return max(a.Ptr(), b.Ptr()) < min(a.Ptr()+gpu.Ptr(a.Len()), b.Ptr()+gpu.Ptr(b.Len()))
 }
 
-// copyToScratch enqueues copies of buffers to the scratch memory, and points each at its copy.
-func (c *comm) copyToScratch(stream gpu.Stream, buffers ...*ibchan.Buffer) error {
+// copyToScratch enqueues copies of buffers to the scratch memory behind g's calls, and points each at its copy.
+func (c *comm) copyToScratch(g *collectives.Group, stream gpu.Stream, buffers ...*ibchan.Buffer) error {
 	const alignment = 16
 	align := func(n int) int { return (n + alignment - 1) / alignment * alignment }
-	total := c.scratchKept
+	total := 0
 	for _, b := range buffers {
 		total = align(total) + b.Len()
 	}
 	if err := c.reserve(total); err != nil {
 		return err
 	}
-	if err := c.touch(stream); err != nil { // An earlier call may still be using the scratch.
-		return err
-	}
-	at := align(c.scratchKept)
-	c.scratchUsed = total
+	type spans struct{ to, from gpu.Span }
+	var copies []spans
+	at := 0
 	for _, b := range buffers {
 		aside := c.scratch.Slice(at, b.Len())
-		if err := stream.CopyAsync(aside, gpu.Span{Device: c.Device(), Ptr: b.Ptr(), Len: b.Len()}); err != nil {
-			return err
-		}
+		copies = append(copies, spans{aside, gpu.Span{Device: c.Device(), Ptr: b.Ptr(), Len: b.Len()}})
 		*b, at = ibchan.GPUBytes(aside.Ptr, aside.Len, b.Type()), align(at+aside.Len)
 	}
-	return nil
+	return g.Enqueue(background, func() error {
+		err := c.touch(stream) // An earlier call may still be using the scratch.
+		for i := 0; i < len(copies) && err == nil; i++ {
+			err = stream.CopyAsync(copies[i].to, copies[i].from)
+		}
+		return err
+	})
 }
 
 func (c *comm) run(g *collectives.Group, r *request, dst, src ibchan.Buffer, op collectives.Op) error {

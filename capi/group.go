@@ -22,12 +22,12 @@ type share struct {
 	firstTransfer, lastCollective int
 	// first and last are the positions of its first and last launch in the schedule, or -1.
 	first, last int
-	// batch is the position of the step that its next collective may join, or -1.
-	batch int
+	// open is the position of the step that its next collective may join, or -1.
+	open int
 }
 
-// batchCalls bounds the launches that a step makes before another GPU has its turn.
-const batchCalls = 32
+// stepCalls bounds the calls that a step makes before another GPU has its turn.
+const stepCalls = 32
 
 // A step is one call of comm.launch or, if it has several requests, of comm.collectives.
 type step struct {
@@ -132,12 +132,12 @@ func (s *schedule) order(requests []request) {
 		case !isCollective(r):
 			add(at, i)
 		case hasOwnOperator(r): // Its products are a launch that must follow the calls before it.
-			sh.batch = -1
+			sh.open = -1
 			add(at, i)
-		case sh.batch >= 0 && s.steps[sh.batch].requests < batchCalls:
-			s.steps[sh.batch].requests++
+		case sh.open >= 0 && s.steps[sh.open].requests < stepCalls:
+			s.steps[sh.open].requests++
 		default:
-			sh.batch = len(s.steps)
+			sh.open = len(s.steps)
 			add(at, i)
 		}
 		if sh.firstTransfer >= 0 && i == max(sh.firstTransfer, sh.lastCollective) {

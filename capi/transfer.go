@@ -91,7 +91,7 @@ func (c *comm) setAside(messages []message, stream gpu.Stream) error {
 	if moved == nil {
 		return nil
 	}
-	return c.copyToScratch(stream, moved...)
+	return c.copyToScratch(c.group, stream, moved...)
 }
 
 // An interval is the addresses from start to just before end.

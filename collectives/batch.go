@@ -17,8 +17,9 @@ const opBatch = abi.BatchName
 // have all been enqueued when Batch returns, even if calls returns an error. Their results are those of the same calls
 // made one by one, so one may read what another wrote.
 //
-// All ranks must put the same calls in a batch. The calls must not wait for each other's results on the host, or close the
-// communicator. A batch within a batch is a part of it. On host memory, and in jobs that cannot use LL, each call runs as usual.
+// All ranks must put the same calls in a batch. Until Batch returns, a call may not have been enqueued. So other GPU work on its
+// buffers must go through [Group.Enqueue], and calls must not wait for it, begin or end a capture, or close the communicator.
+// A batch within a batch is a part of it. On host memory, and in jobs that cannot use LL, each call runs as usual.
 func (g *Group) Batch(ctx context.Context, calls func(*Group) error) (err error) {
 	if err := g.enter(ctx, opBatch); err != nil {
 		return err
@@ -48,6 +49,27 @@ func (g *Group) Batch(ctx context.Context, calls func(*Group) error) (err error)
 	return calls(&b.group)
 }
 
+// Enqueue calls work once the batch's calls so far have been enqueued, and before the later ones are. work may enqueue the
+// caller's own kernels and copies, and must not use the group. If it cannot run at once, its error fails the communicator.
+// Outside a batch it runs at once. Ranks need not agree on it.
+func (g *Group) Enqueue(ctx context.Context, work func() error) error {
+	const op = "enqueue"
+	if err := g.enter(ctx, op); err != nil {
+		return err
+	}
+	defer g.running.Unlock()
+	calls := g.batch.calls
+	switch {
+	case work == nil:
+		return g.invalid(op, errors.New("the function is nil"))
+	case len(calls) == 0:
+		return work()
+	}
+	last := &calls[len(calls)-1]
+	last.then = append(last.then, work)
+	return nil
+}
+
 // An llBatch has the calls by LL that wait for their launch.
 type llBatch struct {
 	open  bool
@@ -59,6 +81,15 @@ type batchedCall struct {
 	call
 	launch        gpu.Launch
 	written, read addressRange
+	// then is the caller's own work behind the call.
+	then []func() error
+}
+
+func (c *batchedCall) enqueueWork() (err error) {
+	for i := 0; i < len(c.then) && err == nil; i++ {
+		err = c.then[i]()
+	}
+	return err
 }
 
 // release lets go of a call's buffers, unless it may have yet to be launched.
@@ -74,7 +105,7 @@ func (g *Group) postpone(ctx context.Context, c *call) error {
 		return err
 	}
 	b := &g.batch
-	b.calls = append(b.calls, batchedCall{*c, g.launch, rangeOf(&c.dst), rangeOf(&c.src)})
+	b.calls = append(b.calls, batchedCall{*c, g.launch, rangeOf(&c.dst), rangeOf(&c.src), nil})
 	if len(b.calls) == batchCalls {
 		return g.flush()
 	}
@@ -87,7 +118,9 @@ func (e *engine) flush() (err error) {
 	switch len(b.calls) {
 	case 0:
 	case 1:
-		err = e.gpu.runLL(&b.calls[0].call, b.calls[0].launch)
+		if err = e.gpu.runLL(&b.calls[0].call, b.calls[0].launch); err == nil {
+			err = b.calls[0].enqueueWork()
+		}
 	default:
 		err = e.gpu.runBatch(b.calls)
 	}

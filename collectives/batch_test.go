@@ -87,6 +87,25 @@ func TestCallsOfABatchMayReadEachOthersResults(t *testing.T) {
 	}, 3)
 }
 
+func TestWorkKeepsItsPlaceInABatch(t *testing.T) {
+	const n = 64
+	j := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2}, 1<<10)
+	j.must(t, func(b *ranktest.Bench) error {
+		b.Arena.Write(0, slices.Concat(bytes.Repeat([]byte{1}, n), bytes.Repeat([]byte{5}, n)))
+		first, second, memory := b.Arena.Buffer(0, n, ibchan.Uint8), b.Arena.Buffer(n, n, ibchan.Uint8), b.Arena.Span()
+		return b.Group.Batch(t.Context(), func(g *collectives.Group) error {
+			err := g.AllReduce(t.Context(), first, first, collectives.Sum)
+			if b.Comm.Rank() == 0 {
+				err = errors.Join(err, g.Enqueue(t.Context(), func() error { return b.Stream.CopyAsync(memory.Slice(n, n), memory.Slice(0, n)) }))
+			}
+			return errors.Join(err, g.AllReduce(t.Context(), second, second, collectives.Sum))
+		})
+	})
+	for _, b := range j.benches {
+		require.Equal(t, bytes.Repeat([]byte{2 + 5}, n), b.Arena.Read(n, n))
+	}
+}
+
 func TestBatchesThatDifferFail(t *testing.T) {
 	for name, lengthsOfRank1 := range map[string][]int{"fewer calls": {64, 64}, "another length": {64, 64, 80}, "one call": {64}} {
 		t.Run("gpu-"+name, func(t *testing.T) {

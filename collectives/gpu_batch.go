@@ -23,6 +23,7 @@ func (e *gpuExecutor) runBatch(calls []batchedCall) error {
 	}
 	blocks := min(passes, max(fewBlocks, passes/llPasses), mostLLBlocks(e.comm.Geometry()))
 	description := channel.Call{Collective: opBatch, Type: "calls", Count: len(calls), Channels: blocks, Digest: uint32(sum), Protocol: channel.LL}
+	// No launch is roomy, since a peer may have more launches to make.
 	args := llBatchArgs{comm: e.handle(), fingerprint: description.Fingerprint(), compares: true}
 	first, block := 0, 0
 	for i := range calls {
@@ -34,6 +35,9 @@ func (e *gpuExecutor) runBatch(calls []batchedCall) error {
 		launch.Blocks, launch.Threads = blocks, (llWorkers+1)*warpThreads
 		args.count = uint32(copy(args.calls[:], all[first:i+1]))
 		if err := e.comm.Launch(e.llBatch.of(&calls[first].call), launch, gpu.Arg(&args)); err != nil {
+			return err
+		}
+		if err := calls[i].enqueueWork(); err != nil {
 			return err
 		}
 		first, args.compares = i+1, false
@@ -51,7 +55,7 @@ func (e *gpuExecutor) canJoin(calls []batchedCall, next *batchedCall) bool {
 	}
 	for i := range calls {
 		c := &calls[i]
-		if c.written.overlaps(next.written) || c.written.overlaps(next.read) || c.read.overlaps(next.written) {
+		if c.then != nil || c.written.overlaps(next.written) || c.written.overlaps(next.read) || c.read.overlaps(next.written) {
 			return false
 		}
 	}

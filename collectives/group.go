@@ -25,7 +25,7 @@ import (
 // has returned nil or that stream has been synchronised. A call that was captured in a graph uses
 // its buffers at each replay. Slices of counts and of transfers are free once a call returns.
 // If the communicator fails during a call, dst may hold anything, and peers may go on writing
-// a registered one.
+// one that is registered, or captured in a graph.
 type Group struct {
 	*engine
 	// launch has the stream, and says whether to use programmatic dependent launch.

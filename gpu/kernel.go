@@ -45,8 +45,8 @@ type Launch struct {
 	// Prompt is like Early, except that a communicator's first launch in a graph does not start early. So the kernel
 	// before it never has to wait for the communicator.
 	Prompt bool
-	// Independent says that no block waits for a later one, of this launch or of a peer's. A communicator then need not start
-	// the blocks together, which costs about 2 µs and has to wait until that many multiprocessors are free at once.
+	// Independent says that the blocks may start one by one, as other kernels make room. A communicator still waits until its
+	// other communicators leave room for all. To start them together costs about 2 µs, and needs all that room at once.
 	Independent bool
 }
 

@@ -191,7 +191,7 @@ static void window(int skew) {
     OK(cuStreamSynchronize(R.stream));
     for (int i = 0; compares && i < LONG; i++) EXPECT(host[i] == SUM(i));
   }
-  EXPECT(!compares || (staged() > before) == (skew != 0));
+  EXPECT(!compares || (staged() > before) == (skew % 4 != 0));  // Zero copy needs an alignment of 16 bytes.
   if (get_counters) {  // Freed too soon, the memory leaves its window.
     OK(ncclMemFree(memory[0]));
     memory[0] = NULL;
@@ -250,7 +250,7 @@ int main(int argc, char** argv) {
   eight_bit_floats();
   if (compares) graphs();
   window(0);
-  if (get_counters) window(PAGE);  // NCCL lets that pass, with wrong sums.
+  if (get_counters) window(PAGE), window(1);  // NCCL lets those pass, with wrong sums.
   subsets();
   for (int rank = 0; rank < RANKS; rank++) OK(ncclCommDeregister(R.comm, handles[rank]));
   EACH(ncclCommFinalize(R.comm));

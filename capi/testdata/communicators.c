@@ -146,7 +146,7 @@ static void shrinks(void) {
   shrink(comms, 2, 1, NCCL_SHRINK_DEFAULT);
   shrink(comms, 0, 1, NCCL_SHRINK_DEFAULT);
   for (int rank = 0; rank < RANKS; rank++) STARTS(ncclCommSplit(comms[rank], 0, 0, &parts[rank], NULL));
-  for (int rank = 0; rank < RANKS; rank++) EXPECT(!outcome(comms[rank]) && channels_of(comms[rank]) == 8);
+  for (int rank = 0; rank < RANKS; rank++) EXPECT(!outcome(comms[rank]) && channels_of(comms[rank]) == 32);
 
   OK(ncclCommDestroy(comms[0]));
   shrink(comms, 0, 1, NCCL_SHRINK_DEFAULT);

@@ -56,10 +56,10 @@ static void copies_what_overlaps(void) {
   LAUNCHED("A");
   OK(ncclAllGather(data[0] + 1, data[0], 4, ncclInt, comms[0], A));
   LAUNCHED("aA");
-  // One launch can read both copies only if they are apart.
+  // A copy follows the calls before it, which may write its source.
   OK(GROUP(ncclAllGather(data[0] + 1, data[0], 4, ncclInt, comms[0], A) ||
            ncclAllGather(data[0] + 17, data[0] + 16, 4, ncclInt, comms[0], A)));
-  LAUNCHED("aaA");
+  LAUNCHED("aAaA");
 }
 
 static void refuses(void) {

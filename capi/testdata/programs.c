@@ -1,4 +1,6 @@
 // Ordinary programs for NCCL. The argument names one.
+#include <dlfcn.h>
+
 #include "job.h"
 
 enum { COUNT = 1000 };
@@ -51,6 +53,53 @@ static void long_group(void) {
     OK(ncclRecv(out + i * LENGTH, LENGTH, ncclFloat, 1 - rank, comm, stream));
   OK(ncclGroupEnd());
   EXPECT_FILLED(out, ALL, 1000 * (2 - rank));
+  finish();
+}
+
+// The last calls read what earlier ones wrote, and two of them have inputs that overlap their outputs.
+static void group_of_collectives(void) {
+  enum { CALLS = 40, LENGTH = 100, ALL = CALLS * LENGTH };
+  ncclComm_t comm = new_comm(NULL);
+  float *in = floats(ALL, rank + 1), *out = floats(ALL, UNSET), *doubled = floats(LENGTH, UNSET), two = 2;
+  float* shifted[] = {floats(2 * LENGTH, rank + 1), floats(2 * LENGTH, UNSET)};
+  ncclRedOp_t twice;
+  OK(ncclRedOpCreatePreMulSum(&twice, &two, ncclFloat, ncclScalarHostImmediate, comm) || ncclGroupStart());
+  for (int i = 0; i < ALL; i += LENGTH)
+    OK(ncclAllReduce(in + i, out + i, LENGTH, ncclFloat, ncclSum, comm, stream));
+  OK(ncclAllReduce(out, doubled, LENGTH, ncclFloat, twice, comm, stream));
+  OK(ncclAllReduce(in, shifted[1], LENGTH, ncclFloat, ncclSum, comm, stream));
+  for (int i = 0; i < 2; i++)
+    OK(ncclAllReduce(shifted[i], shifted[i] + 4, LENGTH, ncclFloat, ncclSum, comm, stream));
+  OK(ncclGroupEnd());
+  EXPECT_FLOATS(read_back(out, ALL), ALL, SUM(size));
+  EXPECT_FLOATS(read_back(doubled, LENGTH), LENGTH, 2 * size * SUM(size));
+  EXPECT_FLOATS(read_back(shifted[0] + 4, LENGTH), LENGTH, SUM(size));
+  EXPECT_FLOATS(read_back(shifted[1] + 4, LENGTH), LENGTH, size * SUM(size));
+  finish();
+}
+
+// Reports whether a long sum in place sends anything through the rings.
+static int is_staged(ncclComm_t comm, float* data) {
+  ncclResult_t (*get_counters)(uint64_t*, uint64_t*) = dlsym(RTLD_DEFAULT, "ibchanGetCounters");
+  uint64_t blocks, before, after;
+  fill(data, MOST_FLOATS, rank + 1);
+  OK(get_counters(&blocks, &before) ||
+     ncclAllReduce(data, data, MOST_FLOATS, ncclFloat, ncclSum, comm, stream));
+  EXPECT_FLOATS(read_back(data, MOST_FLOATS), MOST_FLOATS, SUM(size));
+  OK(get_counters(&blocks, &after));
+  return after > before;
+}
+
+static void registered_buffers(void) {
+  enum { BYTES = 2 * MOST_FLOATS * sizeof(float) };
+  ncclComm_t comm = new_comm(NULL);
+  CUdeviceptr segment;
+  void* registration;
+  OK(cuMemAlloc(&segment, BYTES) || ncclCommRegister(comm, (void*)segment, BYTES, &registration));
+  float* data = (float*)segment + 128 * (rank + 1);
+  EXPECT(!is_staged(comm, data));
+  if (rank == 0) OK(ncclCommDeregister(comm, registration));
+  EXPECT(is_staged(comm, data));
   finish();
 }
 
@@ -175,6 +224,8 @@ int main(int argc, char** argv) {
       SCENE(send_collective_receive, 2),
       SCENE(two_receives_into_one_buffer, 3),
       SCENE(long_group, 2),
+      SCENE(group_of_collectives, 3),
+      SCENE(registered_buffers, 2),
       SCENE(same_bytes_as_another_type, 2),
       SCENE(all_to_all_in_place, 2),
       SCENE(overlapping_buffers, 2),
