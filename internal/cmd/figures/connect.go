@@ -17,7 +17,8 @@ import (
 	"github.com/ibchan/ibchan/internal/cli/launch"
 )
 
-const connectRanks, connectBlocks = 8, 8
+// The blocks are the default for so many ranks on an H100, and the most that fit NCCL.
+const connectRanks, connectBlocks = 8, 16
 
 // A start is what one library took to make its first communicator.
 type start struct {

@@ -117,7 +117,7 @@ after
 
 func TestASurveyShowsTheSweepThatFailed(t *testing.T) {
 	read := setUp(t, fake+`[ $(wc -l <"$0.calls") != 2 ]`, "<!-- some -->\n<!-- /some -->\n")
-	s := survey{name: "some", flags: "--flag", jobs: []string{"4"}}
+	s := survey{name: "some", flags: "--flag", jobs: []string{"4"}, collectives: surveyed}
 	require.ErrorContains(t, section{s.name, s.make}.remake(t.Context()), "all_gather of 4 ranks: exit status 1")
 	require.Contains(t, read(), "ibchan bench reduce_scatter --flag --ranks 4\n")
 	require.Contains(t, read(), "| 4 | `reduce_scatter` | **5.66** | 2.00 | 1.2 / 2.5 | 100,000 / 1,600,000 | 100,000 / 1,600,000 |\n"+
