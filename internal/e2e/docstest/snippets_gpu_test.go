@@ -33,6 +33,15 @@ func replay(ctx context.Context, comm *ibchan.Comm, group *collectives.Group, st
 	return errors.Join(err, comm.Wait(ctx), graph.Close()) // Wait covers replays too.
 }
 
+func sumEach(ctx context.Context, group *collectives.Group, stream gpu.Stream, tensors ...ibchan.Buffer) error {
+	return group.On(stream).Batch(ctx, func(g *collectives.Group) (err error) {
+		for i := 0; i < len(tensors) && err == nil; i++ {
+			err = g.AllReduce(ctx, tensors[i], tensors[i], collectives.Sum)
+		}
+		return err
+	})
+}
+
 // The ranks are processes, so that one's graph and memory wait for no other's kernel.
 func TestSumAndReplayOnGPU(t *testing.T) {
 	ranktest.Run(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2, Processes: true}, func(t *testing.T, r ranktest.Rank) {
@@ -45,7 +54,9 @@ func TestSumAndReplayOnGPU(t *testing.T) {
 		require.NoError(t, memory.Write(all(float32(r.Rank()+1))))
 
 		require.NoError(t, sumOnGPU(t.Context(), r.Comm, group, r.Stream.Handle(), memory.Ptr, count))
-		require.NoError(t, replay(t.Context(), r.Comm, group, r.Stream, ibchan.GPU[float32](memory.Ptr, count), 3))
+		grads := ibchan.GPU[float32](memory.Ptr, count)
+		require.NoError(t, sumEach(t.Context(), group, r.Stream, grads.Slice(0, 300), grads.Slice(300, count-300)))
+		require.NoError(t, replay(t.Context(), r.Comm, group, r.Stream, grads, 2))
 		got := make([]byte, 4*count)
 		require.NoError(t, memory.Read(got))
 		require.NoError(t, memory.Close())
