@@ -137,7 +137,7 @@ type Config struct {
 	// rounded up to a power of two. The default is 4,096, or fewer with over 41 channels.
 	EventSlots int
 
-	optionsHolder //nolint:unused // Package private reaches it through a promoted method.
+	optionsHolder // Package private reaches it through a promoted method.
 
 	secretSource secretSource
 	// localRank is nil unless the launcher gave one.
@@ -153,7 +153,7 @@ type Config struct {
 }
 
 // The alias keeps the embedded field out of the API.
-type optionsHolder = private.OptionsHolder //nolint:unused // See Config.
+type optionsHolder = private.OptionsHolder
 
 func (cfg *Config) options() *private.Options { return private.OptionsOf(cfg) }
 

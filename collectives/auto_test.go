@@ -166,7 +166,7 @@ func TestManualHasTheModelsTimes(t *testing.T) {
 	for _, c := range []plan.Collective{plan.AllReduce, plan.Broadcast} {
 		fmt.Fprintf(&want, "| `%s` | 16 ranks | 32 ranks | 256 ranks | 1,024 ranks |\n|---|--:|--:|--:|--:|\n", c)
 		for _, r := range entryOf(c, false).rows {
-			if r.algorithm.NeedsRegistered() || r.algorithm == Bruck {
+			if r.algorithm.NeedsRegistered() || r.algorithm == Bruck || r.traffic == nil {
 				continue
 			}
 			fmt.Fprintf(&want, "| `%v` |", r.algorithm)

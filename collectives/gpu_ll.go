@@ -26,8 +26,8 @@ type (
 )
 
 // An llCall is a collective as the LL kernel runs it. A lane keeps a word for each rank. It loads some of them, and exchanges
-// some with their ranks in the first turn. If the call reduces, it then sets all to their reduction. A two-shot call passes
-// that on in a second turn, or else the one word that came. At last the lane stores some of the words.
+// some with their ranks in the first turn. In a reduction, a rank that has every peer's word then sets all to their reduction. A two-shot
+// call passes that on in a second turn, or else the one word that came. At last the lane stores some of the words.
 type llCall struct {
 	dst gpu.Ptr
 	src gpu.Ptr `cuda:"const char*"`

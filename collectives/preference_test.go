@@ -46,7 +46,7 @@ func TestAlgorithmVariable(t *testing.T) {
 		"tree":                               "direct direct one_shot tree tree direct",
 		"tree, pat":                          "pat pat pat tree tree pat",
 		"ring,direct":                        "direct direct ring direct direct direct",
-		"^direct,OneShot":                    "ring ring two_shot ring ring pat",
+		"^direct,OneShot":                    "ring ring two_shot two_shot two_shot pat",
 		"AllReduce : two_shot":               "direct direct two_shot direct direct direct",
 		"all_gather:pat; ring; reduce:auto;": "ring pat ring ring direct direct",
 		"ring;allreduce:^tree":               "ring ring one_shot ring ring direct",

@@ -22,6 +22,7 @@ func TestWhatAGraphHolds(t *testing.T) {
 		return
 	}
 	const (
+		asked         = "begin, end, close, " // which protocol a captured call would use
 		ours          = "begin, end, replay, replay, replay, close, "
 		theirs        = "allreduce 16, begin, allreduce 16, allreduce 16, end, allreduce 1, replay, replay, replay, close, "
 		oursChecked   = "begin, end, replay, close, "
@@ -29,12 +30,12 @@ func TestWhatAGraphHolds(t *testing.T) {
 	)
 	const sweep = "bench all_reduce --vs nccl -G 3 -n 2 -w 0 --rounds 1 -e 64"
 	o := run(t, 0, sweep+" --peer-algo default")
-	assert.Equal(t, ours+theirs+oursChecked+theirsChecked+ours+oursChecked+theirsChecked, o.steps())
+	assert.Equal(t, asked+asked+ours+theirs+oursChecked+theirsChecked+ours+oursChecked+theirsChecked, o.steps())
 	assert.Contains(t, o.stdout, "1 to warm up")
 
 	// One call shows that the peer takes ring, which then has graphs of its own. It refuses PAT.
 	const checks = oursChecked + theirsChecked + theirsChecked
-	assert.Equal(t, "allreduce 1, "+ours+theirs+theirs+checks+ours+checks, run(t, 0, sweep).steps())
+	assert.Equal(t, asked+"allreduce 1, "+asked+ours+theirs+theirs+checks+ours+checks, run(t, 0, sweep).steps())
 }
 
 func TestAGraphHoldsNCCLsGroups(t *testing.T) {
@@ -44,7 +45,7 @@ func TestAGraphHoldsNCCLsGroups(t *testing.T) {
 	o := run(t, 0, "bench all_reduce --vs nccl --peer-algo default -R 2 -m 2 -G 1 -n 2 --rounds 1 -c 0 -e 64")
 	// The stand-in's output buffer is at 0x10000. A single call lines the ranks up.
 	const group, ours = "start 0x10000 0x10040 end ", "begin end replay close"
-	assert.Equal(t, ours+" "+group+"begin "+group+group+"end 0x10000 replay close "+ours,
+	assert.Equal(t, "begin end close begin end close "+ours+" "+group+"begin "+group+group+"end 0x10000 replay close "+ours,
 		strings.Join(o.matches(`(?m)^(?:graph:|group:|0: allreduce .* to) (\w+)`), " "))
 }
 

@@ -131,7 +131,8 @@ __device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, Met
     if (last_call) admit_next();
     if (!first) break;
     if constexpr (!is_bytes<Element>) {
-      meter.time(comm, Meter::kReducing, [&] { offer(reduce<Element>(call.op, comm.size, words)); });
+      if (turn.from == packets.peers())
+        meter.time(comm, Meter::kReducing, [&] { offer(reduce<Element>(call.op, comm.size, words)); });
     } else if (call.two_shot) {
       Word received = words[0];  // A rank that is alone keeps its own.
       each_rank(turn.from, [&](int rank, u32 member) { received = member ? words[rank] : received; });
