@@ -46,7 +46,12 @@ func (g *Group) dryRun(c *call) error {
 	if err != nil {
 		return g.invalid(string(c.collective), err)
 	}
-	offers, err := g.findOffer(context.Background(), c, &held.Hold, nil)
+	if !g.canOffer(c) {
+		return nil
+	}
+	var mappings ibchan.Hold // It moves to the heap, which other jobs are spared.
+	defer mappings.Release()
+	offers, err := g.findOffer(context.Background(), c, &mappings, nil)
 	if offers {
 		c.algorithm, c.kernel = ZeroCopy, &zeroCopyKernel
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/private"
 	"github.com/ibchan/ibchan/internal/testutil/gputest"
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
@@ -64,6 +65,30 @@ func TestAutoChoosesOnGPUs(t *testing.T) {
 			require.Equal(t, want, got.String(), "%s of %d KiB", c.collective, kib)
 		}
 	}
+}
+
+func TestRegisteredBuffersAreForeseenToGoZeroCopy(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 1}) {
+		return
+	}
+	const n = 4 << 20
+	b := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2}, n).benches[0]
+	choices := func() string {
+		plain := func(n int) ibchan.Buffer { return b.Arena.Buffer(0, n, ibchan.Uint8) }
+		short, err := choice(b.Group, 2, plan.AllGather, 1<<10, plain)
+		require.NoError(t, err)
+		long, err := choice(b.Group, 2, plan.AllGather, n, plain)
+		require.NoError(t, err)
+		return short.String() + " " + long.String()
+	}
+	require.Equal(t, "direct direct", choices())
+	registration, err := b.RegisterBuffer(b.Arena.Span())
+	require.NoError(t, err)
+	require.Equal(t, "direct zero_copy", choices())
+	lent, _ := private.Of(b.Comm).Mappings()
+	require.Zero(t, lent, "asking must map nothing")
+	require.NoError(t, registration.Close())
+	require.Equal(t, "direct direct", choices())
 }
 
 // A stand-in GPU runs no kernels, but chooses as a real one does.
