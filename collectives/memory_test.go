@@ -105,10 +105,11 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 			for _, b := range j.benches {
 				byRank = append(byRank, steadyCall(t.Context(), b, m))
 			}
-			// The runtime allocates now and then for itself, as when it starts a thread.
+			// The runtime allocates now and then for itself, as when it starts a thread. It can also do so for each
+			// wait on a channel, until a processor's cache of 128 waiters is full.
 			var counts []uint64
 			for len(counts) == 0 || counts[len(counts)-1] > 0 {
-				require.Less(t, len(counts), 20, "%v: allocations in each run of %d calls: %v", m, calls, counts)
+				require.Less(t, len(counts), 300, "%v: allocations in each run of %d calls: %v", m, calls, counts)
 				objects, _ := allocated(func() {
 					for rank, to := range requests {
 						to <- byRank[rank]
