@@ -143,11 +143,13 @@ func (t *tile) move(m *move, out, in [][]byte) {
 		result = (*endpoint.Receiver)(t.ends.from[place.end]).Collect(result)
 	}
 	for i := range m.targets {
-		target, stores := t.locate(&m.targets[i], n, out, t.toSlot), t.stores(m, i, n)
-		if o := &m.targets[i]; o.Place == plan.Slot && stores == reduce.Streamed {
+		o := &m.targets[i]
+		target, stores := t.locate(o, n, out, t.toSlot), t.stores(m, i, n)
+		if o.Place == plan.Slot && stores == reduce.Streamed {
+			// Only the sender knows whether its peer shares this core's cache just now.
 			stores = (*endpoint.Sender)(t.ends.to[o.end]).Stores(n)
 		}
-		switch o := &m.targets[i]; {
+		switch {
 		case i == 0 && m.action != plan.Copy:
 			t.combine(m, target, stores)
 			result, place = target, o

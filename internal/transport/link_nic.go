@@ -130,7 +130,7 @@ func (a *nicAttempt) prepare() (err error) {
 		return err
 	}
 	a.ours.Addr, a.ours.Ports, a.ours.Windows = a.memory.Addr(), a.ports.id, ls.windows.remoteKeys(a.ports)
-	if slotBytes := ls.self.Geometry.SlotBytes; a.n.borrows() && slotBytes >= loan.MinBytes {
+	if slotBytes := ls.self.Geometry.SlotBytes; a.n.takesLoans() && slotBytes >= loan.MinBytes {
 		rings := a.memory.Host[a.shape.ControlBytes():]
 		a.Loans = loan.NewRings(rings[:a.shape.RingBytes()], rings[a.shape.RingBytes():][:a.shape.RingBytes()], slotBytes)
 	}

@@ -89,7 +89,7 @@ func (n *network) start(nics, ranksOnHost int) (err error) {
 		// Goroutines help only the main pool, so the fallback's is never left to them.
 		NICs: n.own.nics, Workers: cmp.Or(ls.cfg.Proxies, 1<<(bits.Len(uint(min(max(spare, 1), 4)))-1)), OnError: n.onError,
 		Crowded: spare < 1 && ls.cfg.Proxies == 0 && ls.cfg.Device == nil && n.transport == IBRC && ls.self.Alone && n != ls.fallback,
-		Helped:  ls.cfg.Proxies == 0 && n.borrows() && ls.self.Alone && n != ls.fallback,
+		Helped:  ls.cfg.Proxies == 0 && n.takesLoans() && ls.self.Alone && n != ls.fallback,
 	}
 	if k := ls.cfg.Kernels; k != nil {
 		cfg.Busy = k.Busy
@@ -103,8 +103,8 @@ func (n *network) start(nics, ranksOnHost int) (err error) {
 	return n.startDirect()
 }
 
-// borrows reports whether goroutines drive the channels, and every NIC is software that can borrow their buffers.
-func (n *network) borrows() bool {
+// takesLoans reports whether goroutines drive the channels, and every NIC is software that can borrow their buffers.
+func (n *network) takesLoans() bool {
 	return n.ls.cfg.Device == nil && n.transport == IBRC && !slices.ContainsFunc(n.own.nics, func(nic ib.NIC) bool {
 		_, ok := nic.(loan.Borrower)
 		return !ok
