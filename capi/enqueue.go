@@ -13,6 +13,7 @@ import (
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/dtype"
+	"github.com/ibchan/ibchan/internal/memrange"
 )
 
 // These tables are indexed by NCCL's enumerations.
@@ -124,7 +125,7 @@ func (c *comm) collective(g *collectives.Group, r *request) error {
 		op = operators[r.op]
 	}
 	err = c.run(g, r, dst, src, op)
-	if !errors.Is(err, ibchan.ErrInvalid) || !overlap(dst, src) {
+	if !errors.Is(err, ibchan.ErrInvalid) || !rangeOf(dst).Overlaps(rangeOf(src)) {
 		return err
 	}
 	if c.check(r) != nil || c.Device().Check(src.Ptr(), src.Len()) != nil {
@@ -137,9 +138,7 @@ func (c *comm) collective(g *collectives.Group, r *request) error {
 	return c.run(g, r, dst, src, op)
 }
 
-func overlap(a, b ibchan.Buffer) bool {
-	return max(a.Ptr(), b.Ptr()) < min(a.Ptr()+gpu.Ptr(a.Len()), b.Ptr()+gpu.Ptr(b.Len()))
-}
+func rangeOf(b ibchan.Buffer) memrange.Range { return memrange.Of(b.Ptr(), b.Len()) }
 
 // copyToScratch enqueues copies of buffers to the scratch memory behind g's calls, and points each at its copy.
 func (c *comm) copyToScratch(g *collectives.Group, stream gpu.Stream, buffers ...*ibchan.Buffer) error {

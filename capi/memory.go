@@ -12,6 +12,7 @@ import (
 	"sync"
 
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/memrange"
 )
 
 // allocations holds what ncclMemAlloc has returned, by address.
@@ -74,5 +75,5 @@ func allocationOf(s gpu.Span) *gpu.Memory {
 }
 
 func holds(s gpu.Span, p gpu.Ptr, n int) bool {
-	return p >= s.Ptr && n <= s.Len && p-s.Ptr <= gpu.Ptr(s.Len-n)
+	return memrange.Of(s.Ptr, s.Len).Contains(memrange.Of(p, n))
 }

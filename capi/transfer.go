@@ -12,6 +12,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/memrange"
 )
 
 // A message is a send or a receive.
@@ -94,25 +95,22 @@ func (c *comm) setAside(messages []message, stream gpu.Stream) error {
 	return c.copyToScratch(c.group, stream, moved...)
 }
 
-// An interval is the addresses from start to just before end.
-type interval struct{ start, end gpu.Ptr }
-
-// intervals is a sorted list of intervals that do not overlap.
-type intervals []interval
+// intervals is a sorted list of ranges that do not overlap.
+type intervals []memrange.Range
 
 // collect sets s to the memory that a group receives into.
 func (s *intervals) collect(messages []message) {
 	all := (*s)[:0]
 	for _, m := range messages {
 		if m.receives && m.data.Len() > 0 {
-			all = append(all, interval{m.data.Ptr(), m.data.Ptr() + gpu.Ptr(m.data.Len())})
+			all = append(all, rangeOf(m.data))
 		}
 	}
-	slices.SortFunc(all, func(a, b interval) int { return cmp.Compare(a.start, b.start) })
+	slices.SortFunc(all, func(a, b memrange.Range) int { return cmp.Compare(a.Start, b.Start) })
 	merged := all[:0]
 	for _, next := range all {
-		if last := len(merged) - 1; last >= 0 && next.start <= merged[last].end {
-			merged[last].end = max(merged[last].end, next.end)
+		if last := len(merged) - 1; last >= 0 && next.Start <= merged[last].End {
+			merged[last].End = max(merged[last].End, next.End)
 		} else {
 			merged = append(merged, next)
 		}
@@ -121,8 +119,9 @@ func (s *intervals) collect(messages []message) {
 }
 
 func (s intervals) overlaps(b ibchan.Buffer) bool {
-	i, _ := slices.BinarySearchFunc(s, b.Ptr()+1, func(v interval, p gpu.Ptr) int { return cmp.Compare(v.end, p) })
-	return i < len(s) && b.Len() > 0 && s[i].start < b.Ptr()+gpu.Ptr(b.Len())
+	r := rangeOf(b)
+	i, _ := slices.BinarySearchFunc(s, r.Start+1, func(v memrange.Range, at uint64) int { return cmp.Compare(v.End, at) })
+	return i < len(s) && s[i].Overlaps(r)
 }
 
 // touch makes an empty launch in each stream. A communicator's launches run in order, so its next launch follows the

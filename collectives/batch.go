@@ -8,6 +8,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
+	"github.com/ibchan/ibchan/internal/memrange"
 	"github.com/ibchan/ibchan/internal/private"
 )
 
@@ -80,7 +81,7 @@ type llBatch struct {
 type batchedCall struct {
 	call
 	launch        gpu.Launch
-	written, read addressRange
+	written, read memrange.Range
 	// then is the caller's own work behind the call.
 	then []func() error
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/internal/cuda"
+	"github.com/ibchan/ibchan/internal/memrange"
 	"github.com/ibchan/ibchan/internal/quick"
 )
 
@@ -14,13 +15,13 @@ import (
 type holder struct {
 	ibchan.Hold
 	// usable has GPU memory that is held, and that the driver has vouched for. Buffers tend to share allocations.
-	usable [4]addressRange
+	usable [4]memrange.Range
 	found  int
 }
 
 func (h *holder) release() {
 	h.Release()
-	h.usable = [len(h.usable)]addressRange{}
+	h.usable = [len(h.usable)]memrange.Range{}
 }
 
 func (h *holder) knows(b *ibchan.Buffer) bool {
@@ -29,7 +30,7 @@ func (h *holder) knows(b *ibchan.Buffer) bool {
 		return false
 	}
 	r := rangeOf(b)
-	return r.start < r.end && slices.ContainsFunc(h.usable[:], func(u addressRange) bool { return u.start <= r.start && r.end <= u.end })
+	return slices.ContainsFunc(h.usable[:], func(u memrange.Range) bool { return u.Contains(r) })
 }
 
 func checkBuffers(comm *ibchan.Comm, held *holder, dst, src *ibchan.Buffer) error {
@@ -78,21 +79,14 @@ func checkBuffer(comm *ibchan.Comm, held *holder, b *ibchan.Buffer) error {
 		return nil
 	}
 	n, err := (*cuda.Device)(device).Reach(cuda.Ptr(b.Ptr()), b.Len())
-	held.usable[held.found%len(held.usable)] = addressRange{address(b), address(b) + uint64(n)}
+	held.usable[held.found%len(held.usable)] = memrange.Of(address(b), n)
 	held.found++
 	return err
 }
 
-// An addressRange is the addresses from start to just before end.
-type addressRange struct{ start, end uint64 }
+func rangeOf(b *ibchan.Buffer) memrange.Range { return memrange.Of(address(b), b.Len()) }
 
-func rangeOf(b *ibchan.Buffer) addressRange {
-	return addressRange{address(b), address(b) + uint64(b.Len())}
-}
-
-func (a addressRange) overlaps(b addressRange) bool { return max(a.start, b.start) < min(a.end, b.end) }
-
-func overlap(a, b *ibchan.Buffer) bool { return rangeOf(a).overlaps(rangeOf(b)) }
+func overlap(a, b *ibchan.Buffer) bool { return rangeOf(a).Overlaps(rangeOf(b)) }
 
 // checkCounts refuses counts that do not divide b among the ranks.
 func checkCounts(name string, counts []int, ranks int, bufferName string, b *ibchan.Buffer) error {

@@ -55,7 +55,7 @@ func (e *gpuExecutor) canJoin(calls []batchedCall, next *batchedCall) bool {
 	}
 	for i := range calls {
 		c := &calls[i]
-		if c.then != nil || c.written.overlaps(next.written) || c.written.overlaps(next.read) || c.read.overlaps(next.written) {
+		if c.then != nil || c.written.Overlaps(next.written) || c.written.Overlaps(next.read) || c.read.Overlaps(next.written) {
 			return false
 		}
 	}

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+
+	"github.com/ibchan/ibchan/internal/memrange"
 )
 
 // A flow is a call's transfers with one peer in one direction. They go one after another, and
@@ -33,7 +35,7 @@ type schedule struct {
 
 // An extent is the memory of one transfer.
 type extent struct {
-	addressRange
+	memrange.Range
 	index int
 }
 
@@ -117,7 +119,7 @@ func (s *schedule) checkOverlaps() error {
 			add(i)
 		}
 	}
-	slices.SortFunc(s.extents, func(a, b extent) int { return cmp.Compare(a.start, b.start) })
+	slices.SortFunc(s.extents, func(a, b extent) int { return cmp.Compare(a.Start, b.Start) })
 	// Among the extents so far, written is the receive that reaches furthest, and used is the furthest of all.
 	var written, used extent
 	for _, e := range s.extents {
@@ -125,10 +127,10 @@ func (s *schedule) checkOverlaps() error {
 		if s.transfers[e.index].receives {
 			rival, written = used, e
 		}
-		if e.start < rival.end {
+		if e.Start < rival.End {
 			return fmt.Errorf("transfer %d: it overlaps transfer %d, and one of them is written", max(e.index, rival.index), min(e.index, rival.index))
 		}
-		if e.end > used.end {
+		if e.End > used.End {
 			used = e
 		}
 	}

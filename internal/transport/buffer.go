@@ -12,6 +12,7 @@ import (
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/fdpass"
+	"github.com/ibchan/ibchan/internal/memrange"
 )
 
 // buffers is the program's own GPU memory that a rank has its peers map. Unlike a window, each is
@@ -100,7 +101,7 @@ func (r *Registration) end() bool {
 }
 
 func (r *Registration) holds(s gpu.Span) bool {
-	return s.Ptr >= r.span.Ptr && s.Len <= r.span.Len && s.Ptr-r.span.Ptr <= gpu.Ptr(r.span.Len-s.Len)
+	return memrange.Of(r.span.Ptr, r.span.Len).Contains(memrange.Of(s.Ptr, s.Len))
 }
 
 // PeerAddresses is private.Comm.PeerAddresses. The caller releases the mapping, unless that is nil, after its launches.
