@@ -47,24 +47,30 @@ func setUp(t *testing.T, script, page string) (read func() string) {
 
 var sample = path{
 	name: "some", flags: "--flag", floor: func(l load) (float64, error) { return float64(l.sent), nil },
-	ranks: pair, types: hostTypes, runs: 3, step: 1,
+	ranks: pair, types: hostTypes, runs: 3,
 }
 
 func (p path) remake(ctx context.Context) error { return section{p.name, p.make}.remake(ctx) }
 
+// plain drops the backquotes, which a raw string cannot hold.
+func plain(page string) string { return strings.ReplaceAll(page, "`", "") }
+
 // Of a sweep and its second, the lower ratios are 2, 1, 1, 2 and so on.
 func TestATableOfSeveralRanksAndTypes(t *testing.T) {
-	read := setUp(t, strings.Replace(fake, `"busbw": 1,`, `"busbw": 1, "peer_times_us": {"ring": 7},`, 1), "<!-- some -->\n<!-- /some -->\n")
+	read := setUp(t, fake, "<!-- some -->\n<!-- /some -->\n")
 	p := sample
-	p.ranks, p.types, p.runs, p.step, p.or, p.threads = []int{2, 4}, gpuTypes, 1, 2, "-R 2", map[int]int{2: 3, 4: 5}
+	p.ranks, p.types, p.runs, p.or, p.threads = []int{2, 4}, gpuTypes, 1, "-R 2", map[int]int{2: 3, 4: 5}
 	require.NoError(t, p.remake(t.Context()))
 	require.Contains(t, read(), "NCCL_SOCKET_NTHREADS=3 ibchan bench reduce_scatter --ranks 2 --flag -d float --proxies 3\n")
-	require.Contains(t, read(), `
-| ***4 ranks*** |  |  |  |  |
-| 1 KiB | 1.2 / 2.5 / 768 | 1.2 / 1.2 / 768 | 1.2 / 1.2 / 1,536 | 7.0 / refused |
-| **peer / ibchan, geometric mean** | **5.66**, **2.83** | **2.83**, **5.66** | **2.83**, **2.83** |  |
-| worst size | 2.00, 1.00 | 1.00, 2.00 | 1.00, 1.00 |  |
+	require.Contains(t, plain(read()), `
+| | 2 ranks | 4 ranks |
+|---|--:|--:|
+| reduce_scatter | 5.66 (2.00) | 5.66 (2.00) |
+| reduce_scatter, bfloat16 | 2.83 (1.00) | 2.83 (1.00) |
+| all_gather | 2.83 (1.00) | 2.83 (1.00) |
+| all_gather, bfloat16 | 5.66 (2.00) | 5.66 (2.00) |
 `)
+	require.Contains(t, plain(read()), "With 4 ranks, all_reduce takes 1.2 µs at 1 KiB (peer 1.2, floor 1,536) and")
 	calls, err := os.ReadFile(*command + ".calls")
 	require.NoError(t, err)
 	require.Regexp(t, `\n5 bench -J \S+ all_reduce --ranks 4 --flag -d bfloat16 --proxies 5 -R 2\n$`, string(calls))
@@ -97,21 +103,23 @@ func TestTheFloorWritesAllItsBytesOnGPU(t *testing.T) {
 func TestTheMedianSweepIsPublished(t *testing.T) {
 	read := setUp(t, fake, "before\n<!-- some -->\nold\n<!-- /some -->\nafter\n")
 	require.NoError(t, sample.remake(t.Context()))
-	require.Equal(t, "before\n<!-- some -->\n```\nibchan bench reduce_scatter --ranks 2 --flag\n```\n"+`
-On a box. A cell is ibchan / MPI 1 / the floor, in µs a call.
+	require.Equal(t, `before
+<!-- some -->
 
-| Size | Reduce-scatter | Allgather | Allreduce |
-| --- | --: | --: | --: |
-| 1 KiB | 1.2 / 2.5 / 512 | 1.2 / 2.5 / 512 | 1.2 / 2.5 / 1,024 |
-| 3 MiB | 100,000 / 1,600,000 / 1,572,864 | 100,000 / 1,600,000 / 1,572,864 | 100,000 / 1,600,000 / 3,145,728 |
-| **peer / ibchan, geometric mean** | **5.66** | **5.66** | **5.66** |
-| worst size | 2.00 | 2.00 | 2.00 |
-| the mean in 3 sweeps | 2.83 to 22.63 | 2.83 to 22.63 | 2.83 to 22.63 |
+ibchan bench reduce_scatter --ranks 2 --flag
 
-![Time and bandwidth of all_gather by size](plots/some.png)
+
+| | 2 ranks | Range of 3 sweeps |
+|---|--:|--:|
+| reduce_scatter | 5.66 (2.00) | 2.83 to 22.63 |
+| all_gather | 5.66 (2.00) | 2.83 to 22.63 |
+| all_reduce | 5.66 (2.00) | 2.83 to 22.63 |
+
+On a box, against MPI 1. With 2 ranks, all_reduce takes 1.2 µs at 1 KiB (peer 2.5, floor 1,024) and 100,000 µs at 3 MiB (peer 1,600,000, floor 3,145,728).
+[Plot](plots/some.png)
 <!-- /some -->
 after
-`, read())
+`, plain(read()))
 	plot, err := os.ReadFile(filepath.Join(*docs, "plots", "some.png"))
 	require.NoError(t, err)
 	require.True(t, bytes.HasPrefix(plot, []byte("\x89PNG")))
@@ -122,8 +130,8 @@ func TestASurveyShowsTheSweepThatFailed(t *testing.T) {
 	s := survey{name: "some", flags: "--flag", jobs: []string{"4"}, collectives: surveyed}
 	require.ErrorContains(t, section{s.name, s.make}.remake(t.Context()), "all_gather of 4 ranks: exit status 1")
 	require.Contains(t, read(), "ibchan bench reduce_scatter --flag --ranks 4\n")
-	require.Contains(t, read(), "| 4 | `reduce_scatter` | **5.66** | 2.00 | 1.2 / 2.5 | 100,000 / 1,600,000 | 100,000 / 1,600,000 |\n"+
-		"| 4 | `all_gather` | failed | | | | |\n| 4 | `all_reduce` | **2.83** | 1.00 |")
+	require.Contains(t, plain(read()), "| reduce_scatter | 5.66 (2.00) |\n| all_gather | failed |\n| all_reduce | 2.83 (1.00) |\n")
+	require.Contains(t, plain(read()), "all_reduce takes 1.2 µs at 1 KiB (peer 1.2) and 100,000 µs at 3 MiB (peer 800,000).")
 }
 
 func TestAFailureLeavesThePage(t *testing.T) {
@@ -152,10 +160,10 @@ func TestEveryPathHasItsPlace(t *testing.T) {
 }
 
 func TestReadmeHasThePagesRatios(t *testing.T) {
-	const page = "<!-- gpu-shaped -->\n| 4x2 | `reduce` | **0.61** | 0.26 | 60 / 25 |\n<!-- /gpu-shaped -->\n" +
-		"<!-- host-tcp -->\n| **peer / ibchan, geometric mean** | **1.1** | **1.2** | **1.3** |\n<!-- /host-tcp -->\n"
-	require.Contains(t, gpuSummary(page), "| `reduce` |  |  |  |  | 0.61 (0.26) |\n")
-	require.Contains(t, hostSummary(page), "against TCP | 1.1 | 1.2 | 1.3 |\n")
+	const page = "<!-- gpu-shaped -->\n| | 2x4 | 4x2 |\n| `reduce` | 0.94 (0.56) | 0.61 (0.26) |\n<!-- /gpu-shaped -->\n" +
+		"<!-- host-tcp -->\n| `all_gather` | 1.1 (0.9) | 1.0 to 1.2 |\n<!-- /host-tcp -->\n"
+	require.Contains(t, gpuSummary(page), "| `reduce` | 0.94 (0.56) | 0.61 (0.26) |\n| `gather` |  |  |\n")
+	require.Contains(t, hostSummary(page), "| `all_gather` |  | 1.1 (0.9) |\n")
 
 	published, err := os.ReadFile("../../../docs/performance.md")
 	require.NoError(t, err)

@@ -23,9 +23,8 @@ type path struct {
 	floor       floor
 	ranks       []int
 	types       []string
-	// runs is how many sweeps of each kind are made, of which the median is published. The table
-	// has every step'th size of the first type.
-	runs, step int
+	// runs is how many sweeps of each kind are made, of which the median is published.
+	runs int
 	// or is more flags for a second sweep. At each size the one with the lower ratio counts.
 	or string
 	// threads, by ranks, is how many both libraries have for their sockets.
@@ -43,32 +42,36 @@ var (
 	gpuRanks, gpuTypes = []int{2, 4, 8}, []string{"float", "bfloat16"}
 
 	paths = []path{
-		{name: "host-nvl", flags: hostFlags, floor: memoryFloor, ranks: pair, types: hostTypes, runs: 5, step: 1},
-		{name: "host-tcp", flags: hostFlags + " --nic tcp", floor: socketFloor, ranks: pair, types: hostTypes, runs: 5, step: 1},
-		{name: "gpu-nvl", flags: nvlFlags, floor: deviceFloor, ranks: gpuRanks, types: gpuTypes, runs: 1, step: 3},
-		{name: "gpu-registered", flags: nvlFlags + " -R 2", floor: deviceFloor, ranks: gpuRanks, types: gpuTypes, runs: 1, step: 3},
-		{name: "gpu-graphs", flags: gpuFlags + "-e 64K -f 2 -n 50 -G 4", or: "-R 2", floor: deviceFloor, ranks: gpuRanks, types: gpuTypes, runs: 1, step: 6},
+		{name: "host-nvl", flags: hostFlags, floor: memoryFloor, ranks: pair, types: hostTypes, runs: 5},
+		{name: "host-tcp", flags: hostFlags + " --nic tcp", floor: socketFloor, ranks: pair, types: hostTypes, runs: 5},
+		{name: "gpu-nvl", flags: nvlFlags, floor: deviceFloor, ranks: gpuRanks, types: gpuTypes, runs: 1},
+		{name: "gpu-registered", flags: nvlFlags + " -R 2", floor: deviceFloor, ranks: gpuRanks, types: gpuTypes, runs: 1},
+		{name: "gpu-graphs", flags: gpuFlags + "-e 64K -f 2 -n 50 -G 4", or: "-R 2", floor: deviceFloor, ranks: gpuRanks, types: gpuTypes, runs: 1},
 		{
 			name: "gpu-tcp", flags: gpuFlags + "-e 256M -f 4 -n 20 --round-bytes 32M --transport ibrc --nic tcp", threads: map[int]int{2: 4, 4: 2, 8: 1},
-			floor: busFloor, ranks: gpuRanks, types: gpuTypes, runs: 1, step: 3,
+			floor: busFloor, ranks: gpuRanks, types: gpuTypes, runs: 1,
 		},
 	}
 )
 
 // A collective reduces a buffer to a shard, gathers a buffer from shards, or does both.
 type collective struct {
-	name, title      string
+	name             string
 	reduces, gathers bool
 }
 
 var collectives = []collective{
-	{"reduce_scatter", "Reduce-scatter", true, false},
-	{"all_gather", "Allgather", false, true},
-	{"all_reduce", "Allreduce", true, true},
+	{"reduce_scatter", true, false},
+	{"all_gather", false, true},
+	{"all_reduce", true, true},
 }
 
-// plotted is the collective in which ibchan has least to gain.
-const plotted = "all_gather"
+const (
+	// plotted is the collective in which ibchan has least to gain.
+	plotted = "all_gather"
+	// timed is the collective whose times follow a table.
+	timed = "all_reduce"
+)
 
 // A load is the bytes that each rank of a call must read, write, and send to the others.
 type load struct{ ranks, size, read, written, sent int }
@@ -86,56 +89,81 @@ func (c collective) load(ranks, size int) load {
 }
 
 func (p path) make(ctx context.Context) (string, []byte, error) {
-	var blocks []block
+	var t table
+	var times string
 	var plot bytes.Buffer
 	for _, ranks := range p.ranks {
-		b := block{ranks: ranks}
+		job := strconv.Itoa(ranks)
+		t.titles = append(t.titles, jobTitle(job))
+		if p.runs > 1 {
+			t.titles = append(t.titles, fmt.Sprintf("Range of %d sweeps", p.runs))
+		}
 		for _, c := range collectives {
-			col, err := p.measure(ctx, c, ranks)
+			types, floors, err := p.measure(ctx, c, ranks)
 			if err == nil && c.name == plotted && ranks == p.ranks[len(p.ranks)/2] {
-				err = col.types[0].median().Plot(&plot, "png")
+				err = types[0].median().Plot(&plot, "png")
 			}
 			if err != nil {
 				return "", nil, fmt.Errorf("%s of %d ranks: %w", c.name, ranks, err)
 			}
-			b.columns = append(b.columns, col)
+			p.addCells(&t, c, types)
+			if c.name == timed {
+				times = caption(types[0].median(), c.name, job, floors[:]...)
+			}
 		}
-		blocks = append(blocks, b)
 	}
-	return p.section(blocks), plot.Bytes(), nil
+	env, args := p.commandLine(collectives[0], p.ranks[0], p.types[0])
+	return commandBlock(slices.Concat(env, []string{"ibchan", "bench"}, args)) + t.String() + times +
+		fmt.Sprintf("[Plot](plots/%s.png)\n", p.name), plot.Bytes(), nil
 }
 
-func (p path) measure(ctx context.Context, c collective, ranks int) (column, error) {
-	col := column{collective: c, types: make([]sweeps, len(p.types)), floors: make(map[int]float64)}
+// addCells gives each type a line. That of the first type does not name it.
+func (p path) addCells(t *table, c collective, types []sweeps) {
+	for i, runs := range types {
+		label := code(c.name)
+		if i > 0 {
+			label += ", " + p.types[i]
+		}
+		t.add(label, ratios(runs.median()))
+		if p.runs > 1 {
+			t.add(label, fmt.Sprintf("%.2f to %.2f", meanRatio(runs[0]), meanRatio(runs[p.runs-1])))
+		}
+	}
+}
+
+// sweeps are of one kind, by rising mean ratio.
+type sweeps []*bench.Report
+
+// median rounds toward the worse run.
+func (s sweeps) median() *bench.Report { return s[(len(s)-1)/2] }
+
+// measure returns the sweeps of each type and, for the timed collective, the floors of the shortest size and the longest.
+func (p path) measure(ctx context.Context, c collective, ranks int) (types []sweeps, floors [2]float64, err error) {
+	types = make([]sweeps, len(p.types))
 	for range p.runs {
 		for i, typ := range p.types {
 			report, err := p.sweep(ctx, c, ranks, typ)
 			if err != nil {
-				return col, err
+				return nil, floors, err
 			}
-			col.types[i] = append(col.types[i], report)
+			types[i] = append(types[i], report)
+		}
+		if c.name != timed {
+			continue
 		}
 		// A shared host's speed drifts, so the floors are taken beside every sweep.
-		for _, i := range p.shown(col.types[0][0]) {
-			micros, err := p.floor(c.load(ranks, col.types[0][0].Rows[i].Bytes))
+		for i, row := range ends(types[0][0]) {
+			micros, err := p.floor(c.load(ranks, row.Bytes))
 			if err != nil {
-				return col, fmt.Errorf("floor: %w", err)
+				return nil, floors, fmt.Errorf("floor: %w", err)
 			}
-			col.floors[i] = min(cmp.Or(col.floors[i], micros), micros)
+			floors[i] = min(cmp.Or(floors[i], micros), micros)
 		}
 	}
-	for _, runs := range col.types {
+	for _, runs := range types {
 		slices.SortFunc(runs, func(a, b *bench.Report) int { return cmp.Compare(meanRatio(a), meanRatio(b)) })
 	}
-	return col, nil
-}
-
-// shown lists the rows that are in the table.
-func (p path) shown(r *bench.Report) (rows []int) {
-	for i := 0; i < len(r.Rows); i += p.step {
-		rows = append(rows, i)
-	}
-	return rows
+	return types, floors, nil
 }
 
 // commandLine returns the variables and the arguments of a sweep.

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 )
 
@@ -34,49 +33,47 @@ func summarize(readme, page string) (string, error) {
 	return splice(readme, "host", hostSummary(page))
 }
 
-// gpuSummary has a line for each collective, and a column for each job of two surveys.
+// gpuSummary puts two surveys side by side.
 func gpuSummary(page string) string {
-	rows := slices.Concat(rowsOf(page, "gpu-all"), rowsOf(page, "gpu-shaped"))
-	var text strings.Builder
-	text.WriteString("| | 2 ranks | 4 ranks | 8 ranks | 2x4 | 4x2 |\n|---|--:|--:|--:|--:|--:|\n")
-	for _, collective := range onOneHost {
-		name := "`" + collective + "`"
-		text.WriteString("| " + name)
-		for _, job := range slices.Concat(gpuJobs, shapedJobs) {
-			text.WriteString(" | ")
-			if i := slices.IndexFunc(rows, func(cells []string) bool { return cells[0] == job && cells[1] == name }); i >= 0 {
-				fmt.Fprintf(&text, "%s (%s)", rows[i][2], rows[i][3])
-			}
+	var t table
+	for _, name := range []string{"gpu-all", "gpu-shaped"} {
+		rows := rowsOf(page, name)
+		t.titles = append(t.titles, rows[""]...)
+		for _, collective := range onOneHost {
+			cells := make([]string, len(rows[""]))
+			copy(cells, rows[code(collective)])
+			t.add(code(collective), cells...)
 		}
-		text.WriteString(" |\n")
 	}
-	return text.String()
+	return t.String()
 }
 
+// hostSummary puts the first columns of two paths side by side.
 func hostSummary(page string) string {
-	var text strings.Builder
-	text.WriteString("| Path | Reduce-scatter | Allgather | Allreduce |\n|---|--:|--:|--:|\n")
-	for _, p := range []struct{ section, title string }{{"host-nvl", "`nvl`, against shared memory"}, {"host-tcp", "`ibrc` on tcp, against TCP"}} {
-		for _, cells := range rowsOf(page, p.section) {
-			if strings.HasSuffix(cells[0], "geometric mean") {
-				fmt.Fprintf(&text, "| %s | %s |\n", p.title, strings.Join(cells[1:], " | "))
-			}
+	t := table{titles: []string{"Shared memory", "TCP"}}
+	for _, name := range []string{"host-nvl", "host-tcp"} {
+		rows := rowsOf(page, name)
+		for _, c := range collectives {
+			cell := make([]string, 1)
+			copy(cell, rows[code(c.name)])
+			t.add(code(c.name), cell...)
 		}
 	}
-	return text.String()
+	return t.String()
 }
 
-// rowsOf returns the cells of the table in one of the page's sections, without their emphasis.
-func rowsOf(page, name string) (rows [][]string) {
+// rowsOf returns the cells of the table in one of the page's sections, by label. The titles have the empty label.
+func rowsOf(page, name string) map[string][]string {
 	opening, closing := marks(name)
 	_, rest, _ := strings.Cut(page, opening)
 	text, _, _ := strings.Cut(rest, closing)
+	rows := make(map[string][]string)
 	for line := range strings.Lines(text) {
-		if cells := strings.Split(line, "|"); len(cells) > 5 {
+		if cells := strings.Split(line, "|"); len(cells) > 3 {
 			for i := range cells {
-				cells[i] = strings.Trim(cells[i], " *")
+				cells[i] = strings.TrimSpace(cells[i])
 			}
-			rows = append(rows, cells[1:len(cells)-1])
+			rows[cells[1]] = cells[2 : len(cells)-1]
 		}
 	}
 	return rows

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ibchan/ibchan/bench"
 	"github.com/ibchan/ibchan/internal/bytesize"
 )
 
@@ -21,7 +20,8 @@ const (
 
 // shapedSection sweeps each collective on hosts whose links are the bottleneck.
 func shapedSection(ctx context.Context) (string, []byte, error) {
-	var table strings.Builder
+	var t table
+	var excess float64
 	var hardware string
 	for _, hosts := range []int{2, 4} {
 		layout := fmt.Sprintf("%dx%d", hosts, shapedRankCount/hosts)
@@ -35,18 +35,16 @@ func shapedSection(ctx context.Context) (string, []byte, error) {
 			}
 			hardware = report.Hardware
 			for _, row := range report.Rows {
-				fmt.Fprintf(&table, "| %s | %s | %s |\n", layout, c.title, shapedCells(c, hosts, row))
+				if c == collectives[0] {
+					t.titles = append(t.titles, layout+", "+bytesize.Format(row.Bytes))
+				}
+				// A host must send what a rank must in a job of one rank a host.
+				least := float64(c.load(hosts, row.Bytes).sent)
+				t.add(code(c.name), fmt.Sprintf("%.0f%%", 100*least/shapedByteRate/row.Micros))
+				excess = max(excess, float64(*row.NICBytes)/float64(hosts)/least)
 			}
 		}
 	}
-	return fmt.Sprintf("```\n%s 2x4 %s ibchan bench %s %s\n```\n\nOn %s.\n\n", shapedRig, shapedRate, collectives[0].name, shapedFlags, hardware) +
-		"| Hosts x ranks | Collective | Size | µs a call | Bytes by NIC, over the least | Share of the link's rate |\n| --- | --- | --: | --: | --: | --: |\n" +
-		table.String(), nil, nil
-}
-
-// shapedCells compares a row with the least that a host must send, which is what a rank must send in a job of a rank a host.
-func shapedCells(c collective, hosts int, row bench.Row) string {
-	least := float64(c.load(hosts, row.Bytes).sent)
-	return fmt.Sprintf("%s | %s | %.2f | %.0f%%", bytesize.Format(row.Bytes), micros(row.Micros),
-		float64(*row.NICBytes)/float64(hosts)/least, 100*least/shapedByteRate/row.Micros)
+	return commandBlock([]string{shapedRig, "2x4", shapedRate, "ibchan bench", collectives[0].name, shapedFlags}) + t.String() +
+		fmt.Sprintf("\nOn %s. No call sent over %.2f times the fewest bytes possible.\n", hardware, excess), nil, nil
 }

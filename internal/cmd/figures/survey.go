@@ -7,12 +7,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ibchan/ibchan/bench"
 	"github.com/ibchan/ibchan/internal/benchutil/nccl"
-	"github.com/ibchan/ibchan/internal/bytesize"
 )
 
-// A survey is a table with a line for each collective in each of some jobs, from one sweep beside the peer.
+// A survey is a table with a line for each collective and a column for each job. A cell is one sweep beside the peer.
 type survey struct {
 	name, flags string
 	// A job is a number of ranks on this host or, if rate is set, a layout of shaped hosts that share its GPU.
@@ -32,7 +30,7 @@ var (
 	gpuJobs    = []string{"2", "4", "8"}
 	shapedJobs = []string{"2x4", "4x2"}
 	surveys    = []survey{
-		{name: "host-all-nvl", flags: surveyHostFlags + " -e 256M", jobs: []string{"2"}, collectives: onOneHost},
+		{name: "host-all-nvl", flags: surveyHostFlags + " -e 256M", jobs: []string{"2"}, collectives: onOneHost[3:]},
 		{name: "host-all-tcp", flags: surveyHostFlags + " -e 64M --nic tcp", jobs: []string{"2", "8"}, collectives: surveyed},
 		{name: "gpu-all", flags: surveyGPUFlags + " -e 1G -n 50 --round-bytes 1G", jobs: gpuJobs, collectives: onOneHost},
 		{name: "gpu-grouped", flags: surveyGPUFlags + " -e 64K -m 32", jobs: gpuJobs, collectives: []string{"all_reduce"}},
@@ -61,37 +59,28 @@ func (s survey) commandLine(job, collective string) (env, launcher, args []strin
 
 // make goes on after a sweep has failed, since the peer sometimes hangs.
 func (s survey) make(ctx context.Context) (string, []byte, error) {
-	var lines strings.Builder
-	var last *bench.Report
+	var t table
+	var times string
 	var failure error
 	for _, job := range s.jobs {
+		t.titles = append(t.titles, jobTitle(job))
 		for _, collective := range s.collectives {
 			env, launcher, args := s.commandLine(job, collective)
-			cells := "failed | | | |"
-			if report, err := runBench(ctx, env, args, launcher...); err != nil {
+			report, err := runBench(ctx, env, args, launcher...)
+			if err != nil {
 				failure = fmt.Errorf("%s of %s ranks: %w", collective, job, err)
-			} else {
-				last, cells = report, surveyCells(report)
+				t.add(code(collective), "failed")
+				continue
 			}
-			fmt.Fprintf(&lines, "| %s | `%s` | %s |\n", job, collective, cells)
+			t.add(code(collective), ratios(report))
+			if times == "" || collective == timed {
+				times = caption(report, collective, job)
+			}
 		}
 	}
-	if last == nil || ctx.Err() != nil {
+	if times == "" || ctx.Err() != nil {
 		return "", nil, failure
 	}
 	env, launcher, args := s.commandLine(s.jobs[0], s.collectives[0])
-	text := fmt.Sprintf("```\n%s\n```\n\nOn %s. A time is ibchan / %s, in µs a call.\n\n| Ranks | Collective | Peer / ibchan | Worst size |",
-		strings.Join(slices.Concat(env, launcher, []string{"ibchan", "bench"}, args), " "), last.Hardware, last.Peer)
-	sizes := surveyColumns(last, func(row bench.Row) string { return bytesize.Format(row.Bytes) })
-	return text + " " + sizes + " |\n| --- | --- | --: | --: | --: | --: | --: |\n" + lines.String(), nil, failure
-}
-
-// surveyColumns has a cell for the shortest size, the middle one and the longest.
-func surveyColumns(r *bench.Report, cell func(bench.Row) string) string {
-	return cell(r.Rows[0]) + " | " + cell(r.Rows[len(r.Rows)/2]) + " | " + cell(r.Rows[len(r.Rows)-1])
-}
-
-func surveyCells(r *bench.Report) string {
-	times := surveyColumns(r, func(row bench.Row) string { return micros(row.Micros) + " / " + micros(row.PeerMicros) })
-	return fmt.Sprintf("**%.2f** | %.2f | %s", meanRatio(r), worstRatio(r), times)
+	return commandBlock(slices.Concat(env, launcher, []string{"ibchan", "bench"}, args)) + t.String() + times, nil, failure
 }

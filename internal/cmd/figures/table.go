@@ -3,7 +3,6 @@ package main
 import (
 	"fmt"
 	"math"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -14,24 +13,43 @@ import (
 	"github.com/ibchan/ibchan/internal/bytesize"
 )
 
-// A block is the part of a table for one number of ranks.
-type block struct {
-	ranks   int
-	columns []column
+// A table has a line for each label, in the order in which the labels first came.
+type table struct {
+	titles, labels []string
+	cells          map[string][]string
 }
 
-// A column is a collective's sweeps of each type, and the floors of the rows that are shown.
-type column struct {
-	collective
-	types  []sweeps
-	floors map[int]float64
+// add appends cells to the line of a label.
+func (t *table) add(label string, cells ...string) {
+	if t.cells == nil {
+		t.cells = make(map[string][]string)
+	}
+	if t.cells[label] == nil {
+		t.labels = append(t.labels, label)
+	}
+	t.cells[label] = append(t.cells[label], cells...)
 }
 
-// sweeps are of one kind, by rising mean ratio.
-type sweeps []*bench.Report
+func (t *table) String() string {
+	var text strings.Builder
+	fmt.Fprintf(&text, "| | %s |\n|---|%s\n", strings.Join(t.titles, " | "), strings.Repeat("--:|", len(t.titles)))
+	for _, label := range t.labels {
+		fmt.Fprintf(&text, "| %s | %s |\n", label, strings.Join(t.cells[label], " | "))
+	}
+	return text.String()
+}
 
-// median rounds toward the worse run.
-func (s sweeps) median() *bench.Report { return s[(len(s)-1)/2] }
+// jobTitle names a number of ranks, or a layout of hosts such as 2x4.
+func jobTitle(job string) string {
+	if strings.Contains(job, "x") {
+		return job
+	}
+	return job + " ranks"
+}
+
+func code(name string) string { return "`" + name + "`" }
+
+func commandBlock(words []string) string { return "```\n" + strings.Join(words, " ") + "\n```\n\n" }
 
 func ratio(row bench.Row) float64 { return row.PeerMicros / row.Micros }
 
@@ -40,87 +58,30 @@ func meanRatio(r *bench.Report) float64 {
 	return mean
 }
 
-func worstRatio(r *bench.Report) float64 {
+// ratios is a sweep's cell: the mean over its sizes, and then the worst size, so that no loss is hidden.
+func ratios(r *bench.Report) string {
 	worst := math.Inf(1)
 	for _, row := range r.Rows {
 		worst = min(worst, ratio(row))
 	}
-	return worst
+	return fmt.Sprintf("%.2f (%.2f)", meanRatio(r), worst)
 }
 
-// section returns the path's command, table and plot.
-func (p path) section(blocks []block) string {
-	var text strings.Builder
-	first := blocks[0].columns[0].types[0].median()
-	env, args := p.commandLine(collectives[0], p.ranks[0], p.types[0])
-	fmt.Fprintf(&text, "```\n%s\n```\n\n", strings.Join(slices.Concat(env, []string{"ibchan", "bench"}, args), " "))
-	fmt.Fprintf(&text, "On %s. A cell is ibchan / %s / the floor, in µs a call.\n\n", first.Hardware, first.Peer)
-	titles := []string{"Size"}
-	for _, c := range collectives {
-		titles = append(titles, c.title)
-	}
-	if first.Rows[0].PeerTimes != nil {
-		titles = append(titles, "The peer's reduce-scatter, Ring / PAT")
-	}
-	lines := [][]string{titles, slices.Concat([]string{"---"}, slices.Repeat([]string{"--:"}, len(titles)-1))}
-	for _, b := range blocks {
-		lines = append(lines, p.lines(b)...)
-	}
-	for _, cells := range lines {
-		cells = append(cells, make([]string, len(titles)-len(cells))...)
-		text.WriteString("| " + strings.Join(cells, " | ") + " |\n")
-	}
-	fmt.Fprintf(&text, "\n![Time and bandwidth of %s by size](plots/%s.png)\n", plotted, p.name)
-	return text.String()
-}
+// ends returns the shortest size of a sweep and the longest.
+func ends(r *bench.Report) [2]bench.Row { return [2]bench.Row{r.Rows[0], r.Rows[len(r.Rows)-1]} }
 
-func (p path) lines(b block) (lines [][]string) {
-	line := func(label string, cell func(column) string) {
-		cells := []string{label}
-		for _, c := range b.columns {
-			cells = append(cells, cell(c))
+// caption names the hardware and the peer, and gives the times at the ends of one sweep as a scale for a table's ratios.
+// floors is empty, or has one for each end.
+func caption(r *bench.Report, collective, job string, floors ...float64) string {
+	var times []string
+	for i, row := range ends(r) {
+		others := "peer " + micros(row.PeerMicros)
+		if len(floors) > 0 {
+			others += ", floor " + micros(floors[i])
 		}
-		lines = append(lines, cells)
+		times = append(times, fmt.Sprintf("%s µs at %s (%s)", micros(row.Micros), bytesize.Format(row.Bytes), others))
 	}
-	// byType joins a figure for each type.
-	byType := func(format string, figure func(*bench.Report) float64) func(column) string {
-		return func(c column) string {
-			var figures []string
-			for _, runs := range c.types {
-				figures = append(figures, fmt.Sprintf(format, figure(runs.median())))
-			}
-			return strings.Join(figures, ", ")
-		}
-	}
-	if len(p.ranks) > 1 {
-		lines = append(lines, []string{fmt.Sprintf("***%d ranks***", b.ranks)})
-	}
-	first := b.columns[0].types[0].median()
-	for _, i := range p.shown(first) {
-		line(bytesize.Format(first.Rows[i].Bytes), func(c column) string {
-			row := c.types[0].median().Rows[i]
-			return micros(row.Micros) + " / " + micros(row.PeerMicros) + " / " + micros(c.floors[i])
-		})
-		if times := first.Rows[i].PeerTimes; times != nil {
-			last := &lines[len(lines)-1]
-			*last = append(*last, setting(times, bench.PeerRing)+" / "+setting(times, bench.PeerPAT))
-		}
-	}
-	line("**peer / ibchan, geometric mean**", byType("**%.2f**", meanRatio))
-	line("worst size", byType("%.2f", worstRatio))
-	if p.runs > 1 {
-		line(fmt.Sprintf("the mean in %d sweeps", p.runs), func(c column) string {
-			return fmt.Sprintf("%.2f to %.2f", meanRatio(c.types[0][0]), meanRatio(c.types[0][p.runs-1]))
-		})
-	}
-	return lines
-}
-
-func setting(times map[bench.PeerAlgorithm]float64, name bench.PeerAlgorithm) string {
-	if t, ok := times[name]; ok {
-		return micros(t)
-	}
-	return "refused"
+	return fmt.Sprintf("\nOn %s, against %s. With %s ranks, %s takes %s.\n", r.Hardware, r.Peer, job, code(collective), strings.Join(times, " and "))
 }
 
 func micros(t float64) string {
