@@ -50,7 +50,7 @@ func everyAlgorithm(t *testing.T, memory ibchan.Memory) {
 				switch {
 				case o.Registered:
 					protocol = "zero_copy"
-				case c.name == AllToAllV || c.name == SendRecv || c.oneSided() || c.name == Barrier && memory == ibchan.GPUMemory:
+				case c.name == AllToAllV || c.name == SendRecv || c.ours == nil || c.name == Barrier && memory == ibchan.GPUMemory:
 				case a == collectives.OneShot, a == collectives.Direct, a == collectives.TwoShot && memory == ibchan.GPUMemory:
 					protocol = "ll"
 				}

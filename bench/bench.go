@@ -68,7 +68,7 @@ type runner struct {
 	iterations []int
 
 	mem      memory
-	windows  []*channel.Window
+	closers  []io.Closer        // windows, and what a model has made
 	endpoint *transfer.Endpoint // nil unless the sweep moves pages
 	peer     peer               // nil unless that is another library
 	ours     *entrant
@@ -159,7 +159,7 @@ func (r *runner) tooSlow() bool {
 func (r *runner) newWindow(ctx context.Context, comm *ibchan.Comm, n int) (*channel.Window, error) {
 	w, err := comm.NewWindow(ctx, n)
 	if err == nil {
-		r.windows = append(r.windows, w)
+		r.closers = append(r.closers, w)
 	}
 	return w, err
 }
@@ -191,8 +191,8 @@ func (r *runner) close(ctx context.Context, err error) error {
 	if r.mem != nil {
 		err = cmp.Or(err, r.mem.close())
 	}
-	for _, w := range r.windows {
-		err = cmp.Or(err, w.Close())
+	for _, c := range r.closers {
+		err = cmp.Or(err, c.Close())
 	}
 	return err
 }

@@ -114,7 +114,9 @@ func spoil(r *runner, e *entrant) {
 
 func TestCheckCatchesOneWrongElement(t *testing.T) {
 	onEachMemory(t, func(t *testing.T, memory ibchan.Memory) {
-		for _, collective := range slices.DeleteFunc(Collectives(), func(c Collective) bool { return c == Signal || c == Barrier || Defaults(c).paged() }) {
+		for _, collective := range slices.DeleteFunc(Collectives(), func(c Collective) bool {
+			return c == Signal || c == Barrier || Defaults(c).paged() || Defaults(c).model() != nil
+		}) {
 			var table strings.Builder
 			o := small(collective)
 			o.Root = 2

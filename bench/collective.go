@@ -46,8 +46,9 @@ type collective struct {
 	laps float64
 	// origin says where a block of a rank's output comes from.
 	origin func(at seat, block int) origin
-	// ours is nil for what moves between windows.
-	ours call
+	// ours is nil for what moves between windows, and for a model.
+	ours  call
+	model model
 	// nccl is zero for what NCCL does by grouped sends and receives.
 	nccl nccl.Collective
 	mpi  mpi.Collective
@@ -137,7 +138,8 @@ var catalogue = []collective{{
 }, {
 	name: Barrier, mpi: mpi.Barrier,
 	ours: func(ctx context.Context, g *collectives.Group, _ arguments) error { return g.Barrier(ctx) },
-}, {name: Put}, {name: Signal}, {name: WritePages}, {name: ReadPages}}
+}, {name: Put}, {name: Signal}, {name: WritePages}, {name: ReadPages},
+}
 
 // Collectives lists those that a sweep can measure.
 func Collectives() (names []Collective) {
@@ -155,7 +157,7 @@ func (o Options) collective() *collective {
 	return nil
 }
 
-func (c *collective) oneSided() bool { return c.ours == nil }
+func (c *collective) oneSided() bool { return c.ours == nil && c.model == nil }
 
 // algorithms is empty if there is nothing to choose.
 func (c *collective) algorithms() []collectives.Algorithm {

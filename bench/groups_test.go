@@ -14,7 +14,7 @@ import (
 
 func TestEveryCallOfAGroupIsChecked(t *testing.T) {
 	onEachMemory(t, func(t *testing.T, memory ibchan.Memory) {
-		for _, collective := range slices.DeleteFunc(Collectives(), func(c Collective) bool { return c == Barrier || Defaults(c).collective().oneSided() }) {
+		for _, collective := range slices.DeleteFunc(Collectives(), func(c Collective) bool { return c == Barrier || Defaults(c).collective().ours == nil }) {
 			o := small(collective)
 			o.MaxBytes, o.AggIters, o.Unalign = 3<<10, 5, 1
 			report, err := job(t, memory, o, func(r *runner) {

@@ -51,6 +51,9 @@ func (r *runner) hello() (h hello, err error) {
 	if r.paged() {
 		h.Options += fmt.Sprintf(", %d pages", r.pages())
 	}
+	if r.model() != nil {
+		h.Options += fmt.Sprintf(", hidden %d", r.hidden())
+	}
 	if r.Peer == NCCL {
 		h.Options += fmt.Sprintf(", blocks %d %s", r.PeerBlocks, blocksVariable())
 	}

@@ -12,6 +12,8 @@ import (
 func (r *runner) granule(t ibchan.DataType) int {
 	block := 16 * max(r.wholeChunks, 1)
 	switch {
+	case r.model() != nil:
+		return r.hidden() * t.Size()
 	case r.collective().split:
 		return block * r.comm.Size()
 	case r.wholeChunks > 0:
@@ -37,6 +39,11 @@ func (r *runner) newBlockwise() *blockwise {
 
 // need returns the bytes of this rank's buffers. A peer cannot use our windows.
 func (r *runner) need() int {
+	if m := r.model(); m != nil && r.Peer != "" {
+		return 2 * m.need(r)
+	} else if m != nil {
+		return m.need(r)
+	}
 	e, oneSided := r.extent(), r.collective().oneSided()
 	if r.paged() {
 		return r.pages()*e.bytes + e.padding()
@@ -69,6 +76,9 @@ func (r *runner) open(ctx context.Context) (err error) {
 	}
 	if r.paged() {
 		enter = func(*ibchan.Comm) (*entrant, error) { return r.enterPages(ctx) }
+	}
+	if m := r.model(); m != nil {
+		enter = func(comm *ibchan.Comm) (*entrant, error) { return m.enter(ctx, r, comm, device.stream) }
 	}
 	if r.ours, err = enter(r.comm); err != nil {
 		return err

@@ -66,7 +66,7 @@ type Options struct {
 	// MinBusBW, in GB/s, makes it [ErrSlow] if the mean bus bandwidth is under 90% of this.
 	MinBusBW float64
 
-	Types []ibchan.DataType // Float32 by default
+	Types []ibchan.DataType // Float32 by default, or what a model's collective usually has
 	Ops   []collectives.Op  // for collectives that reduce; Sum by default
 	Root  int               // for those that have one
 	// Registered puts the buffers in windows. A peer then has its own. Pages in host memory are
@@ -74,6 +74,8 @@ type Options struct {
 	Registered bool
 	// Pages is those in a request of [WritePages] or [ReadPages], 64 by default. A size, and a time, is that of one page.
 	Pages int
+	// Hidden is the elements in a token, for a model's collective. Each has its own default.
+	Hidden int
 
 	Algorithm collectives.Algorithm
 	// Plan, if set, runs in place of a built-in algorithm.
@@ -122,7 +124,7 @@ func (o Options) withDefaults() Options {
 		o.MinBytes = 0
 	}
 	if len(o.Types) == 0 {
-		o.Types = []ibchan.DataType{ibchan.Float32}
+		o.Types = []ibchan.DataType{o.usualType()}
 	}
 	if len(o.Ops) == 0 {
 		o.Ops = []collectives.Op{collectives.Sum}
@@ -213,6 +215,9 @@ func (o Options) validate(ranks int) error {
 		return err
 	}
 	if err := o.validatePages(); err != nil {
+		return err
+	}
+	if err := o.validateModel(ranks); err != nil {
 		return err
 	}
 	if err := o.validatePeerAlgorithm(c); err != nil {

@@ -40,6 +40,7 @@ func (s Suite) sweeps(ranks int) (all []Options, _ error) {
 		s.Algorithms = []collectives.Algorithm{s.Algorithm}
 	}
 	paged := slices.ContainsFunc(s.Collectives, func(c Collective) bool { return Options{Collective: c}.paged() })
+	hasTokens := slices.ContainsFunc(s.Collectives, func(c Collective) bool { return Options{Collective: c}.model() != nil })
 	for _, name := range s.Collectives {
 		o := s.Options
 		if o.Collective = name; o.collective() == nil {
@@ -47,6 +48,9 @@ func (s Suite) sweeps(ranks int) (all []Options, _ error) {
 		}
 		if paged && !o.paged() {
 			o.Pages = 0
+		}
+		if hasTokens && o.model() == nil {
+			o.Hidden = 0
 		}
 		first, last := o.Root, o.Root
 		if s.AllRoots && o.collective().rooted {

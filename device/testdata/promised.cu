@@ -104,3 +104,9 @@ extern "C" __global__ void shared(const __grid_constant__ Args args) {
   *args.dst = to.put(w, at, w, at, args.bytes) && to.signal() && to.put_signal(w, at, w, at, args.bytes) &&
               to.flush();
 }
+
+extern "C" __global__ void mapped(const __grid_constant__ Args args) {
+  const int next = (args.comm.rank + 1) % args.comm.size;
+  const volatile char* theirs = ibchan::mapped_data(args.comm, args.window, next);
+  *args.dst = theirs != nullptr && ibchan::poll_until(args.comm, next, [&] { return *theirs != 0; });
+}

@@ -21,6 +21,7 @@
 #include <ibchan/copy.cuh>
 #include <ibchan/enter.cuh>
 #include <ibchan/group.cuh>
+#include <ibchan/mapped.cuh>
 #include <ibchan/meter.cuh>
 #include <ibchan/multicast.cuh>
 #include <ibchan/pipeline.cuh>

@@ -157,7 +157,7 @@ func (h *header) declareStruct(name string, s *types.Struct) {
 // known has the types that a header need not declare.
 var known = map[string]string{
 	"bool": "bool", "uint8": "unsigned char", "byte": "unsigned char", "uint16": "unsigned short",
-	"int32": "int", "uint32": "unsigned int", "uint64": "unsigned long long",
+	"int32": "int", "uint32": "unsigned int", "uint64": "unsigned long long", "int64": "long long", "float32": "float",
 	"gpu.Ptr": "char*", "channel.Fingerprint": "Fingerprint", "channel.WindowHandle": "Window",
 	"abi.Comm": "Comm", "ibchan.Handle": "Comm", "abi.Descriptor": "ibchan_descriptor",
 }

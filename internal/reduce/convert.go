@@ -1,0 +1,16 @@
+package reduce
+
+import "github.com/ibchan/ibchan/internal/dtype"
+
+// Widen fills dst with the first elements of src, which are floats of up to 32 bits. It loses nothing.
+func Widen(dst []float32, src []byte, t Type) {
+	if t == dtype.Float32 {
+		copy(bytesOf(dst), src)
+		return
+	}
+	done := best.widenFirst(bytesOf(dst), src, t)
+	widen(dst[done:], src[done*t.Size():], t)
+}
+
+// Narrow rounds all of src to such floats in dst, as [Into] rounds its results.
+func Narrow(dst []byte, src []float32, t Type) { narrow(dst, src, t) }
