@@ -1,6 +1,17 @@
 // Package bench measures ibchan over a sweep of sizes and checks every element
 // of its results: alone, beside NCCL or MPI, or one transport beside another. Its
 // options, table and bandwidths are those of nccl-tests.
+//
+// # Method
+//
+// The inputs depend on the rank, the position and the size, and reduce exactly in any order and with any
+// rounding between steps. A scalar reference gives the expected values, and outputs start as their complement.
+// A sweep that does not fit in memory is refused before it starts.
+//
+// A peer gets the same buffers and stream, and its rounds alternate with ibchan's. NCCL's gather, scatter and
+// all-to-all are groups of sends and receives. A round of MPI's calls is one loop in C, and the root of its
+// broadcast also copies its input to its output. MPI has no narrow floats and no average, and NCCL has no
+// barrier.
 package bench
 
 import (

@@ -30,6 +30,8 @@ type Comparison struct {
 // Compare pairs sweeps that have the same collective, root and algorithm. Where each run has just one sweep of a
 // collective, those two are paired whatever their roots and algorithms. If no two rows are then of the same
 // size, type and operator, the error is [ibchan.ErrInvalid].
+//
+// A row that cycles have repeated counts with its median.
 func Compare(a, b Results) (*Comparison, error) {
 	if slices.Contains(a.Reports, nil) || slices.Contains(b.Reports, nil) {
 		return nil, invalid("a report is nil")

@@ -1,6 +1,25 @@
 // Package ibgda sets up the queues through which a channel's owner posts to an
 // mlx5 NIC itself, and lets goroutines use them. The data path is C, shared with
 // kernels: see device/include/ibchan/mlx5_queue.h.
+//
+// It has not run on ConnectX, only on the model of package mlx5, alone and behind rdma-core's provider.
+//
+// # Design
+//
+// The owner builds the descriptor that it would hand a proxy, and encodes it in work requests (WQEs) of 64
+// bytes. Up to 28 bytes of payload travel inline. A signal is a compare-and-swap behind the write, on the same
+// queue pair. The owner waits for a read, since later requests could pass it.
+//
+// The queues come from plain verbs calls, and mlx5dv_init_obj exposes them in host memory. DEVX could put them
+// in GPU memory, but it needs firmware commands that are encoded by hand, which only hardware could check. The
+// price is that a kernel's stores and polls cross PCIe.
+//
+// Each descriptor gets a ticket, and only its last WQE asks for a completion. Companion queue pairs with a
+// local counter would triple the queue pairs, and would add a loopback atomic to learn what the completion
+// already says.
+//
+// An owner reads completions only when it needs room or flushes, so the host also looks for failures once a
+// second. A device that fails without writing a completion is noticed only at the deadline.
 package ibgda
 
 import (

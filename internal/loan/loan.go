@@ -3,6 +3,10 @@
 //
 // The protocol does not change: requests still name the slot, and the peer cannot tell. A loan can be ended at any
 // time without waiting for the peer, since whatever the NIC has not yet moved then goes through the slot after all.
+//
+// A call ends its loans before it returns, also when it fails. A connection that is reset loses what its socket
+// holds, so with failover on, the call first copies to the ring whatever the peer has not acknowledged. That
+// copy shows only where the cores are the limit, as on loopback.
 package loan
 
 import (

@@ -8,4 +8,7 @@
 //
 // The devices reach only each other, so a job's ranks must share the process. The
 // package needs cgo.
+//
+// The model still writes the completions, so tests on these devices judge formats and calls, and say nothing of
+// firmware.
 package mlx5test
