@@ -1,11 +1,14 @@
 package ibchan
 
 import (
+	"errors"
+	"fmt"
 	"math"
 
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
+	"github.com/ibchan/ibchan/internal/memrange"
 	"github.com/ibchan/ibchan/internal/quick"
 )
 
@@ -135,6 +138,44 @@ func (b Buffer) Bytes() []byte {
 		return nil
 	}
 	return abi.From(b.host, b.Len())
+}
+
+// Overlaps reports whether the two share a byte.
+func (b Buffer) Overlaps(other Buffer) bool {
+	return b.Memory() == other.Memory() && b.addresses().Overlaps(other.addresses())
+}
+
+func (b Buffer) addresses() memrange.Range {
+	if b.host != nil {
+		return memrange.Of(abi.Addr(b.Bytes()), b.Len())
+	}
+	return memrange.Of(b.Ptr(), max(b.Len(), 0))
+}
+
+// Validate says why calls on c would refuse the view: it is not whole, aligned elements in c's kind of
+// memory. It does not look at the memory itself, as [Hold.Check] does.
+func (b Buffer) Validate(c *Comm) error {
+	width, onGPU := b.Type().Size(), c.Device() != nil
+	w, offset := b.Window()
+	switch {
+	case width == 0:
+		return fmt.Errorf("unknown data type %v", b.Type())
+	case w != nil && b.Len() < 0:
+		return fmt.Errorf("at offset %d it does not fit its window of %d bytes", offset, w.Len())
+	case b.Len() < 0:
+		return errors.New("the length is negative or too large")
+	case quick.Mod(b.Len(), width) != 0:
+		return fmt.Errorf("%d bytes are not whole elements of %v", b.Len(), b.Type())
+	case b.Len() == 0:
+		return nil
+	case !onGPU && b.Memory() != HostMemory:
+		return errors.New("it is given as GPU memory, but the communicator uses host memory")
+	case onGPU && b.Memory() != GPUMemory:
+		return errors.New("it is host memory, but the communicator uses GPU memory")
+	case onGPU && quick.Mod(int(b.Ptr()), width) != 0:
+		return fmt.Errorf("address %#x is not aligned for %v", uint64(b.Ptr()), b.Type())
+	}
+	return nil
 }
 
 // Ptr returns a GPU buffer's address.

@@ -77,3 +77,22 @@ func TestBufferKeepsEveryLengthTypeAndAddress(t *testing.T) {
 	}
 	require.Zero(t, ibchan.Host(make([]int32, 4)).Slice(2, 1).Ptr())
 }
+
+func TestBuffersOverlap(t *testing.T) {
+	for _, b := range []ibchan.Buffer{ibchan.Host(make([]int32, 4)), ibchan.GPU[int32](4096, 4)} {
+		require.True(t, b.Slice(0, 2).Overlaps(b.Slice(1, 2)))
+		require.False(t, b.Slice(0, 2).Overlaps(b.Slice(2, 2)))
+		require.False(t, b.Overlaps(b.Slice(1, 0)))
+		require.False(t, b.Overlaps(b.Slice(1, 9)), "an invalid view has no bytes")
+	}
+}
+
+func TestHoldChecksBuffers(t *testing.T) {
+	comm := ranktest.Start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 1})[0].Comm
+	var h ibchan.Hold
+	defer h.Release()
+	require.NoError(t, h.Check(comm, ibchan.Host(make([]int32, 4))))
+	require.NoError(t, h.Check(comm, ibchan.Buffer{}))
+	require.ErrorContains(t, h.Check(comm, ibchan.HostBytes(make([]byte, 5), ibchan.Int32)), "not whole elements")
+	require.ErrorContains(t, h.Check(comm, ibchan.GPU[int32](4096, 4)), "uses host memory")
+}

@@ -1,9 +1,9 @@
 package ibchan
 
 import (
+	"cmp"
 	"errors"
 
-	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/endpoint"
 	"github.com/ibchan/ibchan/internal/gpurt"
@@ -44,11 +44,7 @@ func (h *Hold) Add(c *Comm, b Buffer) error {
 	if b.Len() <= 0 {
 		return nil
 	}
-	addr := uint64(b.Ptr())
-	if b.host != nil {
-		addr = abi.Addr(b.Bytes())
-	}
-	m, err := inuse.At(addr)
+	m, err := inuse.At(b.addresses().Start)
 	if m == nil {
 		return err
 	}
@@ -57,6 +53,16 @@ func (h *Hold) Add(c *Comm, b Buffer) error {
 		return inuse.ErrClosed
 	}
 	return nil
+}
+
+// Check adds a buffer, and refuses it if the built-in collectives would: if Add or [Buffer.Validate] does, or if c's
+// GPU cannot access it. Like theirs, its error is only the cause, which the caller reports as [ErrInvalid].
+func (h *Hold) Check(c *Comm, b Buffer) error {
+	// That the memory has been closed would explain the rest.
+	if err := cmp.Or(h.Add(c, b), b.Validate(c)); err != nil || c.Device() == nil || b.window != nil {
+		return err
+	}
+	return c.Device().Check(b.Ptr(), b.Len())
 }
 
 func (h *Hold) begin(c *Comm) {

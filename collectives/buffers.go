@@ -2,14 +2,12 @@ package collectives
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/memrange"
-	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // A holder holds the buffers of a call, or of a batch.
@@ -48,23 +46,8 @@ func checkBuffers(comm *ibchan.Comm, held *holder, dst, src *ibchan.Buffer) erro
 }
 
 func checkBuffer(comm *ibchan.Comm, held *holder, b *ibchan.Buffer) error {
-	width, onGPU := b.Type().Size(), comm.Device() != nil
-	w, offset := b.Window()
-	var wrong error
-	switch {
-	case width == 0:
-		wrong = fmt.Errorf("unknown data type %v", b.Type())
-	case w != nil && b.Len() < 0:
-		wrong = fmt.Errorf("at offset %d it does not fit its window of %d bytes", offset, w.Len())
-	case b.Len() < 0:
-		wrong = errors.New("the length is negative or too large")
-	case quick.Mod(b.Len(), width) != 0:
-		wrong = fmt.Errorf("%d bytes are not whole elements of %v", b.Len(), b.Type())
-	case b.Len() > 0 && !onGPU && b.Memory() != ibchan.HostMemory:
-		wrong = errors.New("it is given as GPU memory, but the communicator uses host memory")
-	case b.Len() > 0 && onGPU && b.Memory() != ibchan.GPUMemory:
-		wrong = errors.New("it is host memory, but the communicator uses GPU memory")
-	default:
+	wrong := b.Validate(comm)
+	if wrong == nil {
 		return checkMemory(comm, held, b)
 	}
 	// That the memory has been closed would explain the rest.
@@ -81,12 +64,7 @@ func checkMemory(comm *ibchan.Comm, held *holder, b *ibchan.Buffer) error {
 		}
 	}
 	w, _ := b.Window()
-	switch {
-	case device == nil || b.Len() == 0:
-		return nil
-	case quick.Mod(int(b.Ptr()), b.Type().Size()) != 0:
-		return fmt.Errorf("address %#x is not aligned for %v", uint64(b.Ptr()), b.Type())
-	case w != nil || known:
+	if device == nil || b.Len() == 0 || w != nil || known {
 		return nil
 	}
 	n, err := (*cuda.Device)(device).Reach(cuda.Ptr(b.Ptr()), b.Len())
