@@ -66,7 +66,8 @@ var (
 // /usr/local/cuda. Without it the error wraps [ErrNoCompiler].
 //
 // Results are kept on disk, where any number of processes can share them. A cache that is damaged or cannot
-// be written costs a compile, and is no error.
+// be written costs a compile, and is no error. A source that includes a file by an absolute path, by ".." or through
+// a macro is not cached. Files in IncludeDirs count by name, size and time, and must include only each other.
 func Compile(source string, opts CompileOptions) (Compiled, error) {
 	u, err := newUnit(source, opts)
 	if err != nil {
@@ -77,6 +78,9 @@ func Compile(source string, opts CompileOptions) (Compiled, error) {
 		return Compiled{}, err
 	}
 	e := entry{dir: cacheDir(opts.CacheDir), key: u.key(c)}
+	if u.readsOutside() {
+		e.dir = NoCache
+	}
 	result, err, _ := compiling.Do(e.path(), func() (any, error) { return c.through(e, u) })
 	return result.(Compiled), err
 }

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
 	"syscall"
 	"testing"
 
@@ -67,6 +68,30 @@ func TestCacheMissesWhenAnythingChanges(t *testing.T) {
 		assert.True(t, second.Cached, c.name)
 		assert.Equal(t, c.sum, gputest.Symbols(t, second.Image)["sum"], c.name)
 		assert.Same(t, &first.Image[0], &second.Image[0], "Load goes by the address")
+	}
+}
+
+func TestAChangeOutsideTheKeyIsCompiled(t *testing.T) {
+	gputest.RequireNVRTC(t)
+	dir := t.TempDir()
+	file, below := filepath.Join(dir, "size.h"), filepath.Join(dir, "below")
+	require.NoError(t, os.Mkdir(below, 0o700))
+	for name, c := range map[string]struct {
+		include string
+		opts    gpu.CompileOptions
+	}{
+		"an absolute path": {include: `#include "` + file + `"`},
+		"a parent folder":  {`#include <../size.h>`, gpu.CompileOptions{IncludeDirs: []string{below}}},
+		"a macro":          {`#include FILE`, gpu.CompileOptions{Defines: map[string]string{"FILE": `"` + file + `"`}}},
+		"a header":         {`#include "mine.h"`, gpu.CompileOptions{Headers: header("mine.h", `#include "`+file+`"`)}},
+		"a flag":           {opts: gpu.CompileOptions{Flags: []string{"--pre-include=" + file}}},
+	} {
+		c.opts.Arch, c.opts.CacheDir = "sm_80", t.TempDir()
+		for size := 1; size <= 2; size++ {
+			require.NoError(t, os.WriteFile(file, []byte("#define SIZE "+strconv.Itoa(size)), 0o600))
+			compiled := must(gpu.Compile(c.include+"\n__device__ char sized[SIZE];", c.opts))(t)
+			assert.Equal(t, size, gputest.Symbols(t, compiled.Image)["sized"], name)
+		}
 	}
 }
 

@@ -30,6 +30,9 @@ var (
 	macroName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
 	// These flags would bypass the cache's key or the other options.
 	reservedFlag = regexp.MustCompile(`^\s*(-I|--include-path|-arch|--gpu-architecture)`)
+	// These may name a file that the cache's key does not cover: by an absolute path, by "..", or through a macro.
+	outsideInclude = regexp.MustCompile(`#\s*include(\s*["<](/|[^">\n]*\.\./)|[ \t]+[A-Za-z_])`)
+	includeFlag    = regexp.MustCompile(`^\s*(-include|--pre-include)`)
 )
 
 // newUnit checks the options. Even with an error, the unit has its name.
@@ -103,6 +106,12 @@ func (u *unit) addHeaders(files fs.FS) error {
 		u.headerNames, u.headerTexts = append(u.headerNames, name), append(u.headerTexts, string(text))
 		return nil
 	})
+}
+
+// readsOutside reports whether the unit may include a file whose changes its key would not show.
+func (u *unit) readsOutside() bool {
+	return outsideInclude.MatchString(u.source) || slices.ContainsFunc(u.headerTexts, outsideInclude.MatchString) ||
+		slices.ContainsFunc(u.flags, includeFlag.MatchString)
 }
 
 // key returns a digest of all that decides what c makes of the unit.
