@@ -5,7 +5,7 @@ process reaches. With ibchan preloaded it also checks that ibchan carried the tr
 
     LD_PRELOAD=$PWD/lib/libibchan_nccl.so torchrun --standalone --nproc-per-node 2 examples/pytorch/train.py
 
-With --cpu it uses gloo and no GPU, which tests only the script.
+With --cpu it uses gloo and no GPU, which tests only the script. Do not preload ibchan then.
 """
 
 import argparse
@@ -110,6 +110,8 @@ def main() -> None:
     parser.add_argument("--cpu", action="store_true", help="use gloo and no GPU")
     device = torch.device("cpu")
     if not parser.parse_args().cpu:
+        if not torch.cuda.is_available():
+            parser.error("PyTorch finds no GPU, which ibchan's C library needs")
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
@@ -123,7 +125,7 @@ def main() -> None:
         now = carried_bytes()
         if now is not None and before is not None:
             if now <= before:
-                raise AssertionError(f"ibchan is loaded, but did not carry {what}")
+                raise AssertionError(f"ibchan is loaded, but sent nothing in this step: {what}")
             what += f"; ibchan sent {now - before} bytes"
         before = now
         if rank == 0:
