@@ -151,6 +151,11 @@ func (r *runner) tolerance(s shape, e *entrant) (uint64, error) {
 	if s.op != collectives.Avg || !r.collective().reduces || e.method == nil {
 		return 0, nil
 	}
+	if r.Wire != 0 && r.Collective == AllReduce {
+		return bfloat16Step - 1, nil // The quotient is rounded for the wire.
+	} else if r.Wire != 0 {
+		return 0, nil
+	}
 	if m, err := e.method(s); err != nil || m.inRankOrder {
 		return 0, err
 	}

@@ -54,6 +54,9 @@ func (r *runner) hello() (h hello, err error) {
 	if r.model() != nil {
 		h.Options += fmt.Sprintf(", hidden %d", r.hidden())
 	}
+	if r.Wire != 0 {
+		h.Options += ", wire " + r.wireName()
+	}
 	if r.Peer == NCCL {
 		h.Options += fmt.Sprintf(", blocks %d %s", r.PeerBlocks, blocksVariable())
 	}
@@ -145,7 +148,7 @@ func (r *runner) meet(ctx context.Context) error {
 		Memory: memory, Hardware: list(distinct(hardware)), Sharing: mostSharers,
 		Transport: path.Transport, NIC: path.NIC, Rings: path.Rings, Doorbell: path.Doorbell, Modelled: path.Modelled,
 		Geometry: Geometry(r.comm.Geometry()), Iters: r.Iters, Replays: r.Replays, Rounds: r.Rounds, Rows: []Row{},
-		Average: r.Average, Blocking: r.Blocking, NullStream: r.NullStream,
+		Average: r.Average, Blocking: r.Blocking, NullStream: r.NullStream, Wire: r.wireName(),
 	}
 	if r.report.Groups, err = r.meetGroups(ctx); err != nil {
 		return err

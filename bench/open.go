@@ -80,6 +80,9 @@ func (r *runner) open(ctx context.Context) (err error) {
 	if m := r.model(); m != nil {
 		enter = func(comm *ibchan.Comm) (*entrant, error) { return m.enter(ctx, r, comm, device.stream) }
 	}
+	if r.Wire != 0 {
+		enter = func(comm *ibchan.Comm) (*entrant, error) { return r.enterMixed(ctx, comm, device.stream) }
+	}
 	if r.ours, err = enter(r.comm); err != nil {
 		return err
 	}
@@ -116,16 +119,21 @@ func (r *runner) enterGroup(ctx context.Context, comm *ibchan.Comm, stream gpu.S
 		return nil, err
 	}
 	group = group.Using(r.Algorithm).On(stream)
-	b, err := r.workload(func(n int) (store, error) {
-		w, err := r.newWindow(ctx, comm, n)
-		return windowStore(w), err
-	})
+	b, err := r.windowWorkload(ctx, comm)
 	if err != nil {
 		return nil, err
 	}
 	run, err := r.groupSide(ctx, b, group)
 	inPlace := r.Collective != SendRecv && r.Collective != Barrier && !b.uneven && (r.Plan == nil || r.Plan.InPlace)
 	return &entrant{work: b, timed: run, checked: run, inPlace: inPlace, method: r.methods(b, group)}, err
+}
+
+// windowWorkload returns the buffers of an entrant of ibchan's.
+func (r *runner) windowWorkload(ctx context.Context, comm *ibchan.Comm) (*blockwise, error) {
+	return r.workload(func(n int) (store, error) {
+		w, err := r.newWindow(ctx, comm, n)
+		return windowStore(w), err
+	})
 }
 
 // workload returns an entrant's buffers. All share them, unless each registers its own.

@@ -76,6 +76,9 @@ type Options struct {
 	Pages int
 	// Hidden is the elements in a token, for a model's collective. Each has its own default.
 	Hidden int
+	// Wire, if set, is the type in which [ReduceScatter] or [AllReduce] sends float32 buffers, by package mixed. It must
+	// be BFloat16. Another library still sends float32.
+	Wire ibchan.DataType
 
 	Algorithm collectives.Algorithm
 	// Plan, if set, runs in place of a built-in algorithm.
@@ -218,6 +221,9 @@ func (o Options) validate(ranks int) error {
 		return err
 	}
 	if err := o.validateModel(ranks); err != nil {
+		return err
+	}
+	if err := o.validateWire(); err != nil {
 		return err
 	}
 	if err := o.validatePeerAlgorithm(c); err != nil {

@@ -39,7 +39,7 @@ const (
 // computed, once and by the oracle, so checks run at the speed of memory.
 type pattern [sentinel + 1][]byte
 
-func newPattern(t oracle.Type, op oracle.Op, rank, ranks int) pattern {
+func newPattern(inputs func(oracle.Type, oracle.Op, int) [][]byte, t oracle.Type, op oracle.Op, rank, ranks int) pattern {
 	var p pattern
 	if op == noOp {
 		p[input] = inputs(t, op, 1)[0] // Ranks differ by their phase.

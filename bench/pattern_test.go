@@ -58,7 +58,7 @@ func TestResultsDependOnEveryRankAndOnPosition(t *testing.T) {
 	const ranks = 3
 	for _, typ := range oracle.Types {
 		for _, op := range oracle.Ops {
-			tables, want := inputs(typ, op, ranks), newPattern(typ, op, 0, ranks)[expected]
+			tables, want := inputs(typ, op, ranks), newPattern(inputs, typ, op, 0, ranks)[expected]
 			assert.NotEqual(t, want[typ.Size():], want[:len(want)-typ.Size()], "%s %s", typ, op)
 			for r := range tables {
 				mixed := slices.Clone(tables)

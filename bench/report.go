@@ -20,7 +20,9 @@ type Report struct {
 	Collective Collective `json:"collective"`
 	// Algorithm is the one that was asked for, such as "auto", or "plan" and the name of one. Earlier reports have none.
 	Algorithm string `json:"algorithm,omitempty"`
-	Ranks     int    `json:"ranks"`
+	// Wire, if set, is the type in which ibchan sent the rows' elements.
+	Wire  string `json:"wire,omitempty"`
+	Ranks int    `json:"ranks"`
 	// Groups, if above 0, counts the communicators of [Options.Parent] that ran this sweep at once.
 	Groups    int `json:"groups,omitempty"`
 	Processes int `json:"processes"`
@@ -183,10 +185,13 @@ func (r *Report) MeanRatio() (mean float64, rows int) {
 // name tells a sweep from the others of a suite.
 func (r *Report) name() string { return string(r.Collective) + r.variant() }
 
-// variant names the algorithm and the root, where they are not the usual ones.
+// variant names the algorithm, the wire and the root, where they are not the usual ones.
 func (r *Report) variant() (text string) {
 	if r.Algorithm != "" && r.Algorithm != "auto" {
 		text = " by " + r.Algorithm
+	}
+	if r.Wire != "" {
+		text += " as " + r.Wire
 	}
 	if r.Root > 0 {
 		text += fmt.Sprint(" with root ", r.Root)
@@ -208,6 +213,7 @@ func (r *Report) timingNotes() (notes [][2]string) {
 		}
 	}
 	note(r.Pages > 0, "pages", fmt.Sprintf("%d scattered in each request; a size and a time are those of one page, and the algorithm is their path", r.Pages))
+	note(r.Wire != "", "wire", "ibchan sends "+r.Wire+", rounded stochastically, and adds in float32")
 	note(r.AggIters > 1, "groups", fmt.Sprintf("each of those is a group of %d calls; a time is that of one call", r.AggIters))
 	note(r.Replays > 0, "graphs", fmt.Sprintf("a round is %s of a graph of its calls; checked calls are replayed too", counted(r.Replays, "replay", "s")))
 	note(r.Blocking == WaitOnly, "blocking", "each iteration is waited for")

@@ -20,13 +20,17 @@ func (r *runner) sweep(ctx context.Context) error {
 	}
 	var status atomic.Pointer[string]
 	defer r.showProgress(&status)()
+	tables := inputs
+	if r.Wire != 0 {
+		tables = wireInputs
+	}
 	for _, t := range r.Types {
 		for _, op := range r.Ops {
 			opName := noOp
 			if r.collective().reduces {
 				opName = opNames[op]
 			}
-			if err := r.mem.use(newPattern(typeName(t), opName, r.comm.Rank(), r.comm.Size())); err != nil {
+			if err := r.mem.use(newPattern(tables, typeName(t), opName, r.comm.Rank(), r.comm.Size())); err != nil {
 				return err
 			}
 			if err := r.touch(t); err != nil {

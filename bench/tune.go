@@ -66,6 +66,8 @@ func (o TuneOptions) Validate(ranks int) error {
 		return badOptions("%s cannot be tuned, since no rule serves it", o.Collective)
 	case o.Algorithm != collectives.Auto || o.Plan != nil || o.Peer != "":
 		return badOptions("a search takes no algorithm, single plan or peer")
+	case o.Wire != 0:
+		return badOptions("calls with --wire cannot be tuned, since no rule serves them")
 	case o.PlansOnly && len(o.Plans) == 0:
 		return badOptions("only plans are to be tried, and there are none")
 	case slices.Contains(o.Plans, nil):

@@ -42,6 +42,7 @@ type benchmark struct {
 
 	// As typed, until resolve.
 	types, ops, algo, plan, nic string
+	wire                        string
 	register, threads, gpus     int
 	seconds                     float64
 	numbered                    numbered
@@ -120,6 +121,7 @@ func (b *benchmark) addJobFlags(f *pflag.FlagSet, shortOp string) {
 	f.StringVarP(&b.ops, "op", shortOp, "sum", "a list of sum, prod, max, min, avg, or all")
 	f.IntVar(&o.Pages, "pages", 0, "pages in a request of write_pages or read_pages, where a size is one page (default 64)")
 	f.IntVar(&o.Hidden, "hidden", 0, "elements in a token of all_reduce_norm (default 4096) or dispatch_combine (default 7168)")
+	f.StringVar(&b.wire, "wire", "", "`bfloat16` has reduce_scatter or all_reduce send float as that, rounded stochastically")
 	f.VarP(root{&o.Root, &b.lists.AllRoots}, "root", "r", "root rank, or all, for a collective that has one")
 	f.IntVarP(&b.register, "local_register", "R", 0, "1 or 2 registers the buffers as windows, and NCCL's as symmetric ones")
 	f.IntVarP(&o.Unalign, "unalign", "u", 0, "shift the buffers by this many elements")
@@ -168,6 +170,11 @@ func (b *benchmark) resolve(args []string, given func(flag string) bool) (err er
 	}
 	if !given("datatype") && slices.ContainsFunc(b.lists.Collectives, func(c bench.Collective) bool { return !slices.Equal(bench.Defaults(c).Types, o.Types) }) {
 		o.Types = nil // Each collective takes its own default.
+	}
+	if given("wire") {
+		if o.Wire, err = ibchan.ParseDataType(b.wire); err != nil {
+			return fmt.Errorf("--wire: %w", err)
+		}
 	}
 	// A lone -b or -e that passes the other's default takes it along.
 	if !given("maxbytes") {

@@ -110,3 +110,19 @@ extern "C" __global__ void mapped(const __grid_constant__ Args args) {
   const volatile char* theirs = ibchan::mapped_data(args.comm, args.window, next);
   *args.dst = theirs != nullptr && ibchan::poll_until(args.comm, next, [&] { return *theirs != 0; });
 }
+
+extern "C" __global__ void steps(const __grid_constant__ Args args) {
+  __shared__ ibchan::Stepper<u32> stepper;
+  const ibchan::Comm& comm = args.comm;
+  const Group group = Group::block();
+  u32 made = 0;
+  const auto next = [&](u32& task, ibchan::StepEnd& end) {
+    task = made;
+    if (ibchan::lane_id() == 0) end.peer = 1, end.receives = made == 1, end.bytes = comm.slot_bytes;
+    return made++ < 2;
+  };
+  const auto work = [&](const u32& task, char* const* slots) {
+    if (task == 0 && group.warp() < group.warps() - stepper.kControlWarps) slots[0][group.rank()] = 0;
+  };
+  *args.dst = stepper.run(comm, group, 0, next, work, [&] { return ibchan::agree(comm, args.call); });
+}

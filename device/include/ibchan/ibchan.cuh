@@ -26,4 +26,5 @@
 #include <ibchan/multicast.cuh>
 #include <ibchan/pipeline.cuh>
 #include <ibchan/shared_sender.cuh>
+#include <ibchan/stepper.cuh>
 #include <ibchan/types.cuh>

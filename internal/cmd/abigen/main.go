@@ -34,6 +34,7 @@ var sources = map[string]string{
 	"bench/kernels/layout.cuh":                      "bench",
 	"capi/kernels/layout.cuh":                       "capi",
 	"collectives/kernels/layout.cuh":                "collectives",
+	"collectives/mixed/kernels/layout.cuh":          "collectives/mixed",
 	"internal/ibgda/kernels/layout.cuh":             "internal/ibgda",
 	"internal/nvls/kernels/layout.cuh":              "internal/nvls",
 	"internal/testutil/ranktest/kernels/layout.cuh": "internal/testutil/ranktest",

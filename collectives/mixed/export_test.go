@@ -1,0 +1,3 @@
+package mixed
+
+var Philox = philox
