@@ -126,3 +126,8 @@ extern "C" __global__ void steps(const __grid_constant__ Args args) {
   };
   *args.dst = stepper.run(comm, group, 0, next, work, [&] { return ibchan::agree(comm, args.call); });
 }
+
+extern "C" __global__ void aborts(const __grid_constant__ Args args) {
+  if (args.bytes == 0) ibchan::abort(args.comm, "there is nothing");
+  if (args.bytes % 2 != 0) ibchan::abort(args.comm, "{} is not {} times {}", args.bytes, 2, args.bytes / 2);
+}

@@ -7,7 +7,10 @@
 // process as often as to this one. Counters are cumulative and never reset.
 package abi
 
-import "time"
+import (
+	"strings"
+	"time"
+)
 
 //go:generate go run ../cmd/abigen ../..
 
@@ -236,6 +239,11 @@ type Status struct {
 	Theirs  Fingerprint
 	_       [56]byte
 	Log     CallLog
+}
+
+// Cause returns the text that ibchan::abort has written over Mine and Theirs. It is empty for any other range fault.
+func (s *Status) Cause() string {
+	return strings.TrimRight(string(AsBytes([]Fingerprint{s.Mine, s.Theirs})), "\x00")
 }
 
 // PeerStatus is what the host and kernels tell each other of one peer.

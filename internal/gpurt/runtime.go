@@ -164,6 +164,9 @@ func (k *Runtime) CollectFault() {
 		err.Err = errors.New("the peer, or its part of a window, is not linked; call Prepare before the launch")
 	case abi.FaultRange:
 		err.Err = errors.New("a peer, a channel, a group or a range of a window is out of bounds")
+		if cause := s.Cause(); cause != "" {
+			err.Err = fault.New(fault.ErrAborted, "%s", cause)
+		}
 	case abi.FaultCompletion:
 		channel := err.Channel
 		if channel == fault.None {

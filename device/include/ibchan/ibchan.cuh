@@ -16,6 +16,7 @@
 // Namespace ibchan may gain names, so add none to it, and prefer `using ibchan::Group` to `using namespace`.
 #pragma once
 
+#include <ibchan/abort.cuh>
 #include <ibchan/call.cuh>
 #include <ibchan/channel.cuh>
 #include <ibchan/copy.cuh>
