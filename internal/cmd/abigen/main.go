@@ -35,6 +35,7 @@ var sources = map[string]string{
 	"capi/kernels/layout.cuh":                       "capi",
 	"collectives/kernels/layout.cuh":                "collectives",
 	"collectives/mixed/kernels/layout.cuh":          "collectives/mixed",
+	"collectives/moe/kernels/layout.cuh":            "collectives/moe",
 	"internal/ibgda/kernels/layout.cuh":             "internal/ibgda",
 	"internal/nvls/kernels/layout.cuh":              "internal/nvls",
 	"internal/testutil/ranktest/kernels/layout.cuh": "internal/testutil/ranktest",

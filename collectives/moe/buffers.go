@@ -1,0 +1,78 @@
+package moe
+
+import (
+	"fmt"
+
+	"github.com/ibchan/ibchan"
+)
+
+// A checker holds and checks the buffers of a call, and keeps the first mistake.
+type checker struct {
+	comm *ibchan.Comm
+	hold ibchan.Hold
+	err  error
+}
+
+func (c *checker) release() {
+	c.hold.Release()
+	c.err = nil
+}
+
+func (c *checker) refuse(name, format string, args ...any) {
+	if c.err == nil {
+		c.err = fmt.Errorf("%s: %w", name, fmt.Errorf(format, args...))
+	}
+}
+
+// memory holds b, and checks that the communicator can use it.
+func (c *checker) memory(name string, b ibchan.Buffer) {
+	if err := c.hold.Check(c.comm, b); err != nil {
+		c.refuse(name, "%w", err)
+	}
+}
+
+// apart refuses two outputs that share memory.
+func (c *checker) apart(name string, b ibchan.Buffer, otherName string, other ibchan.Buffer) {
+	if b.Overlaps(other) {
+		c.refuse(name, "it overlaps %s", otherName)
+	}
+}
+
+func (c *checker) typed(name string, b ibchan.Buffer, t ibchan.DataType) {
+	if b.Len() > 0 && b.Type() != t {
+		c.refuse(name, "it holds %v, and must hold %v", b.Type(), t)
+	}
+}
+
+func (c *checker) exactly(name string, b ibchan.Buffer, t ibchan.DataType, count int) {
+	c.typed(name, b, t)
+	c.memory(name, b)
+	if b.Len() != count*t.Size() {
+		c.refuse(name, "it has %d bytes, and must have %d elements of %v", b.Len(), count, t)
+	}
+}
+
+// rows returns how many rows of so many elements b has.
+func (c *checker) rows(name string, b ibchan.Buffer, t ibchan.DataType, elements, most int) int {
+	c.typed(name, b, t)
+	return c.rowsOfBytes(name, b, elements*t.Size(), most)
+}
+
+func (c *checker) rowsOfBytes(name string, b ibchan.Buffer, rowBytes, most int) int {
+	c.memory(name, b)
+	rows := b.Len() / rowBytes
+	if b.Len()%rowBytes != 0 {
+		c.refuse(name, "its %d bytes are not whole rows of %d", b.Len(), rowBytes)
+	}
+	if rows > most {
+		c.refuse(name, "it has %d rows, and may have up to %d", rows, most)
+	}
+	return rows
+}
+
+// aligned is for a buffer that kernels compute on, a word at a time.
+func (c *checker) aligned(name string, b ibchan.Buffer) {
+	if b.Len() > 0 && b.Ptr()%wordBytes != 0 {
+		c.refuse(name, "address %#x is not aligned to %d bytes", uint64(b.Ptr()), wordBytes)
+	}
+}

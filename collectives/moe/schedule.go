@@ -1,0 +1,258 @@
+package moe
+
+import (
+	"slices"
+
+	"github.com/ibchan/ibchan/collectives/plan"
+)
+
+// Each source rank has a relay on every host, and is its own on its own host. A dispatch goes across to
+// the relays, and then within each host to the experts' ranks. A combine goes back the same way.
+//
+// Ranks that map each other read each other's slots in place, so a hop between them is only a signal.
+//
+//abigen:export
+type (
+	// A send is the puts [first, end) of a hop, and a signal behind them.
+	send struct{ peer, first, end uint32 }
+	// A put copies rows from a slot of this rank to one of the peer.
+	put struct{ source, from, to uint32 }
+	// A term says where a sum finds the results of some rank's experts. Ranks whose results have been added
+	// already share a term. order is the first of those ranks, or -1 if the sum leaves the rank out.
+	term struct {
+		order int32
+		place place
+	}
+)
+
+// A hop is a rank's part in one stage of a call. A put has the rows of the tokens that name an expert of the
+// peer, in a dispatch, or of this rank, in a combine. Across hosts, any expert of that rank's host counts.
+type hop struct {
+	across bool
+	sends  []send
+	puts   []put
+	// waits lists the peers whose signals end the hop.
+	waits []uint32
+}
+
+func (h *hop) send(peer int, puts ...put) {
+	h.sends = append(h.sends, send{uint32(peer), uint32(len(h.puts)), uint32(len(h.puts) + len(puts))})
+	h.puts = append(h.puts, puts...)
+}
+
+// A summation adds up results for the tokens of some sources. It has a term for each source and rank.
+type summation struct {
+	sources []uint32
+	terms   []term
+}
+
+// A schedule is what a rank does in every call, on either kind of memory.
+type schedule struct {
+	// dispatch and combine have one hop in a job of one host, and otherwise two.
+	dispatch, combine []hop
+	// flushed lists the peers that either of those puts to.
+	flushed []uint32
+	// inputs says, by source, where a dispatch leaves the tokens for this rank to read.
+	inputs []place
+	// A rank writes its results for source s to its slot s. hostSum adds those of a host's ranks in the
+	// relay's slot s, and total adds the hosts' sums in the output. One host needs only total.
+	hostSum, total summation
+}
+
+// A job says where the ranks are, and which relay each source has.
+type job struct {
+	hostOf []int
+	// hosts has each host's ranks, and relayed each rank's sources, in rising order.
+	hosts, relayed [][]int
+	relayOn        func(host, source int) int
+	// mapped says that the ranks of every host all map each other.
+	mapped bool
+}
+
+func newJob(hostOf []int) (*job, error) {
+	relay, err := plan.Relays(plan.Job{Ranks: len(hostOf), Hosts: hostOf})
+	if err != nil {
+		return nil, err
+	}
+	j := &job{hostOf: hostOf, hosts: make([][]int, slices.Max(hostOf)+1), relayed: make([][]int, len(hostOf))}
+	for rank, host := range hostOf {
+		j.hosts[host] = append(j.hosts[host], rank)
+	}
+	j.relayOn = func(host, source int) int {
+		if host == hostOf[source] {
+			return source
+		}
+		return relay(j.hosts[host][0], source)
+	}
+	for source := range hostOf {
+		for host := range j.hosts {
+			rank := j.relayOn(host, source)
+			j.relayed[rank] = append(j.relayed[rank], source)
+		}
+	}
+	return j, nil
+}
+
+// neighbours returns the other ranks of a rank's host.
+func (j *job) neighbours(rank int) []int { return without(j.hosts[j.hostOf[rank]], rank) }
+
+// relays returns a source's relays on the other hosts, starting with the next host so that not all send to one at once.
+func (j *job) relays(source int) (ranks []int) {
+	for i := 1; i < len(j.hosts); i++ {
+		ranks = append(ranks, j.relayOn((j.hostOf[source]+i)%len(j.hosts), source))
+	}
+	return ranks
+}
+
+// peers returns all ranks that one exchanges anything with, in rising order.
+func (j *job) peers(rank int) []int {
+	peers := slices.Concat(j.neighbours(rank), j.relays(rank), without(j.relayed[rank], rank))
+	slices.Sort(peers)
+	return slices.Compact(peers)
+}
+
+func without(ranks []int, rank int) []int {
+	return slices.DeleteFunc(slices.Clone(ranks), func(r int) bool { return r == rank })
+}
+
+// inputSlot is where a rank keeps a source's tokens in a dispatch.
+func (j *job) inputSlot(rank, source int) uint32 {
+	if j.mapped {
+		return uint32(slices.Index(j.relayed[rank], source))
+	}
+	return uint32(source)
+}
+
+// hostSlot is where a source gets another host's sum.
+func (j *job) hostSlot(host int) uint32 { return uint32(len(j.hostOf) + host) }
+
+// resultSlot is where a relay gets the results of a neighbour that it does not map.
+func (j *job) resultSlot(relay, source, neighbour int) uint32 {
+	ranks := j.hosts[j.hostOf[relay]]
+	return j.hostSlot(len(j.hosts)) + uint32(slices.Index(j.relayed[relay], source)*len(ranks)+slices.Index(ranks, neighbour))
+}
+
+// slots returns how many a bank needs on the rank that needs the most.
+func (j *job) slots(combines bool) (n uint32) {
+	for rank, sources := range j.relayed {
+		ranks, last := j.hosts[j.hostOf[rank]], sources[len(sources)-1]
+		switch {
+		case !combines:
+			n = max(n, j.inputSlot(rank, last)+1)
+		case !j.mapped:
+			n = max(n, j.resultSlot(rank, last, ranks[len(ranks)-1])+1)
+		case len(j.hosts) > 1:
+			n = j.hostSlot(len(j.hosts))
+		default:
+			n = j.hostSlot(0)
+		}
+	}
+	return n
+}
+
+func (j *job) schedule(rank int) schedule {
+	s := schedule{
+		dispatch: []hop{j.dispatchWithin(rank)}, combine: []hop{j.combineWithin(rank)},
+		inputs: make([]place, len(j.hostOf)), total: j.hostSum(rank),
+	}
+	for source := range s.inputs {
+		holder := rank
+		if j.mapped {
+			holder = j.relayOn(j.hostOf[rank], source)
+		}
+		s.inputs[source] = place{uint32(holder), j.inputSlot(holder, source)}
+	}
+	for _, peer := range j.peers(rank) {
+		if !j.mapped || j.hostOf[peer] != j.hostOf[rank] {
+			s.flushed = append(s.flushed, uint32(peer))
+		}
+	}
+	if len(j.hosts) > 1 {
+		s.dispatch, s.combine = []hop{j.dispatchAcross(rank), s.dispatch[0]}, append(s.combine, j.combineAcross(rank))
+		s.hostSum, s.total = s.total, j.sumOfHosts(rank)
+	}
+	return s
+}
+
+func (j *job) dispatchAcross(rank int) hop {
+	h := hop{across: true, waits: words(without(j.relayed[rank], rank))}
+	for _, relay := range j.relays(rank) {
+		h.send(relay, put{uint32(rank), j.inputSlot(rank, rank), j.inputSlot(relay, rank)})
+	}
+	return h
+}
+
+func (j *job) dispatchWithin(rank int) hop {
+	return j.within(rank, func(peer int) (puts []put) {
+		for _, source := range j.relayed[rank] {
+			puts = append(puts, put{uint32(source), j.inputSlot(rank, source), j.inputSlot(peer, source)})
+		}
+		return puts
+	})
+}
+
+func (j *job) combineWithin(rank int) hop {
+	return j.within(rank, func(relay int) (puts []put) {
+		for _, source := range j.relayed[relay] {
+			puts = append(puts, put{uint32(source), uint32(source), j.resultSlot(relay, source, rank)})
+		}
+		return puts
+	})
+}
+
+// within returns a hop among the ranks of a host. unmapped returns the puts for a peer that cannot read in place.
+func (j *job) within(rank int, unmapped func(peer int) []put) hop {
+	h := hop{waits: words(j.neighbours(rank))}
+	for _, peer := range j.neighbours(rank) {
+		if j.mapped {
+			h.send(peer)
+		} else {
+			h.send(peer, unmapped(peer)...)
+		}
+	}
+	return h
+}
+
+func (j *job) combineAcross(rank int) hop {
+	h := hop{across: true, waits: words(j.relays(rank))}
+	for _, source := range without(j.relayed[rank], rank) {
+		h.send(source, put{uint32(source), uint32(source), j.hostSlot(j.hostOf[rank])})
+	}
+	return h
+}
+
+func (j *job) hostSum(relay int) summation {
+	s := summation{sources: words(j.relayed[relay])}
+	for _, source := range j.relayed[relay] {
+		for rank, host := range j.hostOf {
+			t := term{int32(rank), place{uint32(rank), uint32(source)}}
+			if host != j.hostOf[relay] {
+				t = term{order: -1}
+			} else if !j.mapped && rank != relay {
+				t.place = place{uint32(relay), j.resultSlot(relay, source, rank)}
+			}
+			s.terms = append(s.terms, t)
+		}
+	}
+	return s
+}
+
+func (j *job) sumOfHosts(source int) summation {
+	s := summation{sources: []uint32{uint32(source)}}
+	for _, host := range j.hostOf {
+		slot := j.hostSlot(host)
+		if host == j.hostOf[source] {
+			slot = uint32(source)
+		}
+		s.terms = append(s.terms, term{int32(j.hosts[host][0]), place{uint32(source), slot}})
+	}
+	return s
+}
+
+func words(numbers []int) []uint32 {
+	w := make([]uint32, len(numbers))
+	for i, n := range numbers {
+		w[i] = uint32(n)
+	}
+	return w
+}
