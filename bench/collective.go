@@ -32,6 +32,8 @@ const (
 	// Each rank of the lower half writes or reads scattered pages of one of the upper half, with package transfer.
 	WritePages Collective = "write_pages"
 	ReadPages  Collective = "read_pages"
+	// DispatchCombine sends tokens to their experts and adds up the results, with package moe. A time is that of both.
+	DispatchCombine Collective = "dispatch_combine"
 )
 
 // A collective is all that a sweep needs to know of one. Buffers are made of
@@ -139,6 +141,7 @@ var catalogue = []collective{{
 	name: Barrier, mpi: mpi.Barrier,
 	ours: func(ctx context.Context, g *collectives.Group, _ arguments) error { return g.Barrier(ctx) },
 }, {name: Put}, {name: Signal}, {name: WritePages}, {name: ReadPages},
+	{name: DispatchCombine, model: dispatchCombine{}},
 }
 
 // Collectives lists those that a sweep can measure.

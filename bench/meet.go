@@ -57,6 +57,9 @@ func (r *runner) hello() (h hello, err error) {
 	if r.Wire != 0 {
 		h.Options += ", wire " + r.wireName()
 	}
+	if r.Collective == DispatchCombine {
+		h.Options += fmt.Sprintf(", top %d of %d", r.topK(), r.experts())
+	}
 	if r.Peer == NCCL {
 		h.Options += fmt.Sprintf(", blocks %d %s", r.PeerBlocks, blocksVariable())
 	}

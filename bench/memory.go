@@ -21,6 +21,24 @@ func windowStore(w *channel.Window) store {
 	return func(t ibchan.DataType) ibchan.Buffer { return ibchan.Registered(w, 0, w.Len(), t) }
 }
 
+// upload copies data to the start of a buffer in comm's kind of memory.
+func upload(comm *ibchan.Comm, b ibchan.Buffer, data []byte) error {
+	if comm.Device() == nil {
+		copy(b.Bytes(), data)
+		return nil
+	}
+	return gpu.Span{Device: comm.Device(), Ptr: b.Ptr(), Len: b.Len()}.Write(data)
+}
+
+// download returns what such a buffer holds. The result may be the buffer itself.
+func download(comm *ibchan.Comm, b ibchan.Buffer) ([]byte, error) {
+	if comm.Device() == nil {
+		return b.Bytes(), nil
+	}
+	data := make([]byte, b.Len())
+	return data, gpu.Span{Device: comm.Device(), Ptr: b.Ptr(), Len: b.Len()}.Read(data)
+}
+
 // A memory is where a rank's buffers live, and the processor that works on them.
 type memory interface {
 	alloc(n int) (store, error)

@@ -59,6 +59,9 @@ func (o Options) mostTokens(t ibchan.DataType) int {
 }
 
 func (o Options) validateModel(ranks int) error {
+	if o.Collective != DispatchCombine && (o.Experts != 0 || o.TopK != 0) {
+		return badOptions("%s has no experts, and takes no --experts or --top-k", o.Collective)
+	}
 	m := o.model()
 	if m == nil {
 		if o.Hidden != 0 {

@@ -79,6 +79,8 @@ type Options struct {
 	// Wire, if set, is the type in which [ReduceScatter] or [AllReduce] sends float32 buffers, by package mixed. It must
 	// be BFloat16. Another library still sends float32.
 	Wire ibchan.DataType
+	// Experts counts those of all ranks in [DispatchCombine], 256 by default. TopK is how many a token names, 8 by default.
+	Experts, TopK int
 
 	Algorithm collectives.Algorithm
 	// Plan, if set, runs in place of a built-in algorithm.

@@ -47,7 +47,11 @@ type Report struct {
 	// AggIters, if above 0, is the calls that each of Iters stands for, made as a group.
 	AggIters int `json:"agg_iters,omitempty"`
 	// Pages, if above 0, is those in each of Iters. A row's size and time are those of one page.
-	Pages   int `json:"pages,omitempty"`
+	Pages int `json:"pages,omitempty"`
+	// Hidden, Experts and TopK are as in [Options], with the defaults filled in, for the collectives that have them.
+	Hidden  int `json:"hidden,omitempty"`
+	Experts int `json:"experts,omitempty"`
+	TopK    int `json:"top_k,omitempty"`
 	Replays int `json:"graph_replays"` // of a round's calls; 0 without graphs
 	Rounds  int `json:"rounds"`
 	// These three are as in [Options].
@@ -214,6 +218,8 @@ func (r *Report) timingNotes() (notes [][2]string) {
 	}
 	note(r.Pages > 0, "pages", fmt.Sprintf("%d scattered in each request; a size and a time are those of one page, and the algorithm is their path", r.Pages))
 	note(r.Wire != "", "wire", "ibchan sends "+r.Wire+", rounded stochastically, and adds in float32")
+	note(r.Hidden > 0, "tokens", fmt.Sprintf("of %d elements; a size is a rank's input", r.Hidden))
+	note(r.Experts > 0, "experts", fmt.Sprintf("each token names %d of %d at random; a time is that of a dispatch and a combine", r.TopK, r.Experts))
 	note(r.AggIters > 1, "groups", fmt.Sprintf("each of those is a group of %d calls; a time is that of one call", r.AggIters))
 	note(r.Replays > 0, "graphs", fmt.Sprintf("a round is %s of a graph of its calls; checked calls are replayed too", counted(r.Replays, "replay", "s")))
 	note(r.Blocking == WaitOnly, "blocking", "each iteration is waited for")

@@ -52,6 +52,9 @@ func (s Suite) sweeps(ranks int) (all []Options, _ error) {
 		if hasTokens && o.model() == nil {
 			o.Hidden = 0
 		}
+		if name != DispatchCombine && slices.Contains(s.Collectives, DispatchCombine) {
+			o.Experts, o.TopK = 0, 0
+		}
 		first, last := o.Root, o.Root
 		if s.AllRoots && o.collective().rooted {
 			first, last = 0, ranks-1

@@ -122,6 +122,8 @@ func (b *benchmark) addJobFlags(f *pflag.FlagSet, shortOp string) {
 	f.IntVar(&o.Pages, "pages", 0, "pages in a request of write_pages or read_pages, where a size is one page (default 64)")
 	f.IntVar(&o.Hidden, "hidden", 0, "elements in a token of all_reduce_norm (default 4096) or dispatch_combine (default 7168)")
 	f.StringVar(&b.wire, "wire", "", "`bfloat16` has reduce_scatter or all_reduce send float as that, rounded stochastically")
+	f.IntVar(&o.Experts, "experts", 0, "experts of all ranks in dispatch_combine (default 256)")
+	f.IntVar(&o.TopK, "top-k", 0, "experts that a token names in dispatch_combine (default 8)")
 	f.VarP(root{&o.Root, &b.lists.AllRoots}, "root", "r", "root rank, or all, for a collective that has one")
 	f.IntVarP(&b.register, "local_register", "R", 0, "1 or 2 registers the buffers as windows, and NCCL's as symmetric ones")
 	f.IntVarP(&o.Unalign, "unalign", "u", 0, "shift the buffers by this many elements")
