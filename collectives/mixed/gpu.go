@@ -24,8 +24,13 @@ const (
 	pieceElements = 1024
 )
 
-// leastTile keeps a short call from taking many multiprocessors, and many messages of a NIC.
-const leastTile = 4 * pieceElements
+const (
+	// leastTile keeps a short call from taking many multiprocessors, and many messages of a NIC.
+	leastTile = 4 * pieceElements
+	// mostTile leaves part of a large slot unused, so that the rings take less of L2. On an H100, long calls of two
+	// ranks took 10% longer with twice as much, and 4 to 8% with half.
+	mostTile = 32 * pieceElements
+)
 
 //abigen:export
 type gpuArgs struct {
@@ -94,7 +99,7 @@ func newGPUExecutor(comm *ibchan.Comm, s schedule, cfg Config) (*gpuExecutor, er
 
 // tiling returns tiles that are as large as they can be, since each costs a fence or a message, and of which all blocks get as many.
 func (e *gpuExecutor) tiling(c *call) (blocks, tile int) {
-	limit := c.tileLimit(e.comm.Geometry())
+	limit := min(c.tileLimit(e.comm.Geometry()), mostTile)
 	blocks = max(min(ceilDiv(c.shard, min(leastTile, limit)), e.maxBlocks), 1)
 	tiles := blocks * max(ceilDiv(c.shard, blocks*limit), 1)
 	return blocks, min(roundUp(max(ceilDiv(c.shard, tiles), 1), pieceElements), limit)
