@@ -3,6 +3,7 @@ package mixed_test
 import (
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -289,4 +290,21 @@ func TestCallsAllocateNothing(t *testing.T) {
 		ranktest.RequireNoAllocations(t, 100, call(0), call(1))
 		j.must("Wait", func(ranktest.Rank) error { return nil })
 	})
+}
+
+func TestRandomJobs(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for range ranktest.Rounds(20) {
+		hosts := []int{0}
+		for range 1 + random.IntN(9) {
+			hosts = append(hosts, random.IntN(slices.Max(hosts)+2))
+		}
+		depth := 2 + random.IntN(7)
+		g := ibchan.Geometry{Channels: 1, Depth: depth, ChannelBytes: depth * 16 * (2 + random.IntN(4))}
+		path := ranktest.HostSim.Mixed()
+		if slices.Max(hosts) == 0 {
+			path = ranktest.HostNVL
+		}
+		t.Run(fmt.Sprint(hosts, g), func(t *testing.T) { start(t, path, g, hosts, len(hosts)*400).sweep(random.IntN(400)) })
+	}
 }
