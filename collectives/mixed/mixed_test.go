@@ -71,7 +71,8 @@ func TestLayouts(t *testing.T) {
 func TestOneHost(t *testing.T) {
 	ranktest.Each(t, nvl, func(t *testing.T, p ranktest.Path) {
 		for _, ranks := range []int{1, 2, 8} {
-			t.Run(fmt.Sprint(ranks), func(t *testing.T) { start(t, p, shallow, oneHost(ranks), 40_000).sweep(5, 1024, 40_000/ranks-3) })
+			long := ranktest.Rounds(40_000)/ranks - 3
+			t.Run(fmt.Sprint(ranks), func(t *testing.T) { start(t, p, shallow, oneHost(ranks), ranks*max(long, 1024)).sweep(5, 1024, long) })
 		}
 	})
 }
@@ -79,7 +80,7 @@ func TestOneHost(t *testing.T) {
 // A long call has tiles of the default size, and goes round the rings.
 func TestLongCalls(t *testing.T) {
 	ranktest.Each(t, []ranktest.Path{ranktest.HostTCP, ranktest.GPUTCP}, func(t *testing.T, p ranktest.Path) {
-		const count = 400_000
+		count := ranktest.Rounds(400_000)
 		j := start(t, p.Mixed(), ibchan.Geometry{Channels: 1}, []int{0, 0, 1}, 3*count)
 		j.run(trial{count: count, rounding: stochastic, seed: 1})
 		j.run(trial{count: 3 * count, rounding: unrounded, narrow: true, allReduce: true})
