@@ -43,6 +43,7 @@ func TestNVLinkDomainIsOneHost(t *testing.T) {
 		ranks := requireMulticast(t, onMachinesOf(t, 2), 4, "")
 		requireRings(t, ranks, noPair, "")
 		requireSharedParts(t, ranktest.Windows(t, ranks, 100))
+		requireSharedParts(t, hostWindows(t, ranks, 100))
 		requireReach(t, requireWindows(t, ranks, 10_000, true))
 		registered := register(t, ranks, 16<<20)
 		requireReach(t, registered)

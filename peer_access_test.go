@@ -91,6 +91,30 @@ func algorithmIn(t *testing.T, r ranktest.Rank, w *channel.Window) collectives.A
 	return algorithm
 }
 
+func hostWindows(t *testing.T, ranks []ranktest.Rank, n int) []*channel.Window {
+	t.Helper()
+	windows := make([]*channel.Window, len(ranks))
+	require.Equal(t, make([]error, len(ranks)), ranktest.All(ranks, func(r ranktest.Rank) (err error) {
+		windows[r.Rank()], err = r.NewHostWindow(t.Context(), n)
+		return err
+	}))
+	return windows
+}
+
+func TestHostWindowOfGPUs(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 3, Multicast: []int{0, 1, 2}}) {
+		return
+	}
+	fabrictest.ClearEnvironment(t)
+	ranks := mustConnect(t, byExchange(t, 3, onGPUs))
+	before := countPinned()
+	windows := hostWindows(t, ranks, 100)
+	// Each rank has pinned all three parts.
+	require.Equal(t, before+9, countPinned())
+	require.False(t, windows[0].HasMulticast())
+	requireSharedParts(t, windows)
+}
+
 func TestGPUsWithoutPeerAccessShareHostMemory(t *testing.T) {
 	if !gputest.StandIn(t, gputest.Topology{Devices: 4, Islands: [][]int{{0, 1}, {2, 3}}, Multicast: []int{0, 1, 2, 3}}) {
 		return

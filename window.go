@@ -14,11 +14,22 @@ import (
 // If [Topology] has Multicast, so has the window, unless the driver refuses it one.
 // If some GPUs of one host have no peer access, it is pinned host memory that the GPUs map.
 func (c *Comm) NewWindow(ctx context.Context, n int) (*channel.Window, error) {
-	const op = "new window"
+	return c.newWindow(ctx, "new window", n, false)
+}
+
+// NewHostWindow is [Comm.NewWindow] in host memory, which on a GPU communicator is pinned and mapped for its kernels.
+// It is for puts on a [Path] whose Rings are in host memory. The NIC there cannot reach GPU memory, or
+// does so by CUDA's copies, which can get stuck behind the kernel that waits for them.
+// In a job whose GPUs map each other across machines, the window is in GPU memory all the same.
+func (c *Comm) NewHostWindow(ctx context.Context, n int) (*channel.Window, error) {
+	return c.newWindow(ctx, "new host window", n, true)
+}
+
+func (c *Comm) newWindow(ctx context.Context, op string, n int, onHost bool) (*channel.Window, error) {
 	if n < 1 {
 		return nil, c.invalid(op, "the size is %d; it must be positive", n)
 	}
-	return c.openWindow(ctx, op, n, nil)
+	return c.openWindow(ctx, op, n, nil, onHost)
 }
 
 // Register is [Comm.NewWindow] for memory that the caller has from AllocShared of this
@@ -38,12 +49,12 @@ func (c *Comm) Register(ctx context.Context, memory *gpu.Memory) (*channel.Windo
 	if err != nil {
 		return nil, c.invalid(op, "%w", err)
 	}
-	return c.openWindow(ctx, op, memory.Len, lent)
+	return c.openWindow(ctx, op, memory.Len, lent, false)
 }
 
 // openWindow allocates this rank's part, unless that is lent.
-func (c *Comm) openWindow(ctx context.Context, op string, n int, lent *nvl.Segment) (*channel.Window, error) {
-	w := c.links.NewWindow(n, lent)
+func (c *Comm) openWindow(ctx context.Context, op string, n int, lent *nvl.Segment, onHost bool) (*channel.Window, error) {
+	w := c.links.NewWindow(n, lent, onHost)
 	err := c.withControl(ctx, op, func(ctx context.Context) error {
 		return w.Open(ctx, func() error { return c.agreeOnStep(ctx, op) })
 	})

@@ -27,6 +27,8 @@ type Window struct {
 	// own is this rank's part, with any padding for multicast.
 	own       *nvl.Segment
 	multicast bool
+	// onHost keeps the parts in host memory, also for GPUs.
+	onHost bool
 	// keys is by port set, and nil until this rank's part is registered. The lock of the windows guards it.
 	keys map[int]partKeys
 	// offers is by rank, and is set once all ranks have made theirs.
@@ -47,8 +49,9 @@ type windowOffer struct {
 }
 
 // NewWindow returns a window of n bytes that has yet to be opened. This rank's part is lent, unless that is nil.
-func (ls *Links) NewWindow(n int, lent *nvl.Segment) *Window {
-	w := &Window{Window: endpoint.Window{Owner: ls.self, Len: n}, ls: ls, own: lent, multicast: ls.topology.Multicast}
+func (ls *Links) NewWindow(n int, lent *nvl.Segment, onHost bool) *Window {
+	onHost = onHost && !ls.gpuPaths.job.MNNVL // Another machine's host memory cannot be mapped.
+	w := &Window{Window: endpoint.Window{Owner: ls.self, Len: n}, ls: ls, own: lent, multicast: ls.topology.Multicast && !onHost, onHost: onHost}
 	w.Close = sync.OnceValue(w.close)
 	w.Users.Free = w.free
 	if lent != nil {
@@ -139,7 +142,7 @@ func (w *Window) allocate() (mine windowOffer, err error) {
 // allocateOwn returns the address of this rank's new part. Where some GPUs cannot map each other, it is in host memory.
 func (w *Window) allocateOwn(n int) (addr uint64, err error) {
 	device := w.ls.cfg.Device
-	if w.ls.gpuPaths.job.NoAccess {
+	if w.onHost || w.ls.gpuPaths.job.NoAccess {
 		device = nil
 	}
 	if w.own, err = nvl.Alloc(n, device); err != nil {
