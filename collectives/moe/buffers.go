@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/channel"
 )
 
 // A checker holds and checks the buffers of a call, and keeps the first mistake.
@@ -16,6 +17,11 @@ type checker struct {
 func (c *checker) release() {
 	c.hold.Release()
 	c.err = nil
+}
+
+// holds reports whether a window is still open, and keeps it so. A nil window is.
+func (c *checker) holds(w *channel.Window) bool {
+	return c.hold.Add(c.comm, ibchan.Registered(w, 0, 0, ibchan.Uint8)) == nil
 }
 
 func (c *checker) refuse(name, format string, args ...any) {

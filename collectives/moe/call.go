@@ -85,7 +85,7 @@ func (e *engine) run(ctx context.Context, c *call, check func() error) error {
 	if err := e.comm.Err(); err != nil {
 		return err
 	}
-	if e.check.hold.Add(e.comm, ibchan.Registered(e.window, 0, 0, ibchan.Uint8)) != nil {
+	if !e.check.holds(e.near) || !e.check.holds(e.far) {
 		return errorIn(e.comm, op, ibchan.ErrClosed)
 	}
 	if err := check(); err != nil {
@@ -93,6 +93,10 @@ func (e *engine) run(ctx context.Context, c *call, check func() error) error {
 	}
 	if err := unfinished.admit(e, c); err != nil {
 		return invalid(e.comm, op, err)
+	}
+	if ctx.Err() != nil { // On a GPU the call has no wait that would notice.
+		e.comm.Abort(context.Cause(ctx))
+		return e.comm.Err()
 	}
 	e.call = *c
 	err := e.execute(ctx)
@@ -190,5 +194,5 @@ func (r *runner) note(err error) {
 
 // compared returns what ranks must agree on. The window stands for the configuration.
 func (e *engine) compared() channel.Call {
-	return channel.Call{Collective: e.call.kind.String(), Count: int(e.maxTokens), Channels: 1, Digest: uint32(e.window.ID())}
+	return channel.Call{Collective: e.call.kind.String(), Count: int(e.maxTokens), Channels: 1, Digest: uint32(e.near.ID())}
 }

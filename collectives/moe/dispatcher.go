@@ -29,8 +29,8 @@ type Config struct {
 	TopK int
 	// Hidden is how many values a token has: a multiple of 8, or with FP8 of [ScaleGroup].
 	Hidden int
-	// MaxTokens is the most tokens that a rank gives to one call. Each rank reserves
-	// room for about twice that many from every rank.
+	// MaxTokens is the most tokens that a rank gives to one call. Each rank reserves room for about
+	// 2*ranks*MaxTokens tokens, and with several hosts for 4*hosts*MaxTokens more.
 	MaxTokens int
 	// FP8 has dispatch send and deliver [ibchan.Float8E4M3] with scales. Combine always takes bfloat16.
 	FP8 bool

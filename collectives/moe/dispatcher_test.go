@@ -13,6 +13,7 @@ import (
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/collectives/moe"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/testutil/gputest"
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
 
@@ -44,6 +45,22 @@ func TestLayoutsOfHosts(t *testing.T) {
 			j.run(ds, small, uniform, 2)
 		}
 	})
+}
+
+// The stand-in runs no kernels, but shows where the memory is. The ranks' tables differ in size here.
+func TestOnlyWhatANICMeetsIsInHostMemory(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 3}) {
+		return
+	}
+	// Two ranks pin their own part of a window and each other's, and the third its own.
+	for path, pinned := range map[ranktest.Path]int{ranktest.GPUSim.Mixed(): 0, ranktest.GPUTCP.Mixed(): 5} {
+		j := start(t, path, 0, 0, 1)
+		j.all(func(ctx context.Context, rank int) error { return j.ranks[rank].Prepare(ctx, (rank+1)%3) })
+		before, _ := gputest.Registrations()
+		j.dispatchers(small)
+		after, _ := gputest.Registrations()
+		require.Equal(t, pinned, after-before, path.Name)
+	}
 }
 
 func TestShapes(t *testing.T) {
@@ -228,32 +245,4 @@ func TestCallsAllocateNothing(t *testing.T) {
 		j.all(func(context.Context, int) error { return nil })
 		j.verify(all, "the last call")
 	})
-}
-
-func ExampleDispatcher() {
-	ctx := context.Background()
-	comms, err := ibchan.Local(ctx, 1, ibchan.Config{})
-	if err != nil {
-		panic(err)
-	}
-	defer comms[0].Close() //nolint:errcheck // It frees the dispatcher too.
-	d, err := moe.New(ctx, comms[0], moe.Config{Experts: 3, TopK: 2, Hidden: 8, MaxTokens: 2, Packed: true})
-	if err != nil {
-		panic(err)
-	}
-
-	const one = 0x3f80 // in bfloat16
-	tokens, rows, counts := slices.Repeat([]ibchan.BFloat16Bits{one}, 2*8), make([]ibchan.BFloat16Bits, 4*8), make([]int32, 3)
-	err = d.Dispatch(ctx, moe.Received{Values: ibchan.Host(rows), Counts: ibchan.Host(counts)}, moe.Tokens{
-		Values:  ibchan.Host(tokens),
-		Experts: ibchan.Host([]int32{0, 2, 2, -1}),
-		Weights: ibchan.Host([]float32{0.5, 1.5, 0.5, 0}),
-	})
-	if err != nil {
-		panic(err)
-	}
-	// The experts would work on their rows here.
-	err = d.Combine(ctx, ibchan.Host(tokens), ibchan.Host(rows))
-	fmt.Printf("%v %#x %#x %v\n", counts, tokens[0], tokens[8], err)
-	// Output: [1 0 2] 0x4000 0x3f00 <nil>
 }

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 
 	"github.com/ibchan/ibchan"
@@ -20,8 +19,9 @@ type engine struct {
 	schedule
 	hostOf, peers []int
 	channel       int
-	window        *channel.Window
-	executor      executor
+	// far is nil if it would have no slots.
+	near, far *channel.Window
+	executor  executor
 
 	// turn is held by a call, and guards the rest.
 	turn  sync.Mutex
@@ -68,56 +68,92 @@ func newEngine(ctx context.Context, comm *ibchan.Comm, s shape, index int, confi
 	if err := comm.Prepare(ctx, e.peers...); err != nil {
 		return nil, err
 	}
-	sharers, err := e.compare(ctx, j, config)
+	j.combines = s.resultBytes != 0
+	site, err := e.compare(ctx, j, config)
 	if err != nil {
 		return nil, err
 	}
-	e.schedule, e.slots = j.schedule(comm.Rank()), j.slots(s.resultBytes != 0)
+	e.schedule, e.nearSlots, e.farSlots = j.schedule(comm.Rank()), j.nearSlots(), j.farSlots()
 	if comm.Device() == nil {
 		e.executor, err = newHostExecutor(ctx, e)
 	} else {
-		e.executor, err = newGPUExecutor(ctx, e, sharers)
+		e.executor, err = newGPUExecutor(ctx, e, site)
 	}
 	if err != nil {
-		return nil, errors.Join(err, e.window.Close())
+		return nil, errors.Join(err, e.close())
 	}
 	return e, nil
+}
+
+// openWindows gives the near window so many bytes behind its banks.
+func (e *engine) openWindows(ctx context.Context, s site, tail int) (err error) {
+	open := func(onHost bool, n int) (*channel.Window, error) {
+		if onHost {
+			return e.comm.NewHostWindow(ctx, n)
+		}
+		return e.comm.NewWindow(ctx, n)
+	}
+	if e.near, err = open(s.NearOnHost, max(e.banksBytes(e.nearSlots)+tail, 1)); err == nil && e.farSlots > 0 {
+		e.far, err = open(s.FarOnHost, e.banksBytes(e.farSlots))
+	}
+	return err
+}
+
+// A site is what the job's hardware means for an engine.
+type site struct {
+	// FarOnHost says that some NIC wants host memory. NearOnHost says that one may refuse even to register GPU memory.
+	FarOnHost, NearOnHost bool
+	// sharers counts the ranks on this one's GPU.
+	sharers int
 }
 
 // An introduction is what a rank tells the others as an engine is made.
 type introduction struct {
 	Config string
 	GPU    gpu.UUID
-	// Mapped says that the rank maps all others of its host.
-	Mapped bool
+	// Unmapped says that the rank does not map some other of its host.
+	Unmapped bool
+	Site     site
 }
 
-// compare checks that all ranks have one configuration. It sets j.mapped, and counts the ranks on this one's GPU.
-func (e *engine) compare(ctx context.Context, j *job, config string) (sharers int, err error) {
+func (e *engine) introduce(config string) introduction {
 	mine := introduction{Config: config}
-	mine.Mapped = !slices.ContainsFunc(e.comm.Paths(), func(p ibchan.Path) bool {
-		return j.hostOf[p.Peer] == j.hostOf[e.comm.Rank()] && p.Transport != ibchan.NVL
-	})
 	if device := e.comm.Device(); device != nil {
 		mine.GPU = device.UUID()
 	}
+	for _, p := range e.comm.Paths() {
+		if p.Transport == ibchan.NVL {
+			continue
+		}
+		mine.Unmapped = mine.Unmapped || e.hostOf[p.Peer] == e.hostOf[e.comm.Rank()]
+		if p.Rings == ibchan.HostMemory {
+			mine.Site.FarOnHost, mine.Site.NearOnHost = true, mine.Site.NearOnHost || p.NIC != "tcp"
+		}
+	}
+	return mine
+}
+
+// compare checks that all ranks have one configuration, and sets j.mapped.
+func (e *engine) compare(ctx context.Context, j *job, config string) (s site, _ error) {
+	mine := e.introduce(config)
 	message, _ := json.Marshal(mine) // Its fields cannot fail.
 	messages, err := e.comm.Exchange(ctx, message)
 	if err != nil {
-		return 0, err
+		return s, err
 	}
 	j.mapped = true
 	for rank, message := range messages {
 		var theirs introduction
 		if json.Unmarshal(message, &theirs) != nil || theirs.Config != config {
-			return 0, errorIn(e.comm, opNew, fmt.Errorf("%w: this rank has %s, and rank %d has %q", ibchan.ErrMismatch, config, rank, theirs.Config))
+			return s, errorIn(e.comm, opNew, fmt.Errorf("%w: this rank has %s, and rank %d has %.200q", ibchan.ErrMismatch, config, rank, theirs.Config))
 		}
-		j.mapped = j.mapped && theirs.Mapped
+		j.mapped = j.mapped && !theirs.Unmapped
+		s.FarOnHost, s.NearOnHost = s.FarOnHost || theirs.Site.FarOnHost, s.NearOnHost || theirs.Site.NearOnHost
 		if theirs.GPU == mine.GPU {
-			sharers++
+			s.sharers++
 		}
 	}
-	return sharers, nil
+	return s, nil
 }
 
 func (e *engine) close() error {
@@ -128,5 +164,5 @@ func (e *engine) close() error {
 		// Peers would wait for this rank, and its next call would take their signals for its own.
 		e.comm.Abort(errors.New("an exchange of tokens was closed between a send and its receive"))
 	}
-	return e.window.Close()
+	return errors.Join(e.near.Close(), e.far.Close())
 }

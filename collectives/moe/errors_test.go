@@ -216,6 +216,16 @@ func TestClose(t *testing.T) {
 	})
 }
 
+func TestContextThatHasEnded(t *testing.T) {
+	ranktest.Each(t, bothMemories, func(t *testing.T, path ranktest.Path) {
+		j := start(t, path)
+		ctx, cancel := context.WithCancel(t.Context())
+		cancel()
+		require.ErrorIs(t, j.dispatchers(small)[0].DispatchSend(ctx, moe.Tokens{}), context.Canceled)
+		j.requireFailure(ibchan.ErrAborted, "context canceled")
+	})
+}
+
 func TestGraphsReplayedOutOfTurn(t *testing.T) {
 	for cause, half := range map[string]int{"has sent again": 0, "a receive for which there is no send": 1} {
 		j := start(t, ranktest.GPUNVL, 0)

@@ -3,6 +3,7 @@ package moe
 import (
 	"context"
 	_ "embed"
+	"encoding/binary"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
@@ -35,7 +36,7 @@ type (
 		capacity, mostTokens uint32
 	}
 
-	// gpuTables has the addresses of the schedule and the state, which lie behind the banks.
+	// gpuTables has the addresses of the schedule and the state, which lie behind the near window's banks.
 	gpuTables struct {
 		state gpu.Ptr `cuda:"State*"`
 		// routes has each source's head from the latest dispatch. The row of a choice of a local expert is its entry of
@@ -58,21 +59,21 @@ type (
 	}
 
 	gpuSummation struct {
-		sources gpu.Ptr `cuda:"const u32*"`
-		terms   gpu.Ptr `cuda:"const struct Term*"`
-		count   uint32
-		total   bool
+		sources, slots gpu.Ptr `cuda:"const u32*"`
+		terms          gpu.Ptr `cuda:"const struct Term*"`
+		count          uint32
+		total          bool
 	}
 
 	// gpuArgs is the argument of every kernel.
 	gpuArgs struct {
-		comm   ibchan.Handle
-		window channel.WindowHandle
-		call   channel.Fingerprint
-		shape  shape
-		tables gpuTables
-		hop    gpuHop
-		sum    gpuSummation
+		comm      ibchan.Handle
+		near, far channel.WindowHandle
+		call      channel.Fingerprint
+		shape     shape
+		tables    gpuTables
+		hop       gpuHop
+		sum       gpuSummation
 
 		in, out             gpu.Ptr
 		experts, sendCounts gpu.Ptr `cuda:"const int*"`
@@ -101,24 +102,39 @@ type gpuExecutor struct {
 	hostSumArg, totalArg      gpuSummation
 }
 
-func newGPUExecutor(ctx context.Context, e *engine, sharers int) (_ *gpuExecutor, err error) {
+func newGPUExecutor(ctx context.Context, e *engine, s site) (*gpuExecutor, error) {
 	x := &gpuExecutor{engine: e}
-	// Loading can wait for running kernels, so it comes before the barrier that ends NewWindow.
-	if err := x.load(sharers); err != nil {
+	// Loading can wait for running kernels, so it comes before the barriers below.
+	if err := x.load(s.sharers); err != nil {
 		err = errorIn(e.comm, "load kernels", err)
 		e.comm.Abort(err)
 		return nil, err
 	}
-	// The tables lie in the window, so that they last as long as it does. A first pass finds their size.
-	if e.window, err = e.comm.NewWindow(ctx, e.banksBytes()+len(x.layOut(0))); err != nil {
+	// The tables lie in a window, so that they last as long as it does. A first pass finds their size.
+	tableBytes, err := largest(ctx, e.comm, len(x.layOut(0)))
+	if err == nil {
+		err = e.openWindows(ctx, s, tableBytes)
+	}
+	if err != nil {
 		return nil, err
 	}
-	tail := e.window.Span().Slice(e.banksBytes(), e.window.Len()-e.banksBytes())
+	tail := e.near.Span().Slice(e.banksBytes(e.nearSlots), tableBytes)
 	if err := tail.Write(x.layOut(tail.Ptr)); err != nil {
 		return nil, errorIn(e.comm, opNew, err)
 	}
-	x.args.comm, x.args.window, x.args.shape, x.args.channel = e.comm.Handle(), e.window.Handle(), e.shape, uint32(e.channel)
+	x.args.comm, x.args.near, x.args.far = e.comm.Handle(), e.near.Handle(), e.far.Handle()
+	x.args.shape, x.args.channel = e.shape, uint32(e.channel)
 	return x, nil
+}
+
+// largest returns the largest of all ranks' numbers.
+func largest(ctx context.Context, comm *ibchan.Comm, mine int) (int, error) {
+	all, err := comm.Exchange(ctx, binary.AppendVarint(nil, int64(mine)))
+	for _, theirs := range all {
+		n, _ := binary.Varint(theirs)
+		mine = max(mine, int(n))
+	}
+	return mine, err
 }
 
 func (x *gpuExecutor) load(sharers int) error {
@@ -173,7 +189,7 @@ func (x *gpuExecutor) layOut(address gpu.Ptr) []byte {
 		return added
 	}
 	addSum := func(s summation, total bool) gpuSummation {
-		return gpuSummation{add(t, s.sources), add(t, s.terms), uint32(len(s.sources)), total}
+		return gpuSummation{add(t, s.sources), add(t, s.slots), add(t, s.terms), uint32(len(s.sources)), total}
 	}
 	x.dispatchHops, x.combineHops = addHops(x.dispatch), addHops(x.combine)
 	x.hostSumArg, x.totalArg = addSum(x.hostSum, false), addSum(x.total, true)

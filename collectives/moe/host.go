@@ -9,9 +9,9 @@ import (
 // A hostExecutor runs calls on the caller's goroutine.
 type hostExecutor struct {
 	*engine
-	// parts has the windows that this rank can read, by rank.
-	parts [][]byte
-	bank  uint32
+	// These have the parts of the windows that this rank can read, by rank.
+	nearParts, farParts [][]byte
+	bank                uint32
 
 	// These describe the latest dispatch, by source. rows has the row of the output for each choice of a local expert.
 	routes   [][]choice
@@ -24,22 +24,26 @@ type hostExecutor struct {
 	accumulator []float32
 }
 
-func newHostExecutor(ctx context.Context, e *engine) (_ *hostExecutor, err error) {
-	if e.window, err = e.comm.NewWindow(ctx, e.banksBytes()); err != nil {
+func newHostExecutor(ctx context.Context, e *engine) (*hostExecutor, error) {
+	if err := e.openWindows(ctx, site{}, 0); err != nil {
 		return nil, err
 	}
 	x := &hostExecutor{engine: e, next: make([]int, e.localExperts), orders: make([]int32, e.topK), accumulator: make([]float32, e.resultBytes/2)}
 	for rank := range e.comm.Size() {
 		choices := e.maxTokens * e.topK
-		x.parts = append(x.parts, e.window.Mapped(rank))
+		x.nearParts, x.farParts = append(x.nearParts, e.near.Mapped(rank)), append(x.farParts, e.far.Mapped(rank))
 		x.routes, x.rows = append(x.routes, make([]choice, 0, choices)), append(x.rows, make([]int32, choices))
 	}
-	x.parts[e.comm.Rank()] = e.window.Bytes()
+	x.nearParts[e.comm.Rank()], x.farParts[e.comm.Rank()] = e.near.Bytes(), e.far.Bytes()
 	return x, nil
 }
 
 func (x *hostExecutor) slot(bank uint32, p place) []byte {
-	return x.parts[p.rank][x.offset(bank, p.slot):][:x.slotBytes]
+	parts := x.farParts
+	if p.slot < x.nearSlots {
+		parts = x.nearParts
+	}
+	return parts[p.rank][x.offset(bank, p.slot):][:x.slotBytes]
 }
 
 func (x *hostExecutor) own(slot uint32) place { return place{uint32(x.comm.Rank()), slot} }
@@ -221,7 +225,7 @@ func (x *hostExecutor) sum(total bool) error {
 			if total {
 				drain(nth(x.call.out.Values.Bytes(), t, x.resultBytes), x.accumulator)
 			} else if len(orders) > 0 {
-				drain(x.row(x.slot(x.bank, x.own(source)), t, x.resultBytes), x.accumulator)
+				drain(x.row(x.slot(x.bank, x.own(s.slots[i])), t, x.resultBytes), x.accumulator)
 			}
 		}
 	}

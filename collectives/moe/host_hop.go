@@ -48,7 +48,7 @@ func (x *hostExecutor) send(ctx context.Context, h *hop) error {
 // put sends each run of consecutive rows that the peer needs, and in a dispatch the head.
 func (x *hostExecutor) put(ctx context.Context, to *channel.Sender, peer int, p put, across bool) (err error) {
 	copyBytes := func(offset, n int) error {
-		return to.Put(ctx, x.window.Slice(x.offset(x.bank, p.to)+offset, n), x.window.Slice(x.offset(x.bank, p.from)+offset, n))
+		return to.Put(ctx, x.far.Slice(x.offset(x.bank, p.to)+offset, n), x.far.Slice(x.offset(x.bank, p.from)+offset, n))
 	}
 	choices, owner, rowBytes := x.routes[p.source], x.comm.Rank(), int(x.resultBytes)
 	if x.call.kind != kindCombine {

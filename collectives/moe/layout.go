@@ -5,11 +5,14 @@ import (
 	"math"
 )
 
-// A rank's window has two banks of slots, which calls take in turn. No call ends before all ranks have begun it,
+// A rank has two banks of slots, which calls take in turn. No call ends before all ranks have begun it,
 // and so have ended the one before. A call can therefore fill its bank without asking anyone.
 //
 // A slot concerns the tokens of one source rank. It has a head, which is their number and their choices,
 // and then a row for each token at the token's own index. Rows that the reader does not need are not sent.
+//
+// The first slots are only ever read in place, and lie in the near window. The others may meet a NIC, and lie in
+// the far window, which is in host memory if the NICs want that.
 //
 //abigen:export
 const (
@@ -38,8 +41,8 @@ type (
 	// A shape has the sizes that are fixed when a window is made.
 	shape struct {
 		headBytes, slotBytes uint64
-		// slots is how many a bank has.
-		slots                                  uint32
+		// These count a bank's slots in each window.
+		nearSlots, farSlots                    uint32
 		experts, localExperts, topK, maxTokens uint32
 		// A dispatch's row takes rowBytes in a slot: valueBytes of values, and then so many float32 scales.
 		rowBytes, valueBytes, scales uint32
@@ -48,7 +51,7 @@ type (
 		packed      bool
 	}
 
-	// A place is a slot in some rank's window.
+	// A place is a slot in some rank's windows.
 	place struct{ rank, slot uint32 }
 )
 
@@ -66,8 +69,14 @@ func (s shape) withRoom(name string, tokens, ranks int) (shape, error) {
 // usedHead returns the bytes of a head that so many tokens fill.
 func (s *shape) usedHead(tokens int) int { return choicesOffset + tokens*int(s.topK)*choiceBytes }
 
-func (s *shape) offset(bank, slot uint32) int { return int(bank*s.slots+slot) * int(s.slotBytes) }
+// offset returns where a slot lies in its window.
+func (s *shape) offset(bank, slot uint32) int {
+	if slot < s.nearSlots {
+		return int(bank*s.nearSlots+slot) * int(s.slotBytes)
+	}
+	return int(bank*s.farSlots+slot-s.nearSlots) * int(s.slotBytes)
+}
 
-func (s *shape) banksBytes() int { return s.offset(2, 0) }
+func (s *shape) banksBytes(slots uint32) int { return 2 * int(slots) * int(s.slotBytes) }
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }

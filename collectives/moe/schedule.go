@@ -42,8 +42,9 @@ func (h *hop) send(peer int, puts ...put) {
 
 // A summation adds up results for the tokens of some sources. It has a term for each source and rank.
 type summation struct {
-	sources []uint32
-	terms   []term
+	// slots has this rank's slot for each source's sums.
+	sources, slots []uint32
+	terms          []term
 }
 
 // A schedule is what a rank does in every call, on either kind of memory.
@@ -54,8 +55,8 @@ type schedule struct {
 	flushed []uint32
 	// inputs says, by source, where a dispatch leaves the tokens for this rank to read.
 	inputs []place
-	// A rank writes its results for source s to its slot s. hostSum adds those of a host's ranks in the
-	// relay's slot s, and total adds the hosts' sums in the output. One host needs only total.
+	// A rank writes its results for source s to its slot s. hostSum adds those of a host's ranks at
+	// the relay, and total adds the hosts' sums in the output. One host needs only total.
 	hostSum, total summation
 }
 
@@ -65,8 +66,9 @@ type job struct {
 	// hosts has each host's ranks, and relayed each rank's sources, in rising order.
 	hosts, relayed [][]int
 	relayOn        func(host, source int) int
-	// mapped says that the ranks of every host all map each other.
-	mapped bool
+	mostRelayed    int
+	// mapped says that the ranks of every host all map each other, and combines that there may be combines.
+	mapped, combines bool
 }
 
 func newJob(hostOf []int) (*job, error) {
@@ -88,6 +90,7 @@ func newJob(hostOf []int) (*job, error) {
 		for host := range j.hosts {
 			rank := j.relayOn(host, source)
 			j.relayed[rank] = append(j.relayed[rank], source)
+			j.mostRelayed = max(j.mostRelayed, len(j.relayed[rank]))
 		}
 	}
 	return j, nil
@@ -115,16 +118,43 @@ func without(ranks []int, rank int) []int {
 	return slices.DeleteFunc(slices.Clone(ranks), func(r int) bool { return r == rank })
 }
 
-// inputSlot is where a rank keeps a source's tokens in a dispatch.
-func (j *job) inputSlot(rank, source int) uint32 {
-	if j.mapped {
-		return uint32(slices.Index(j.relayed[rank], source))
+// nearSlots counts those that no put touches: a combine's own results or, on one host, a dispatch's tokens.
+func (j *job) nearSlots() uint32 {
+	switch {
+	case j.mapped && j.combines:
+		return uint32(len(j.hostOf))
+	case j.mapped && len(j.hosts) == 1:
+		return 1
 	}
-	return uint32(source)
+	return 0
+}
+
+// relaySlot is where a relay keeps a source's tokens in a dispatch.
+func (j *job) relaySlot(relay, source int) uint32 {
+	switch {
+	case !j.mapped:
+		return uint32(source)
+	case len(j.hosts) == 1:
+		return 0
+	}
+	return j.nearSlots() + uint32(slices.Index(j.relayed[relay], source))
+}
+
+// sumSlot is where a relay adds up its host's results for a source. Its own sums stay near.
+func (j *job) sumSlot(relay, source int) uint32 {
+	if relay == source {
+		return uint32(source)
+	}
+	return j.relaySlot(relay, source)
 }
 
 // hostSlot is where a source gets another host's sum.
-func (j *job) hostSlot(host int) uint32 { return uint32(len(j.hostOf) + host) }
+func (j *job) hostSlot(host int) uint32 {
+	if !j.mapped {
+		return uint32(len(j.hostOf) + host)
+	}
+	return j.nearSlots() + uint32(j.mostRelayed+host)
+}
 
 // resultSlot is where a relay gets the results of a neighbour that it does not map.
 func (j *job) resultSlot(relay, source, neighbour int) uint32 {
@@ -132,22 +162,21 @@ func (j *job) resultSlot(relay, source, neighbour int) uint32 {
 	return j.hostSlot(len(j.hosts)) + uint32(slices.Index(j.relayed[relay], source)*len(ranks)+slices.Index(ranks, neighbour))
 }
 
-// slots returns how many a bank needs on the rank that needs the most.
-func (j *job) slots(combines bool) (n uint32) {
-	for rank, sources := range j.relayed {
-		ranks, last := j.hosts[j.hostOf[rank]], sources[len(sources)-1]
-		switch {
-		case !combines:
-			n = max(n, j.inputSlot(rank, last)+1)
-		case !j.mapped:
-			n = max(n, j.resultSlot(rank, last, ranks[len(ranks)-1])+1)
-		case len(j.hosts) > 1:
-			n = j.hostSlot(len(j.hosts))
-		default:
-			n = j.hostSlot(0)
+// farSlots returns how many the rank needs that needs the most.
+func (j *job) farSlots() uint32 {
+	switch {
+	case j.mapped && len(j.hosts) == 1:
+		return 0
+	case !j.combines:
+		return j.hostSlot(0)
+	}
+	end := j.hostSlot(len(j.hosts))
+	for relay, sources := range j.relayed {
+		if !j.mapped {
+			end = max(end, j.resultSlot(relay, slices.Max(sources), slices.Max(j.hosts[j.hostOf[relay]]))+1)
 		}
 	}
-	return n
+	return end - j.nearSlots()
 }
 
 func (j *job) schedule(rank int) schedule {
@@ -160,7 +189,7 @@ func (j *job) schedule(rank int) schedule {
 		if j.mapped {
 			holder = j.relayOn(j.hostOf[rank], source)
 		}
-		s.inputs[source] = place{uint32(holder), j.inputSlot(holder, source)}
+		s.inputs[source] = place{uint32(holder), j.relaySlot(holder, source)}
 	}
 	for _, peer := range j.peers(rank) {
 		if !j.mapped || j.hostOf[peer] != j.hostOf[rank] {
@@ -177,7 +206,7 @@ func (j *job) schedule(rank int) schedule {
 func (j *job) dispatchAcross(rank int) hop {
 	h := hop{across: true, waits: words(without(j.relayed[rank], rank))}
 	for _, relay := range j.relays(rank) {
-		h.send(relay, put{uint32(rank), j.inputSlot(rank, rank), j.inputSlot(relay, rank)})
+		h.send(relay, put{uint32(rank), j.relaySlot(rank, rank), j.relaySlot(relay, rank)})
 	}
 	return h
 }
@@ -185,7 +214,7 @@ func (j *job) dispatchAcross(rank int) hop {
 func (j *job) dispatchWithin(rank int) hop {
 	return j.within(rank, func(peer int) (puts []put) {
 		for _, source := range j.relayed[rank] {
-			puts = append(puts, put{uint32(source), j.inputSlot(rank, source), j.inputSlot(peer, source)})
+			puts = append(puts, put{uint32(source), j.relaySlot(rank, source), j.relaySlot(peer, source)})
 		}
 		return puts
 	})
@@ -216,7 +245,7 @@ func (j *job) within(rank int, unmapped func(peer int) []put) hop {
 func (j *job) combineAcross(rank int) hop {
 	h := hop{across: true, waits: words(j.relays(rank))}
 	for _, source := range without(j.relayed[rank], rank) {
-		h.send(source, put{uint32(source), uint32(source), j.hostSlot(j.hostOf[rank])})
+		h.send(source, put{uint32(source), j.sumSlot(rank, source), j.hostSlot(j.hostOf[rank])})
 	}
 	return h
 }
@@ -224,6 +253,7 @@ func (j *job) combineAcross(rank int) hop {
 func (j *job) hostSum(relay int) summation {
 	s := summation{sources: words(j.relayed[relay])}
 	for _, source := range j.relayed[relay] {
+		s.slots = append(s.slots, j.sumSlot(relay, source))
 		for rank, host := range j.hostOf {
 			t := term{int32(rank), place{uint32(rank), uint32(source)}}
 			if host != j.hostOf[relay] {
@@ -242,7 +272,7 @@ func (j *job) sumOfHosts(source int) summation {
 	for _, host := range j.hostOf {
 		slot := j.hostSlot(host)
 		if host == j.hostOf[source] {
-			slot = uint32(source)
+			slot = j.sumSlot(source, source)
 		}
 		s.terms = append(s.terms, term{int32(j.hosts[host][0]), place{uint32(source), slot}})
 	}

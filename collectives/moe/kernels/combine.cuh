@@ -88,8 +88,8 @@ __device__ inline void sum(const Args& a) {
     const u32 order = sort_distinct(rank < 0 ? kNoOrder : terms[rank].order);
     const u32 lanes = __ballot_sync(kAllLanes, order != kNoOrder);
     const char* row = order == kNoOrder ? nullptr : row_at(a, state.bank, terms[order].place, token, bytes);
-    char* dst =
-        a.sum.total ? a.out + u64{token} * bytes : row_at(a, state.bank, {a.comm.rank, source}, token, bytes);
+    char* dst = a.sum.total ? a.out + u64{token} * bytes
+                            : row_at(a, state.bank, {a.comm.rank, a.sum.slots[i]}, token, bytes);
     if (a.sum.total || lanes != 0) add_rows(dst, lanes, row, 1, begin, end);
   });
 }

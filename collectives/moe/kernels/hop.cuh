@@ -19,8 +19,8 @@ __device__ inline bool names(const Args& a, const Head& head, u32 token, int own
 __device__ inline bool put_rows(const Args& a, SharedSender& to, u32 peer, Put p, u32 bank) {
   const Shape& s = a.shape;
   const auto put = [&](u64 offset, u64 bytes) {
-    return to.put(a.window, slot_offset(s, bank, p.to) + offset, a.window,
-                  slot_offset(s, bank, p.from) + offset, bytes);
+    return to.put(a.far, slot_offset(s, bank, p.to) + offset, a.far, slot_offset(s, bank, p.from) + offset,
+                  bytes);
   };
   const bool combines = a.kind == Kind::kCombine;
   const Head head = combines ? route_of(a, p.source) : Head{s, slot_at(a, bank, {a.comm.rank, p.from})};

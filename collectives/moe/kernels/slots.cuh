@@ -18,12 +18,16 @@ __device__ inline bool may_begin(const Args& a) {
   return false;
 }
 
+// Returns where a slot lies in its window.
 __device__ inline u64 slot_offset(const Shape& s, u32 bank, u32 slot) {
-  return u64{bank * s.slots + slot} * s.slot_bytes;
+  const u32 index =
+      slot < s.near_slots ? bank * s.near_slots + slot : bank * s.far_slots + slot - s.near_slots;
+  return index * s.slot_bytes;
 }
 
 __device__ inline char* slot_at(const Args& a, u32 bank, Place p) {
-  return mapped_data(a.comm, a.window, p.rank) + slot_offset(a.shape, bank, p.slot);
+  const Window& window = p.slot < a.shape.near_slots ? a.near : a.far;
+  return mapped_data(a.comm, window, p.rank) + slot_offset(a.shape, bank, p.slot);
 }
 
 __device__ inline char* row_at(const Args& a, u32 bank, Place p, u32 token, u32 bytes) {
