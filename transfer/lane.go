@@ -9,6 +9,7 @@ import (
 
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/fifo"
+	"github.com/ibchan/ibchan/internal/transport"
 )
 
 const (
@@ -68,20 +69,8 @@ func (l *lane) connect(ctx context.Context, far laneOffer) error {
 
 // probe makes an empty write, since connecting a queue pair of verbs sends nothing.
 func (l *lane) probe(ctx context.Context) error {
-	if err := l.qp.Post([]ib.WorkRequest{{Op: ib.Write, Signaled: true}}); err != nil {
-		return err
-	}
-	var done [1]ib.Completion
-	for wake := make(chan struct{}, 1); l.cq.Poll(done[:]) == 0; {
-		l.cq.Arm(wake)
-		select {
-		case <-wake:
-		case <-ctx.Done():
-			return fmt.Errorf("a test write got no answer: %w", context.Cause(ctx))
-		}
-	}
-	if done[0].Status != ib.Success {
-		return fmt.Errorf("a test write failed: %w", done[0].Status)
+	if err := transport.RoundTrip(ctx, l.qp, l.cq, ib.WorkRequest{Op: ib.Write}); err != nil {
+		return fmt.Errorf("a test write failed: %w", err)
 	}
 	return nil
 }

@@ -47,20 +47,37 @@ func (n *network) pingOn(ctx context.Context, peer int, nic ib.NIC, unready erro
 		return connectWithin(ctx, 2*limit, func(ctx context.Context) error { return qp.Connect(ctx, theirs.QP) })
 	}
 	return inStep(ctx, n.ls.cfg.Mesh, peer, connect, func(ctx context.Context) error {
-		if err := qp.Post([]ib.WorkRequest{{Op: ib.FetchAdd, Remote: theirs.Addr, RemoteKey: theirs.Key, Add: 1, Signaled: true}}); err != nil {
-			return err
-		}
-		done := make([]ib.Completion, 1)
-		switch ended := wait.Until(limit, func() bool { return ctx.Err() != nil || cq.Poll(done) > 0 }); {
+		bounded, cancel := context.WithTimeout(ctx, limit)
+		defer cancel()
+		switch err := RoundTrip(bounded, qp, cq, ib.WorkRequest{Op: ib.FetchAdd, Remote: theirs.Addr, RemoteKey: theirs.Key, Add: 1}); {
+		case err == nil:
+			return nil
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		case !ended:
+		case errors.Is(err, context.DeadlineExceeded):
 			return fault.New(fault.ErrTimeout, "no answer to a ping on %s in %v", describeQP(nic, qp), limit)
-		case done[0].Status != ib.Success:
-			return fmt.Errorf("a ping on %s: %w", describeQP(nic, qp), done[0].Status)
+		default:
+			return fmt.Errorf("a ping on %s: %w", describeQP(nic, qp), err)
 		}
-		return nil
 	})
+}
+
+// RoundTrip posts a request to an idle queue pair, and waits for its completion. Nobody else may be polling cq.
+func RoundTrip(ctx context.Context, qp ib.QP, cq ib.CQ, request ib.WorkRequest) error {
+	request.Signaled = true
+	if err := qp.Post([]ib.WorkRequest{request}); err != nil {
+		return err
+	}
+	var done [1]ib.Completion
+	for backoff := new(wait.Backoff); cq.Poll(done[:]) == 0; backoff.Pause() {
+		if ctx.Err() != nil {
+			return fmt.Errorf("no answer: %w", context.Cause(ctx))
+		}
+	}
+	if done[0].Status != ib.Success {
+		return done[0].Status
+	}
+	return nil
 }
 
 // connectWithin bounds the connecting of queue pairs that may have no way between them.
