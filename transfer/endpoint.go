@@ -191,7 +191,8 @@ func (e *Endpoint) nextWaiting() (p *Peer) {
 	return p
 }
 
-// Close closes the endpoint's peers and regions, and returns any error of [Region.Close]. It may be repeated.
+// Close closes the endpoint's peers and regions, and returns any error of [Region.Close]. It releases the streams that
+// requests hold, and may be repeated.
 func (e *Endpoint) Close() error { return e.close() }
 
 func (e *Endpoint) release() (err error) {

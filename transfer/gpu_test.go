@@ -47,15 +47,16 @@ func TestPagesOnStandIn(t *testing.T) {
 	testGPU(t, d)
 	require.Positive(t, gputest.Flushes(), "this GPU does not order a NIC's writes")
 
-	// The request succeeds, but only after its stream has gone on.
+	// A request that is late holds its stream beyond the timeout.
 	p, after, before := gpuPair(t, d, inHost, transfer.Mapped), newStream(t, d), newStream(t, d)
 	p.Out.SetTimeout(20 * time.Millisecond)
 	require.NoError(t, gputest.Gate(t, d).Launch(gpu.Launch{Blocks: 1, Threads: 1, Stream: after}, []byte{0}))
 	q := p.Remote.Read(t.Context(), p.Near.Region, transfer.Pages{Size: 8, After: after, Before: before})
-	require.NoError(t, before.Sync())
-	gputest.OpenGate(0)
-	ranktest.RequireError(t, q.Wait(), os.ErrDeadlineExceeded, "has gone on")
+	requireHeld(t, before)
 	p.Out.SetTimeout(time.Minute)
+	gputest.OpenGate(0)
+	require.NoError(t, q.Wait())
+	require.NoError(t, before.Sync())
 }
 
 const gpuBytes = 8 << 20
@@ -137,14 +138,33 @@ func testStreams(t *testing.T, d *gpu.Device) {
 	require.NoError(t, err)
 	require.NoError(t, graph.Close())
 
-	// The hold times out, and so does the read.
 	require.NoError(t, next.Out.Close())
 	eventually(t, "the endpoint has one peer", func() bool { return a.Peers() == 1 })
 	slow.Out.SetTimeout(20 * time.Millisecond)
 	defer f.Stall(1)()
-	read = slow.Remote.Read(t.Context(), slow.Near.Region, transfer.Pages{Size: 8, Before: stream})
-	require.NoError(t, stream.Sync())
-	require.ErrorIs(t, read.Wait(), os.ErrDeadlineExceeded)
+	// A failed request holds its stream, whether it was under way or was refused.
+	for _, c := range []struct {
+		size    int
+		want    error
+		release func(*transfer.Request)
+	}{
+		{-1, transfer.ErrInvalid, (*transfer.Request).ReleaseStream},
+		{8, os.ErrDeadlineExceeded, (*transfer.Request).ReleaseStream},
+		{8, transfer.ErrDisconnected, func(*transfer.Request) { require.NoError(t, a.Close()) }},
+	} {
+		read = slow.Remote.Read(t.Context(), slow.Near.Region, transfer.Pages{Size: c.size, Before: stream})
+		require.ErrorIs(t, read.Wait(), c.want)
+		requireHeld(t, stream)
+		c.release(read)
+		require.NoError(t, stream.Sync())
+		read.ReleaseStream()
+	}
+}
+
+func requireHeld(t *testing.T, stream gpu.Stream) {
+	t.Helper()
+	time.Sleep(100 * time.Millisecond)
+	require.False(t, must(stream.Done()), "the stream has gone on")
 }
 
 // BenchmarkPagesOnGPU moves 2,000 scattered pages of 32 KiB a request, and compares that with the driver's copies of as many bytes.

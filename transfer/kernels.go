@@ -23,7 +23,7 @@ type (
 		_          [8]byte
 	}
 	// A gpuHold keeps a kernel running until the host sets released. After limit nanoseconds the kernel sets expired, and ends.
-	gpuHold struct{ released, expired, limit uint64 }
+	gpuHold struct{ released, expired, limit uint64 } //nolint:unused // Only the kernel uses expired.
 )
 
 type kernels struct{ copyRuns, holdStream *cuda.Kernel }

@@ -22,9 +22,9 @@ type Pages struct {
 	Notification []byte
 	// After, if set, holds the request back until the work that is in this stream now has ended.
 	After gpu.Stream
-	// Before, if set, holds back the work that is put in this stream from now on, until the pages have arrived. The stream
-	// also goes on if the request fails or [Config.Timeout] passes, so check [Request.Wait] before you use that work's results.
-	// Until then, make no CUDA call that waits for all kernels, such as cudaFree or a kernel's first launch.
+	// Before, if set, holds back the work that is put in this stream from now on, until the pages have arrived. If the
+	// request fails, the stream stays held until [Request.ReleaseStream] or [Endpoint.Close], so call [Request.Wait] before you
+	// wait for the stream. While it is held, make no CUDA call that waits for all kernels, such as cudaFree or a kernel's first launch.
 	Before gpu.Stream
 }
 

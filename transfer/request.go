@@ -54,11 +54,19 @@ func (q *Request) Wait() error {
 	return q.err
 }
 
+// ReleaseStream lets the stream in [Pages.Before] go on, whether or not the pages have arrived. Call it after an error, once
+// you have made sure that the results of the stream's work will not be used. It may be repeated, and called from any goroutine.
+func (q *Request) ReleaseStream() { q.before.release() }
+
 func (r *Remote) start(ctx context.Context, op ib.Opcode, local *Region, pages *Pages) *Request {
 	q := &Request{ctx: ctx, op: op, local: local, remote: r, notification: pages.Notification, done: make(chan struct{}), parts: 1}
-	err := q.check(pages)
+	// The stream is held first, since its later work must not run behind a request that is refused either.
+	err := q.orderWith(pages.After, pages.Before)
 	if err == nil {
-		err = q.hold(pages)
+		err = q.check(pages)
+	}
+	if err == nil {
+		err = q.hold()
 	}
 	if err != nil {
 		q.finish(err)
@@ -68,7 +76,8 @@ func (r *Remote) start(ctx context.Context, op ib.Opcode, local *Region, pages *
 		q.stopWatching = context.AfterFunc(ctx, r.peer.review)
 	}
 	if !r.peer.post(q) {
-		q.finish(q.release(context.Cause(r.peer.alive)))
+		q.release()
+		q.finish(context.Cause(r.peer.alive))
 	}
 	return q
 }
@@ -90,7 +99,7 @@ func (q *Request) check(pages *Pages) (err error) {
 }
 
 // hold keeps both regions until release.
-func (q *Request) hold(pages *Pages) (err error) {
+func (q *Request) hold() error {
 	if !q.remote.users.Hold() {
 		return q.remote.cause
 	}
@@ -98,46 +107,43 @@ func (q *Request) hold(pages *Pages) (err error) {
 		q.remote.users.Release()
 		return errRegionClosed
 	}
-	if err = q.orderWith(pages.After, pages.Before); err != nil {
-		return q.release(err)
+	return nil
+}
+
+// orderWith marks after first, since it may be the stream that is then held.
+func (q *Request) orderWith(after, before gpu.Stream) error {
+	var afterErr, beforeErr error
+	if after.Device() != nil {
+		if afterErr = checkStream(after); afterErr == nil {
+			q.after, afterErr = cuda.Stream(after).Mark()
+		}
+	}
+	if before.Device() != nil {
+		if beforeErr = checkStream(before); beforeErr == nil {
+			q.before, beforeErr = q.remote.peer.e.holdStream(before)
+		}
+	}
+	return cmp.Or(afterErr, beforeErr)
+}
+
+func checkStream(s gpu.Stream) error {
+	_, capturing, err := cuda.Stream(s).Capturing()
+	if err != nil {
+		return invalid("%w", err)
+	}
+	if capturing {
+		return invalid("the stream is being captured, and a graph cannot hold a request")
 	}
 	return nil
 }
 
-func (q *Request) orderWith(after, before gpu.Stream) (err error) {
-	for _, s := range []gpu.Stream{after, before} {
-		if s.Device() == nil {
-			continue
-		}
-		_, capturing, err := cuda.Stream(s).Capturing()
-		if err != nil {
-			return invalid("%w", err)
-		}
-		if capturing {
-			return invalid("the stream is being captured, and a graph cannot hold a request")
-		}
-	}
-	if after.Device() != nil {
-		q.after, err = cuda.Stream(after).Mark()
-	}
-	if err == nil && before.Device() != nil {
-		q.before, err = q.local.e.holdStream(before)
-	}
-	return err
-}
-
-// release follows the last use of memory. It returns the request's error, or else one of its own.
-func (q *Request) release(err error) error {
+// release follows the last use of memory.
+func (q *Request) release() {
 	if q.stopWatching != nil {
 		q.stopWatching()
 	}
-	if q.after != nil {
-		_ = q.after.Close() // Nothing depends on its end.
-	}
-	err = cmp.Or(err, q.before.release())
 	q.local.users.Release()
 	q.remote.users.Release()
-	return err
 }
 
 // stopped reports whether the request is to start no more pages, and notes why.
@@ -166,7 +172,11 @@ func (q *Request) endPart(err error) {
 	if q.err == nil && q.op == ib.Read && q.local.onGPU() {
 		q.err = p.showWrites()
 	}
-	if q.err = q.release(q.err); q.err != nil || q.notification == nil {
+	if q.err == nil {
+		q.before.release()
+	}
+	q.release()
+	if q.err != nil || q.notification == nil {
 		q.finish(q.err)
 		return
 	}
@@ -181,6 +191,9 @@ func (q *Request) finish(err error) {
 	op := "write"
 	if q.op == ib.Read {
 		op = "read"
+	}
+	if q.after != nil {
+		_ = q.after.Close() // Nothing depends on its end.
 	}
 	q.err = q.remote.peer.failed(op, err)
 	close(q.done)
