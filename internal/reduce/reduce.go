@@ -11,7 +11,8 @@
 //   - A float Avg is the sum over the divisor: a true division, not a product
 //     with the reciprocal. If that is not finite, the sum is taken again with its
 //     terms scaled down, so that an average of finite values is finite.
-//   - Denormals are kept. Min and Max propagate NaN and order -0 below +0.
+//   - Denormals are kept, whatever the thread's floating-point mode.
+//   - Min and Max propagate NaN and order -0 below +0.
 //   - A NaN result has every bit set but the sign, even from a single source.
 package reduce
 
@@ -61,6 +62,7 @@ var best = detect()
 // that there is a source and none is shorter than dst, and that Avg's divisor
 // is positive.
 func Into(dst []byte, srcs [][]byte, t Type, op Op, divisor int, stores Stores) {
+	defer useDefaultMode().restore()
 	best.into(dst, srcs, &operation{t: t, op: op, divisor: divisor}, stores)
 }
 
@@ -68,6 +70,7 @@ func Into(dst []byte, srcs [][]byte, t Type, op Op, divisor int, stores Stores) 
 // source by its weight, which is positive. If the weights add up to divisor, the result
 // lies between the least source and the greatest, so equal sources give their value.
 func Mean(dst []byte, srcs [][]byte, weights []int, t Type, divisor int, stores Stores) {
+	defer useDefaultMode().restore()
 	best.into(dst, srcs, &operation{t, Avg, divisor, weights[:len(srcs):len(weights)]}, stores)
 }
 
