@@ -66,8 +66,8 @@ var (
 // /usr/local/cuda. Without it the error wraps [ErrNoCompiler].
 //
 // Results are kept on disk, where any number of processes can share them. A cache that is damaged or cannot
-// be written costs a compile, and is no error. A source that includes a file by an absolute path, by ".." or through
-// a macro is not cached. Files in IncludeDirs count by name, size and time, and must include only each other.
+// be written costs a compile, and is no error. The cache covers the contents of all included files. If a macro or a
+// flag names one of them, the source is compiled every time.
 func Compile(source string, opts CompileOptions) (Compiled, error) {
 	u, err := newUnit(source, opts)
 	if err != nil {
@@ -77,8 +77,9 @@ func Compile(source string, opts CompileOptions) (Compiled, error) {
 	if err != nil {
 		return Compiled{}, err
 	}
-	e := entry{dir: cacheDir(opts.CacheDir), key: u.key(c)}
-	if u.readsOutside() {
+	key, complete := u.key(c)
+	e := entry{cacheDir(opts.CacheDir), key}
+	if !complete {
 		e.dir = NoCache
 	}
 	result, err, _ := compiling.Do(e.path(), func() (any, error) { return c.through(e, u) })
@@ -96,7 +97,7 @@ func (c compiler) through(e entry, u *unit) (_ Compiled, err error) {
 			return Compiled{}, fmt.Errorf("gpu: compiling %q: NVRTC makes no cubin with the flags %q", u.name, u.flags)
 		}
 		// If a header changed during the compile, NVRTC may have read either version, so the result is not cached.
-		if u.key(c) == e.key {
+		if key, _ := u.key(c); key == e.key {
 			e.write(result)
 		}
 	}

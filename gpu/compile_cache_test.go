@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -71,27 +72,54 @@ func TestCacheMissesWhenAnythingChanges(t *testing.T) {
 	}
 }
 
-func TestAChangeOutsideTheKeyIsCompiled(t *testing.T) {
+func TestAChangeInAnyIncludedFileIsCompiled(t *testing.T) {
 	gputest.RequireNVRTC(t)
 	dir := t.TempDir()
 	file, below := filepath.Join(dir, "size.h"), filepath.Join(dir, "below")
 	require.NoError(t, os.Mkdir(below, 0o700))
+	for name, text := range map[string]string{
+		"absolute.h": `#include "` + file + `"`,
+		"parent.h":   "/* a\n comment */ # /* another */ incl\\\nude <../size.h>",
+		"macro.h":    `#define FILE "` + file + `"` + "\n#include FILE",
+	} {
+		require.NoError(t, os.WriteFile(filepath.Join(below, name), []byte(text), 0o600))
+	}
+	inBelow := gpu.CompileOptions{IncludeDirs: []string{below}}
 	for name, c := range map[string]struct {
 		include string
 		opts    gpu.CompileOptions
+		cached  bool
 	}{
-		"an absolute path": {include: `#include "` + file + `"`},
-		"a parent folder":  {`#include <../size.h>`, gpu.CompileOptions{IncludeDirs: []string{below}}},
-		"a macro":          {`#include FILE`, gpu.CompileOptions{Defines: map[string]string{"FILE": `"` + file + `"`}}},
-		"a header":         {`#include "mine.h"`, gpu.CompileOptions{Headers: header("mine.h", `#include "`+file+`"`)}},
-		"a flag":           {opts: gpu.CompileOptions{Flags: []string{"--pre-include=" + file}}},
+		"a plain name":             {`#include <size.h>`, gpu.CompileOptions{IncludeDirs: []string{dir}}, true},
+		"an absolute path":         {`#include "` + file + `"`, gpu.CompileOptions{}, true},
+		"a parent folder":          {`#include <../size.h>`, inBelow, true},
+		"a header":                 {`#include "mine.h"`, gpu.CompileOptions{Headers: header("mine.h", `#include "`+file+`"`)}, true},
+		"an absolute path on disk": {`#include <absolute.h>`, inBelow, true},
+		"a parent folder on disk":  {`#include <parent.h>`, inBelow, true},
+		"a macro on disk":          {`#include <macro.h>`, inBelow, false},
+		"a macro":                  {`#include FILE`, gpu.CompileOptions{Defines: map[string]string{"FILE": `"` + file + `"`}}, false},
+		"a flag":                   {"", gpu.CompileOptions{Flags: []string{"--pre-include=" + file}}, false},
 	} {
 		c.opts.Arch, c.opts.CacheDir = "sm_80", t.TempDir()
-		for size := 1; size <= 2; size++ {
+		for i, size := range []int{1, 2, 2} {
 			require.NoError(t, os.WriteFile(file, []byte("#define SIZE "+strconv.Itoa(size)), 0o600))
+			require.NoError(t, os.Chtimes(file, time.Time{}, time.Unix(1, 0))) // as in an image that is built reproducibly
 			compiled := must(gpu.Compile(c.include+"\n__device__ char sized[SIZE];", c.opts))(t)
 			assert.Equal(t, size, gputest.Symbols(t, compiled.Image)["sized"], name)
+			assert.Equal(t, c.cached && i == 2, compiled.Cached, name)
 		}
+	}
+}
+
+func TestToolkitsHeadersAreCached(t *testing.T) {
+	gputest.RequireNVRTC(t)
+	found := must(filepath.Glob(os.Getenv("CUDA_HOME") + "/targets/*/include/cuda_bf16.h"))(t)
+	if len(found) == 0 {
+		t.Skip("needs the toolkit's headers in $CUDA_HOME")
+	}
+	opts := gpu.CompileOptions{Arch: "sm_80", IncludeDirs: []string{filepath.Dir(found[0])}, CacheDir: t.TempDir()}
+	for _, want := range []bool{false, true} {
+		require.Equal(t, want, must(gpu.Compile("#include <cuda_bf16.h>\n#include <ibchan/ibchan.cuh>", opts))(t).Cached)
 	}
 }
 

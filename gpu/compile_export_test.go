@@ -2,5 +2,6 @@ package gpu
 
 // KeyFor returns the key of an empty source for an NVRTC of the given version and size.
 func KeyFor(major, minor int, bytes int64) [32]byte {
-	return new(unit).key(compiler{major: major, minor: minor, bytes: bytes})
+	key, _ := new(unit).key(compiler{major: major, minor: minor, bytes: bytes})
+	return key
 }

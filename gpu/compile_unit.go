@@ -5,11 +5,9 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"maps"
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -30,9 +28,8 @@ var (
 	macroName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
 	// These flags would bypass the cache's key or the other options.
 	reservedFlag = regexp.MustCompile(`^\s*(-I|--include-path|-arch|--gpu-architecture)`)
-	// These may name a file that the cache's key does not cover: by an absolute path, by "..", or through a macro.
-	outsideInclude = regexp.MustCompile(`#\s*include(\s*["<](/|[^">\n]*\.\./)|[ \t]+[A-Za-z_])`)
-	includeFlag    = regexp.MustCompile(`^\s*(-include|--pre-include)`)
+	// These name files that the cache's key does not cover.
+	includeFlag = regexp.MustCompile(`^\s*(-include|--pre-include)`)
 )
 
 // newUnit checks the options. Even with an error, the unit has its name.
@@ -108,42 +105,14 @@ func (u *unit) addHeaders(files fs.FS) error {
 	})
 }
 
-// readsOutside reports whether the unit may include a file whose changes its key would not show.
-func (u *unit) readsOutside() bool {
-	return outsideInclude.MatchString(u.source) || slices.ContainsFunc(u.headerTexts, outsideInclude.MatchString) ||
-		slices.ContainsFunc(u.flags, includeFlag.MatchString)
-}
-
-// key returns a digest of all that decides what c makes of the unit.
-func (u *unit) key(c compiler) [sha256.Size]byte {
+// key returns a digest of what decides what c makes of the unit, and reports whether that is all.
+func (u *unit) key(c compiler) (_ [sha256.Size]byte, complete bool) {
 	sum := sha256.New()
 	fmt.Fprintf(sum, "%d %d %d %q %q %q %q %q\n", c.major, c.minor, c.bytes, u.name, u.source, u.headerNames, u.headerTexts, u.flags)
-	seen := map[string]bool{}
-	for _, dir := range u.dirs {
-		list(sum, dir, seen)
+	walk := includeWalk{out: sum, dirs: u.dirs, seen: map[string]bool{}}
+	walk.follow(u.name, u.source)
+	for i, name := range u.headerNames {
+		walk.follow(name, u.headerTexts[i])
 	}
-	return [sha256.Size]byte(sum.Sum(nil))
-}
-
-// list writes the name, size and time of each file at or under path, following links. It reads no contents, since a
-// toolkit has too many headers. Files that cannot be listed are left out.
-func list(w io.Writer, path string, seen map[string]bool) {
-	info, err := os.Stat(path)
-	if err != nil {
-		return
-	}
-	if !info.IsDir() {
-		fmt.Fprintf(w, "%q %d %d\n", path, info.Size(), info.ModTime().UnixNano())
-		return
-	}
-	target, _ := filepath.EvalSymlinks(path)
-	fmt.Fprintf(w, "%q %q\n", path, target)
-	if seen[target] {
-		return
-	}
-	seen[target] = true
-	entries, _ := os.ReadDir(path)
-	for _, e := range entries {
-		list(w, filepath.Join(target, e.Name()), seen)
-	}
+	return [sha256.Size]byte(sum.Sum(nil)), !walk.incomplete && !slices.ContainsFunc(u.flags, includeFlag.MatchString)
 }
