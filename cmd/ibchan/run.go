@@ -7,6 +7,7 @@ import (
 	"os/exec"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 
 	"github.com/ibchan/ibchan/internal/cli/launch"
 )
@@ -35,6 +36,9 @@ ranks run on, so that they can call Shrink.`,
 			if _, err := exec.LookPath(job.Path); err != nil {
 				return err
 			}
+			if !launch.IsGuarded() {
+				return guardJob()
+			}
 			err := launch.Run(cmd.Context(), job)
 			if rank, ok := errors.AsType[*launch.ExitError](err); ok {
 				return &exitError{status: rank.Code(), cause: err}
@@ -46,6 +50,19 @@ ranks run on, so that they can call Shrink.`,
 	cmd.Flags().IntVarP(&job.Ranks, "ranks", "n", 0, "start `N` ranks (required)")
 	cmd.Flags().BoolVar(&job.KeepGoing, "keep-going", false, "leave the other ranks running when one fails")
 	return cmd
+}
+
+// guardJob has a second process run the job, and exits as that does.
+func guardJob() error {
+	status, err := launch.Guard()
+	if err != nil || status == 0 {
+		return failed(err)
+	}
+	exit := &exitError{status: launch.Code(status)}
+	if status.Signaled() {
+		exit.cause = fmt.Errorf("the process that watched the ranks was ended by %s", unix.SignalName(status.Signal()))
+	}
+	return exit
 }
 
 func checkRanks(flag string, n int) error {

@@ -106,13 +106,15 @@ func TestRunPassesEachSignalOn(t *testing.T) {
 	}
 }
 
+// With this script three ranks name a child, one in a session of its own, and that one's child.
+const descendants = `case $IBCHAN_RANK in
+	0) sleep 60 & echo 0 $!;;
+	1) setsid sh -c 'echo 1 $$; exec sleep 60' & ;;
+	2) setsid sh -c 'setsid sleep 60 & echo 2 $!; wait' & ;;
+	esac; wait`
+
 func TestRunLeavesNoOrphans(t *testing.T) {
-	// The ranks name a child, one in a session of its own, and that one's child.
-	l := launchScript(t, 3, `case $IBCHAN_RANK in
-		0) sleep 60 & echo 0 $!;;
-		1) setsid sh -c 'echo 1 $$; exec sleep 60' & ;;
-		2) setsid sh -c 'setsid sleep 60 & echo 2 $!; wait' & ;;
-		esac; wait`)
+	l := launchScript(t, 3, descendants)
 	awaitState(t, "S", l.pids...)
 	require.NoError(t, l.Process.Signal(unix.SIGTERM))
 	l.requireExit(t, 143, "was ended by SIGTERM")
@@ -137,16 +139,33 @@ func TestRunSparesChildrenFromBeforeTheJob(t *testing.T) {
 	require.NoError(t, unix.Kill(l.pids[0], unix.SIGKILL))
 }
 
-func TestKilledRunTakesTheRanksChildren(t *testing.T) {
-	l := launchScript(t, 2, `trap '' USR1; sleep 60 & trap 'echo started' USR1; echo $IBCHAN_RANK $!; wait; wait`)
-	// Signals are passed on only once the launcher has done with starting the ranks.
-	require.NoError(t, l.Process.Signal(unix.SIGUSR1))
-	_, err := l.stdout.ReadString('\n')
+func parentOf(t *testing.T, pid int) (parent int) {
+	t.Helper()
+	status, err := os.ReadFile(fmt.Sprint("/proc/", pid, "/status"))
 	require.NoError(t, err)
-	awaitState(t, "S", l.pids...)
-	require.NoError(t, l.Process.Kill())
-	l.requireExit(t, -1, "")
-	awaitState(t, "Z"+reaped, l.pids...)
+	_, rest, _ := strings.Cut(string(status), "\nPPid:")
+	_, err = fmt.Sscan(rest, &parent)
+	require.NoError(t, err)
+	return parent
+}
+
+func TestKilledRunTakesAllThatTheRanksStarted(t *testing.T) {
+	for name, c := range map[string]struct {
+		victim func(*launched) int
+		status int
+	}{
+		"the launcher":       {func(l *launched) int { return l.Process.Pid }, -1},
+		"its group":          {func(l *launched) int { return -l.Process.Pid }, -1},
+		"its second process": {func(l *launched) int { return parentOf(t, parentOf(t, l.pids[0])) }, 137},
+	} {
+		t.Run(name, func(t *testing.T) {
+			l := launchScript(t, 3, descendants, func(cmd *exec.Cmd) { cmd.SysProcAttr = &unix.SysProcAttr{Setpgid: true} })
+			awaitState(t, "S", l.pids...)
+			require.NoError(t, unix.Kill(c.victim(l), unix.SIGKILL))
+			l.requireExit(t, c.status, "")
+			awaitState(t, "Z"+reaped, l.pids...)
+		})
+	}
 }
 
 func TestRunEndsStoppedRanks(t *testing.T) {
@@ -170,14 +189,15 @@ func TestRunBlamesTheRankThatTheOthersLost(t *testing.T) {
 			require.NoError(t, err)
 		}
 		// A launcher that is late finds all ranks gone, in no order.
+		supervisor := parentOf(t, l.pids[0])
 		if late {
-			require.NoError(t, l.Process.Signal(unix.SIGSTOP))
-			awaitState(t, "T", l.Process.Pid)
+			require.NoError(t, unix.Kill(supervisor, unix.SIGSTOP))
+			awaitState(t, "T", supervisor)
 		}
 		require.NoError(t, unix.Kill(l.pids[2], unix.SIGKILL))
 		if late {
 			awaitState(t, "Z", l.pids...)
-			require.NoError(t, l.Process.Signal(unix.SIGCONT))
+			require.NoError(t, unix.Kill(supervisor, unix.SIGCONT))
 		}
 		l.requireExit(t, 137, "ibchan: rank 2 was ended by SIGKILL")
 	}

@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"fmt"
 	"io"
-	"os"
 	"os/signal"
 	"runtime"
 	"strconv"
@@ -53,17 +52,21 @@ func (e *ExitError) Error() string {
 }
 
 // Code returns the rank's exit status as a shell would report it.
-func (e *ExitError) Code() int {
-	if e.Status.Signaled() {
-		return 128 + int(e.Status.Signal())
+func (e *ExitError) Code() int { return Code(e.Status) }
+
+// Code returns an exit status as a shell would report it.
+func Code(status syscall.WaitStatus) int {
+	if status.Signaled() {
+		return 128 + int(status.Signal())
 	}
-	return e.Status.ExitStatus()
+	return status.ExitStatus()
 }
 
 // Run starts the ranks with IBCHAN_RANK, IBCHAN_SIZE, IBCHAN_LOCAL_RANK, a
 // loopback IBCHAN_ADDR and a fresh IBCHAN_SECRET, passes signals on to them, and
 // returns once all have ended. The end of ctx ends them, and so does the first failure, an
 // [*ExitError], unless the job keeps going. No rank or its process group outlives the calling process.
+// Nor does any other descendant, if the job adopts them and the caller has a [Guard].
 func Run(ctx context.Context, job Job) error {
 	if job.Ranks < 1 || job.Ranks > MaxRanks {
 		return fmt.Errorf("a job has 1 to %d ranks, not %d", MaxRanks, job.Ranks)
@@ -79,11 +82,11 @@ func Run(ctx context.Context, job Job) error {
 	}
 	defer func() { _ = failures.Close() }() // It is in memory.
 
-	signals := make(chan os.Signal, 8)
-	for _, s := range []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2} {
-		if !signal.Ignored(s) { // as under nohup
-			signal.Notify(signals, s)
-		}
+	signals, guard := catchSignals(), findGuard()
+	guard.watch(signals)
+	if guard.pid != 0 {
+		// The caller is in a background group, which a terminal may stop for printing an error. Ranks must not inherit this.
+		defer signal.Ignore(unix.SIGTTOU)
 	}
 	defer signal.Stop(signals)
 
@@ -102,7 +105,7 @@ func Run(ctx context.Context, job Job) error {
 		defer s.orphans.close()
 	}
 	for rank := range job.Ranks {
-		p, err := start(job, rank, common, s.exited)
+		p, err := start(job, rank, common, guard.group, s.exited)
 		if err != nil {
 			s.failure = fmt.Errorf("start rank %d: %w", rank, err)
 			s.signal(unix.SIGKILL)

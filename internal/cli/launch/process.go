@@ -26,8 +26,8 @@ type process struct {
 }
 
 // start runs a rank and sends it to exited when it ends. The process keeps its id until it is reaped, so a signal
-// cannot reach an unrelated one.
-func start(job Job, rank int, common []string, exited chan<- *process) (*process, error) {
+// cannot reach an unrelated one. A rank that reads a terminal joins foreground, or if that is zero stays in this process's group.
+func start(job Job, rank int, common []string, foreground int, exited chan<- *process) (*process, error) {
 	cmd := exec.Command(job.Path, job.Args...)
 	id := strconv.Itoa(rank)
 	cmd.Env = slices.Concat(os.Environ(), common, []string{"IBCHAN_RANK=" + id, "IBCHAN_LOCAL_RANK=" + id}, job.Env)
@@ -36,15 +36,20 @@ func start(job Job, rank int, common []string, exited chan<- *process) (*process
 	}
 	cmd.Stdout, cmd.Stderr = job.Stdout, job.Stderr
 	cmd.WaitDelay = time.Second // A daemon may hold the pipes open.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL, Setpgid: true}
 	// Only the foreground process group may read a terminal.
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL, Setpgid: !isTerminal(cmd.Stdin)}
+	ownGroup := !isTerminal(cmd.Stdin)
+	if !ownGroup {
+		cmd.SysProcAttr.Setpgid, cmd.SysProcAttr.Pgid = foreground != 0, foreground
+	}
 	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
 	p := &process{rank: rank, cmd: cmd}
-	if cmd.SysProcAttr.Setpgid {
+	if ownGroup {
 		var err error
 		if p.groupKiller, err = newGroupKiller(p.pid()); err != nil {
+			_ = unix.Kill(-p.pid(), unix.SIGKILL)
 			_ = p.reap() // It reports only the kill.
 			return nil, err
 		}
@@ -62,7 +67,7 @@ func (p *process) pid() int { return p.cmd.Process.Pid }
 
 func (p *process) signal(sig syscall.Signal) {
 	target := p.pid()
-	if p.cmd.SysProcAttr.Setpgid {
+	if p.groupKiller != nil {
 		target = -target
 	}
 	_ = unix.Kill(target, sig) // It may have ended already.

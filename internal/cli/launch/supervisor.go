@@ -46,9 +46,12 @@ func (s *supervisor) wait(ctx context.Context, signals <-chan os.Signal) error {
 				terminate = time.After(reportTime)
 			}
 		case sig := <-signals:
-			if sig := sig.(syscall.Signal); sig == unix.SIGUSR1 || sig == unix.SIGUSR2 {
+			switch sig := sig.(syscall.Signal); sig {
+			case unix.SIGUSR1, unix.SIGUSR2:
 				s.signal(sig)
-			} else {
+			case guardDied:
+				s.signal(unix.SIGKILL)
+			default:
 				dismiss(sig)
 			}
 		case <-done:

@@ -49,6 +49,7 @@ func TestRecordOfVariables(t *testing.T) {
 	r := variablesIn(t, "IBCHAN_", func(string) bool { return true })
 	delete(r, "IBCHAN_BENCH_CHILD") // The command sets these for itself.
 	delete(r, "IBCHAN_RUN_FAILURES")
+	delete(r, "IBCHAN_RUN_GUARD")
 	Check(t, "variables.txt", r)
 }
 
