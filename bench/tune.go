@@ -31,18 +31,42 @@ type TuneOptions struct {
 }
 
 const (
-	// tunePasses is how often each candidate is swept. Its best time counts, so that one disturbance does not decide.
-	tunePasses = 2
-	// leastGain is by how much a candidate must beat Auto, which is about how much two sweeps differ.
+	// Each candidate is swept firstPasses times, and those that may be taken go on to tunePasses.
+	firstPasses, tunePasses = 2, 5
+	// leastGain is by how much a candidate must beat Auto even on a quiet host.
 	leastGain = 1.05
 )
 
 // A candidate is an algorithm or a plan, and what it has measured by size.
 type candidate struct {
-	rule   collectives.Rule
-	micros []float64
+	rule collectives.Rule
+	// micros has the times of all passes at each size, in ascending order.
+	micros [][]float64
 	// ran names the algorithm, which for Auto varies.
 	ran []string
+}
+
+func (c *candidate) best(size int) float64 { return c.micros[size][0] }
+
+// worst leaves out the slowest pass, so that one disturbance does not decide.
+func (c *candidate) worst(size int) float64 { return c.micros[size][len(c.micros[size])-2] }
+
+// noise is the factor by which the passes differ.
+func (c *candidate) noise(size int) float64 { return c.worst(size) / c.best(size) }
+
+// mayBeat reports whether the candidate's best time is enough below Auto's at any size.
+func (c *candidate) mayBeat(auto *candidate) bool {
+	for i := range c.micros {
+		if c.ran[i] != auto.ran[i] && c.best(i)*leastGain < auto.best(i) {
+			return true
+		}
+	}
+	return false
+}
+
+// beats reports whether the gap between the times of the candidate and of Auto is wider than the noise of either.
+func (c *candidate) beats(auto *candidate, size int) bool {
+	return len(c.micros[size]) == tunePasses && c.worst(size)*max(leastGain, c.noise(size), auto.noise(size)) < auto.best(size)
 }
 
 func (c *candidate) String() string {
@@ -104,8 +128,8 @@ func (o TuneOptions) candidates(layout collectives.Layout) []*candidate {
 	return all
 }
 
-// Tune sweeps each candidate as [Run] does, and returns rules for the sizes at which one beats Auto. A rule reaches
-// halfway to the next size, and never beyond the sweep. Every rank of comm calls it, and all get the same rules.
+// Tune sweeps each candidate as [Run] does, and returns rules for the sizes at which one beats Auto by more than repeated
+// sweeps differ, and by 5% at least. A rule reaches halfway to the next size, and never beyond the sweep. Every rank of comm calls it, and all get the same rules.
 //
 // The communicator should have no tuning file, whose rules would stand in for Auto.
 func Tune(ctx context.Context, comm *ibchan.Comm, o TuneOptions) (collectives.Tuning, error) {
@@ -117,20 +141,9 @@ func Tune(ctx context.Context, comm *ibchan.Comm, o TuneOptions) (collectives.Tu
 		return tuning, err
 	}
 	sizes, all := o.withDefaults().sizes(), o.candidates(tuning.Layout)
-	var refused []string
-	for range tunePasses {
-		var able []*candidate
-		for _, c := range all {
-			switch err := c.sweep(ctx, comm, o.Options, len(sizes)); {
-			case errors.Is(err, ErrOptions) && c.rule.Algorithm != collectives.Auto:
-				refused = append(refused, fmt.Sprintf("%v cannot run: %v", c, err))
-			case err != nil:
-				return tuning, fmt.Errorf("%v: %w", c, err)
-			default:
-				able = append(able, c)
-			}
-		}
-		all = able
+	all, refused, err := measure(all, func(c *candidate) error { return c.sweep(ctx, comm, o.Options, len(sizes)) })
+	if err != nil {
+		return tuning, err
 	}
 	winners := winnersOf(all, o.PlansOnly)
 	tuning.Rules = rulesOf(sizes, winners)
@@ -140,7 +153,35 @@ func Tune(ctx context.Context, comm *ibchan.Comm, o TuneOptions) (collectives.Tu
 	return tuning, printCandidates(o.Table, sizes, all, winners, refused)
 }
 
-// sweep lowers the candidate's times to those of one more sweep.
+// measure sweeps the candidates in turn, so that a slow spell of the host does not fall on one alone. It returns those that
+// can run, and why the others cannot.
+func measure(all []*candidate, sweep func(*candidate) error) (_ []*candidate, refused []string, _ error) {
+	due := all
+	for pass := range tunePasses {
+		if pass == firstPasses {
+			due = slices.DeleteFunc(due, func(c *candidate) bool { return c != all[0] && !c.mayBeat(all[0]) })
+		}
+		if pass >= firstPasses && len(due) == 1 {
+			break
+		}
+		var able []*candidate
+		for _, c := range due {
+			switch err := sweep(c); {
+			case errors.Is(err, ErrOptions) && c.rule.Algorithm != collectives.Auto:
+				refused = append(refused, fmt.Sprintf("%v cannot run: %v", c, err))
+				all = slices.DeleteFunc(slices.Clone(all), func(other *candidate) bool { return other == c })
+			case err != nil:
+				return nil, nil, fmt.Errorf("%v: %w", c, err)
+			default:
+				able = append(able, c)
+			}
+		}
+		due = able
+	}
+	return all, refused, nil
+}
+
+// sweep adds a pass to the candidate's times.
 func (c *candidate) sweep(ctx context.Context, comm *ibchan.Comm, o Options, sizes int) error {
 	o.Algorithm, o.Plan, o.Table = c.rule.Algorithm, c.rule.Plan, nil
 	report, err := Run(ctx, comm, o)
@@ -148,16 +189,21 @@ func (c *candidate) sweep(ctx context.Context, comm *ibchan.Comm, o Options, siz
 		return err
 	}
 	if c.micros == nil {
-		c.micros, c.ran = slices.Repeat([]float64{math.Inf(1)}, sizes), make([]string, sizes)
+		c.micros, c.ran = make([][]float64, sizes), make([]string, sizes)
 	}
 	sums := make([]float64, sizes)
 	for i, row := range report.Rows {
 		sums[i%sizes], c.ran[i%sizes] = sums[i%sizes]+row.Micros, row.Algo
 	}
-	for i, sum := range sums {
-		c.micros[i] = min(c.micros[i], sum)
-	}
+	c.add(sums)
 	return nil
+}
+
+func (c *candidate) add(pass []float64) {
+	for i, micros := range pass {
+		c.micros[i] = append(c.micros[i], micros)
+		slices.Sort(c.micros[i])
+	}
 }
 
 // winnersOf returns the candidate to take at each size, or nil for Auto, which is the first of all.
@@ -165,13 +211,10 @@ func winnersOf(all []*candidate, evenIfSlower bool) []*candidate {
 	auto := all[0]
 	winners := make([]*candidate, len(auto.micros))
 	for i := range winners {
-		least := auto.micros[i] / leastGain
-		if evenIfSlower {
-			least = math.Inf(1)
-		}
+		least := math.Inf(1)
 		for _, c := range all[1:] {
-			if c.micros[i] < least && c.ran[i] != auto.ran[i] {
-				winners[i], least = c, c.micros[i]
+			if c.best(i) < least && c.ran[i] != auto.ran[i] && (evenIfSlower || c.beats(auto, i)) {
+				winners[i], least = c, c.best(i)
 			}
 		}
 	}
@@ -209,7 +252,7 @@ func printCandidates(w io.Writer, sizes []int, all, winners []*candidate, refuse
 	for i, size := range sizes {
 		fmt.Fprintf(&text, "%s\t", bytesize.Format(size))
 		for _, c := range all {
-			fmt.Fprintf(&text, "%.1f\t", c.micros[i])
+			fmt.Fprintf(&text, "%.1f\t", c.best(i))
 		}
 		if winners[i] == nil {
 			fmt.Fprintf(&text, "%v (%s)\t\n", collectives.Auto, all[0].ran[i])

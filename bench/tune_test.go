@@ -1,6 +1,8 @@
 package bench
 
 import (
+	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -11,9 +13,9 @@ import (
 
 func TestRulesGoWhereACandidateBeatsAuto(t *testing.T) {
 	measured := func(a collectives.Algorithm, micros ...float64) *candidate {
-		c := &candidate{rule: collectives.Rule{Algorithm: a}, micros: micros}
-		for range micros {
-			c.ran = append(c.ran, a.String())
+		c := &candidate{rule: collectives.Rule{Algorithm: a}}
+		for _, us := range micros {
+			c.micros, c.ran = append(c.micros, slices.Repeat([]float64{us}, tunePasses)), append(c.ran, a.String())
 		}
 		return c
 	}
@@ -33,6 +35,36 @@ func TestRulesGoWhereACandidateBeatsAuto(t *testing.T) {
 	require.Equal(t, []collectives.Rule{{MinBytes: 100, MaxBytes: 102400, Algorithm: collectives.Ring}},
 		rulesOf(sizes, winnersOf([]*candidate{auto, all[2]}, true)))
 	require.Empty(t, rulesOf([]int{0, 1}, []*candidate{all[2], nil}))
+}
+
+func TestNoiseMakesNoRule(t *testing.T) {
+	const sizes = 100
+	random := rand.New(rand.NewPCG(1, 1))
+	// Sweeps differ by up to 25%, and one in twenty is disturbed.
+	taken := func(ringMicros float64) (n int) {
+		var all []*candidate
+		for _, a := range []collectives.Algorithm{collectives.Auto, collectives.Ring} {
+			all = append(all, &candidate{collectives.Rule{Algorithm: a}, make([][]float64, sizes), slices.Repeat([]string{a.String()}, sizes)})
+		}
+		all, _, err := measure(all, func(c *candidate) error {
+			pass := slices.Repeat([]float64{100}, sizes)
+			for i := range pass {
+				if c.rule.Algorithm == collectives.Ring {
+					pass[i] = ringMicros
+				}
+				pass[i] *= 1 + random.Float64()/4
+				if random.IntN(20) == 0 {
+					pass[i] *= 3
+				}
+			}
+			c.add(pass)
+			return nil
+		})
+		require.NoError(t, err)
+		return len(slices.DeleteFunc(winnersOf(all, false), func(c *candidate) bool { return c == nil }))
+	}
+	require.Zero(t, taken(100))
+	require.Greater(t, taken(60), sizes*9/10)
 }
 
 func TestCandidatesKeepTheOrderOfAddition(t *testing.T) {

@@ -35,7 +35,8 @@ func tuneCommand() *cobra.Command {
 		Long: `Find the fastest algorithm or plan at each size, and write a file for IBCHAN_TUNING.
 
 Run it as the job that is to use the file: on as many ranks and hosts, with the same memory and paths. Each
-candidate gets the checked sweep of ibchan bench. A rule is written where one beats auto by 5% or more.
+candidate gets the checked sweep of ibchan bench. A rule is written where one beats auto by more than
+repeated sweeps differ, and by 5% at least.
 
 If the file exists, it keeps its rules for other layouts, collectives and kinds of buffer.`,
 		Example: `  ibchan tune all_reduce --ranks 8 --plan mine.json -o tuning.json
@@ -96,16 +97,9 @@ func (t *tuner) checkOutput() error {
 }
 
 func (t *tuner) readOutput() ([]collectives.Tuning, error) {
-	f, err := os.Open(t.output)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
-	}
-	defer func() { _ = f.Close() }() // It was only read.
-	tunings, err := collectives.ReadTunings(f)
-	if err != nil {
-		return nil, fmt.Errorf("-o %s cannot be added to: %w", t.output, err)
+	tunings, err := readFile(t.output, collectives.ReadTunings)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("the file of -o cannot be added to: %w", err)
 	}
 	return tunings, nil
 }
