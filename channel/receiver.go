@@ -12,7 +12,8 @@ type Receiver endpoint.Receiver
 
 func (r *Receiver) impl() *endpoint.Receiver { return (*endpoint.Receiver)(r) }
 
-// Recv fills p with the next message, which must have p's length.
+// Recv fills p with the next message, which must have p's length. From a peer on nvl, a slot of another length
+// fails the communicator. A NIC carries no length, so to check on every path use [Receiver.Expect].
 func (r *Receiver) Recv(ctx context.Context, p []byte) error { return r.impl().Recv(ctx, p) }
 
 // Forward receives a message of n bytes and sends it on, slot by slot, with no

@@ -39,6 +39,9 @@ func (r *Receiver) RecvPart(ctx context.Context, p []byte, whole int) error {
 		if err != nil {
 			return err
 		}
+		if r.notesLengths() && r.lengthDiffers(len(slot)) {
+			return r.failSlotLength("recv", len(slot))
+		}
 		reduce.Copy(p[:len(slot)], r.Collect(slot), reduce.ForOutput(whole)) // If p was lent and holds the data, this returns at once.
 		p = p[len(slot):]
 		r.Release()
@@ -68,6 +71,9 @@ func (r *Receiver) Forward(ctx context.Context, to *Sender, n int, transform fun
 		in, err := r.Acquire(ctx, min(n-offset, r.set.geometry.SlotBytes))
 		if err != nil {
 			return err
+		}
+		if r.notesLengths() && r.lengthDiffers(len(in)) {
+			return r.failSlotLength(op, len(in))
 		}
 		out, err := to.Acquire(ctx, len(in))
 		if err != nil {

@@ -80,6 +80,9 @@ func (s *Sender) fill(dst, src []byte) { reduce.Copy(dst, src, s.Stores(len(src)
 // Release hands the filled slot to the peer.
 func (s *Sender) Release(n int) {
 	if s.mapped() {
+		if s.notesLengths() {
+			s.noteLength(n)
+		}
 		s.advance()
 		abi.Publish(abi.Counter(s.state.PeerCounter), s.state.Slot) // The store orders the payload before DATA_READY.
 		s.tally.Count(uint64(n))
