@@ -12,6 +12,7 @@ import (
 // These limits, with those of the control links and the tcp NIC, keep Close under a second.
 const (
 	drainLimit   = 400 * time.Millisecond
+	ackLimit     = 100 * time.Millisecond // It is a part of drainLimit.
 	compareLimit = 100 * time.Millisecond
 	unmapLimit   = 50 * time.Millisecond
 	retireLimit  = 150 * time.Millisecond
@@ -27,7 +28,10 @@ var errClosed = fault.New(ErrClosed, "the communicator is closed")
 //
 // Close first gives transfers and kernels in flight 400 ms to finish; call
 // [Comm.Wait] to give kernels longer. If they do not, it aborts the communicator
-// and says so. If a recent call only sent, Close takes up to 100 ms to compare it with the peers', and
+// and says so. The time does not run while a link with transfers in flight is failing over
+// and its peer answers. [Comm.Abort] ends that wait.
+//
+// If a recent call only sent, Close takes up to 100 ms to compare it with the peers', and
 // returns [ErrMismatch] if it differs. It waits for no peer beyond that, and may be repeated. Memory that
 // a call is still using is freed when that call returns, and on a GPU when the communicator's
 // own kernels have ended and all graphs that have captured a call are destroyed. The profiler
@@ -41,7 +45,7 @@ func (c *Comm) Close() error {
 
 func (c *Comm) shutDown() error {
 	var errs []error
-	if !wait.Until(drainLimit, func() bool { return c.Err() != nil || c.idle() }) {
+	if !c.awaitIdle() {
 		errs = append(errs, c.fail(opClose, fault.New(ErrAborted, "work was still in flight after %v", drainLimit)))
 	}
 	errs = append(errs, c.watchdog.Leave(compareLimit))
@@ -78,6 +82,36 @@ func (c *Comm) shutDown() error {
 	case <-time.After(retireLimit):
 	}
 	return errors.Join(errs...)
+}
+
+// awaitIdle reports false if this rank's work is still in flight when its time is up.
+//
+// It also stays a little for peers that lack an acknowledgement. If a failing link has lost that, only the failover can
+// tell them that their data has arrived.
+func (c *Comm) awaitIdle() bool {
+	began := time.Now()
+	since := began // Each reply of a peer in a failover starts the time again.
+	for backoff := new(wait.Backoff); c.Err() == nil; backoff.Pause() {
+		var stay time.Duration
+		for peer, underWay := range c.links.Failovers {
+			delivered, repliedAt := c.watchdog.Delivered(peer, began)
+			switch {
+			case underWay && (!delivered || !c.links.IdleTo(peer)):
+				stay = drainLimit
+				if repliedAt.After(since) && repliedAt.Sub(began) < c.cfg.Timeout {
+					since = repliedAt
+				}
+			case !delivered:
+				stay = max(stay, ackLimit)
+			}
+		}
+		if waited := time.Since(since); waited >= stay && c.idle() {
+			return true
+		} else if waited > drainLimit {
+			return c.idle()
+		}
+	}
+	return true
 }
 
 // quiesce waits for all that still reads the communicator's memory on the host.

@@ -172,11 +172,8 @@ const maxProxies = 256
 
 func invalidConfig(format string, args ...any) error { return fault.New(ErrInvalid, format, args...) }
 
-// resolve fills in the defaults and checks the result.
+// resolve follows resolveRank. It fills in the other defaults and checks the result.
 func (cfg *Config) resolve() error {
-	if err := cfg.resolveRank(); err != nil {
-		return err
-	}
 	if err := cfg.resolveHost(); err != nil {
 		return err
 	}

@@ -27,14 +27,41 @@ const opConnect = "connect"
 
 // Connect joins this rank to the others of its job, which all call it, and
 // returns when their paths have been probed. ctx bounds only Connect.
+//
+// If cfg is invalid, Connect first gives the reason to the other ranks, so that they do not wait for this one. It
+// looks for them for a second, or makes its calls of [Config.Exchange].
 func Connect(ctx context.Context, cfg Config) (*Comm, error) {
-	if err := cfg.resolve(); err != nil {
+	if err := cfg.resolveRank(); err != nil {
 		if ctx != nil && errors.Is(err, errNoSecret) {
 			cfg.joinWithoutSecret(ctx)
 		}
 		return nil, fault.At(opConnect, fault.None, shortage.Explain(err))
 	}
+	if err := shortage.Explain(cfg.resolve()); err != nil {
+		if ctx != nil && !cfg.local { // Local ends its other ranks itself.
+			cfg.tellOthers(ctx, err)
+		}
+		return nil, fault.At(opConnect, fault.None, err)
+	}
 	return cfg.connect(ctx, opConnect)
+}
+
+// tellOthers goes to the rendezvous only to say why this rank cannot join. The rank must have been resolved.
+func (cfg *Config) tellOthers(ctx context.Context, reason error) {
+	limit := defaultTimeout
+	if cfg.Timeout > 0 {
+		limit = cfg.Timeout
+	}
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	_, _ = bootstrap.Join(ctx, cfg.rendezvous(reason)) // It returns the reason, or an error that matters less.
+}
+
+func (cfg *Config) rendezvous(unready error) bootstrap.Config {
+	return bootstrap.Config{
+		Rank: cfg.Rank, Size: cfg.Size, Addr: cfg.Addr, AddrIsHint: cfg.addrIsHint, Secret: cfg.Secret, Exchange: cfg.Exchange,
+		Interfaces: cfg.Interfaces, Rendezvous: cfg.options().Rendezvous, Unready: unready,
+	}
 }
 
 // connect makes a communicator of the ranks at the rendezvous of a resolved configuration.
@@ -42,10 +69,7 @@ func (cfg *Config) connect(ctx context.Context, op string) (*Comm, error) {
 	c := newComm(*cfg)
 	c.origin = new(*cfg)
 	c.origin.Secret = bytes.Clone(cfg.Secret) // The caller may erase its own.
-	return c.open(ctx, op, bootstrap.Config{
-		Addr: cfg.Addr, AddrIsHint: cfg.addrIsHint, Secret: cfg.Secret, Exchange: cfg.Exchange, Interfaces: cfg.Interfaces,
-		Rendezvous: cfg.options().Rendezvous, Unready: shortage.Threads(),
-	})
+	return c.open(ctx, op, cfg.rendezvous(shortage.Threads()))
 }
 
 func newComm(cfg Config) *Comm {
@@ -63,7 +87,8 @@ func newComm(cfg Config) *Comm {
 	private.Of(c).PeerAddresses, private.Of(c).Mappings = c.peerAddresses, c.links.CountMappings
 	private.Of(c).NeedsFlush = c.self.NeedsFlush
 	private.Of(c).Log, private.Of(c).Tuning = c.log, cfg.tuning.TuningFile
-	private.Of(c).FlapPorts = c.links.FlapPorts
+	private.Of(c).CanFailOver, private.Of(c).FlapPorts = c.links.CanFailOver, c.links.FlapPorts
+	private.Of(c).AllocScratch = c.allocScratch
 	c.close = sync.OnceValue(c.shutDown)
 	return c
 }

@@ -152,6 +152,28 @@ func TestFailedConnectsSayWhyEverywhereAndLeakNothing(t *testing.T) {
 	}
 }
 
+func TestInvalidConfigOfOneRankFailsAll(t *testing.T) {
+	for name, configs := range map[string]func(*testing.T, int, ibchan.Config) []ibchan.Config{"Addr": byAddr, "Exchange": byExchange} {
+		for odd := range 2 {
+			requireNoLeaks(t, fmt.Sprint(name, " and rank ", odd), func(t *testing.T) {
+				cfgs := configs(t, 3, small)
+				for rank := range cfgs {
+					cfgs[rank].Timeout = 5 * time.Second
+				}
+				cfgs[odd].Geometry.Depth = 1
+				_, errs := connect(t, cfgs)
+				for rank, err := range errs {
+					if rank == odd {
+						ranktest.RequireError(t, err, ibchan.ErrInvalid, "Geometry.Depth")
+					} else {
+						require.Regexp(t, fmt.Sprint("rank ", odd, " cannot join: .*Geometry.Depth"), err)
+					}
+				}
+			})
+		}
+	}
+}
+
 func TestConnectGivesUp(t *testing.T) {
 	cause := errors.New("the scheduler said so")
 	for rank := range 2 {

@@ -39,7 +39,9 @@ func onSim(network sim.Config, failbackTime time.Duration) (ibchan.Config, *sim.
 
 func awaitPath(t *testing.T, r ranktest.Rank, peer int, holds func(ibchan.Path) bool) {
 	t.Helper()
-	require.Eventually(t, func() bool { return holds(pathTo(r, peer)) }, 15*time.Second, time.Millisecond)
+	// The peer may have finished a link before this rank has.
+	isIt := func(p ibchan.Path) bool { return p.Peer == peer && holds(p) }
+	require.Eventually(t, func() bool { return slices.ContainsFunc(r.Paths(), isIt) }, 15*time.Second, time.Millisecond)
 }
 
 func awaitNICs(t *testing.T, r ranktest.Rank, peer int, nics ...string) {
@@ -271,6 +273,44 @@ func TestFailoverRepeatsOnlyWhatThePeerHasNotSeen(t *testing.T) {
 	waiting.RequireBlocked(t)
 	require.NoError(t, errors.Join(to.Signal(ctx), waiting.Next(t)))
 	require.Positive(t, countersOf(t, ranks[0]).Failovers)
+}
+
+func TestCloseWaitsForAFailover(t *testing.T) {
+	// Pings to rank 0 are held, so the failover outlasts Close's usual wait.
+	start := func(t *testing.T) (_ []ranktest.Rank, _ *sim.Fabric, finish func()) {
+		t.Parallel()
+		cfg, fabric := onSim(sim.Config{}, time.Millisecond)
+		ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.HostSim, Ranks: 2, Config: cfg})
+		resume := fabric.Stall(0)
+		return ranks, fabric, func() {
+			time.Sleep(700 * time.Millisecond)
+			resume()
+		}
+	}
+	t.Run("of what it has sent", func(t *testing.T) {
+		ranks, fabric, finish := start(t)
+		to, _ := ranks[0].Ends(t, 1, 0)
+		_, from := ranks[1].Ends(t, 0, 0)
+		message, got := ranktest.PatternOf(1).Bytes(100), ranktest.Sentinels(100)
+		fabric.Fail(0, 1, ib.RetriesExceeded)
+		require.NoError(t, to.Send(t.Context(), message))
+		closing := ranktest.Go(ranks[0].Close)
+		finish()
+		require.NoError(t, errors.Join(closing.Next(t), from.Recv(t.Context(), got)))
+		ranktest.RequireBytes(t, message, got, "the message")
+	})
+	t.Run("that tells the peer what has arrived", func(t *testing.T) {
+		ranks, fabric, finish := start(t)
+		to, _ := ranks[0].Ends(t, 1, 0)
+		_, from := ranks[1].Ends(t, 0, 0)
+		fabric.LoseAcks(0, 1, 1)
+		require.NoError(t, to.Signal(t.Context()))
+		flushing := ranktest.Go(func() error { return to.Flush(t.Context()) })
+		require.NoError(t, from.Wait(t.Context(), 1))
+		closing := ranktest.Go(ranks[1].Close)
+		finish()
+		require.NoError(t, errors.Join(flushing.Next(t), closing.Next(t)))
+	})
 }
 
 func TestCallsWaitForAWay(t *testing.T) {

@@ -84,6 +84,29 @@ func (c *Comm) Wait(ctx context.Context) error {
 // Alloc returns n zeroed bytes of the rank's GPU for a collective's own tables.
 // They are freed with the communicator, in a way that holds up no kernel.
 func (c *Comm) Alloc(n int) (gpu.Span, error) {
+	return c.allocIn(&c.memory, n, true)
+}
+
+// allocScratch is [private.Comm.AllocScratch].
+func (c *Comm) allocScratch(n int) (_ gpu.Span, free func(), _ error) {
+	memory := new(alloc.Closers)
+	c.memory.Add(memory)
+	span, err := c.allocIn(memory, n, false)
+	if err != nil {
+		return span, nil, err
+	}
+	done := c.kernels.Load().Done()
+	since := done.Epoch()
+	return span, func() {
+		c.alive.RLock()
+		defer c.alive.RUnlock()
+		if !c.freed {
+			_ = done.FreeAfter(since, memory.Close) // Its caller has no use for the memory, nor for an error.
+		}
+	}, nil
+}
+
+func (c *Comm) allocIn(owner *alloc.Closers, n int, zeroed bool) (gpu.Span, error) {
 	const op = "alloc"
 	if c.device == nil || n < 1 {
 		return gpu.Span{}, c.invalid(op, "it takes a communicator on GPU memory and a positive size, not %d", n)
@@ -93,8 +116,8 @@ func (c *Comm) Alloc(n int) (gpu.Span, error) {
 	if c.freed {
 		return gpu.Span{}, c.Err()
 	}
-	b, err := alloc.Private(&c.memory, c.device, n)
-	if err == nil {
+	b, err := alloc.Private(owner, c.device, n)
+	if err == nil && zeroed {
 		err = b.Write(0, make([]byte, n)) // A fill would wait for a free multiprocessor.
 	}
 	if err != nil {

@@ -18,6 +18,9 @@ type Registration struct{ own *transport.Registration }
 //
 // It succeeds and does nothing if the job is not one of up to 8 GPUs that all map each other, if CUDA cannot
 // share the memory, or if NCCL_LOCAL_REGISTER is 0. Close the registration before freeing the memory.
+//
+// After a failure, peers' kernels may write a call's output until they end, and neither Close nor Abort can stop them. Reuse
+// it once every rank that still runs has waited for its streams and then met the others, as in [Comm.Shrink].
 func (c *Comm) RegisterBuffer(span gpu.Span) (*Registration, error) {
 	const op = "register buffer"
 	if c.device == nil {

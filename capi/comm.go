@@ -6,7 +6,6 @@ package main
 import "C"
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,7 +36,7 @@ type comm struct {
 
 	// enqueuing is held for a call that takes several launches, and guards what follows.
 	enqueuing sync.Mutex
-	scratch   gpu.Span
+	scratch   scratch
 	batch     batch
 	// windows has a lock of its own, because a launch can wait, and programs deregister before they abort.
 	windows windows
@@ -71,20 +70,6 @@ func (h *handle) connect(ctx context.Context, setRendezvous func(*ibchan.Config)
 		private.Of(c).Log.Warn(fmt.Sprintf("minCTAs or NCCL_MIN_CTAS is %d, and counts as %d", asked, mostBlocks))
 	}
 	return h.adopt(ctx, c)
-}
-
-// reserve grows the scratch memory to n bytes. A graph may use the old scratch, so that stays until the communicator
-// ends.
-func (c *comm) reserve(n int) error {
-	if n <= c.scratch.Len {
-		return nil
-	}
-	grown, err := c.Alloc(max(n, c.scratch.Len*3/2))
-	if err != nil {
-		return cmp.Or(c.Err(), fmt.Errorf("no scratch memory of %d bytes: %w", n, errors.Unwrap(err)))
-	}
-	c.scratch = grown
-	return nil
 }
 
 // adopt makes h stand for a new communicator. If it cannot, it closes the communicator.

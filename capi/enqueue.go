@@ -56,7 +56,7 @@ func enqueue(requests []request) error {
 }
 
 // launch carries out the first request. For a send or a receive, it also launches the communicator's later ones.
-func (c *comm) launch(requests []request) error {
+func (c *comm) launch(requests []request) (err error) {
 	switch r := &requests[0]; {
 	case isTransfer(r):
 		return c.transfers(requests)
@@ -64,7 +64,7 @@ func (c *comm) launch(requests []request) error {
 		return c.ops.remove(uint64(r.op), "operator")
 	default:
 		c.enqueuing.Lock()
-		defer c.enqueuing.Unlock()
+		defer c.endEnqueue(&err)
 		return c.collective(c.group, r)
 	}
 }
@@ -73,7 +73,7 @@ func (c *comm) launch(requests []request) error {
 // request's stream. It returns how many were accepted.
 func (c *comm) collectives(requests []request, n int) (accepted int, err error) {
 	c.enqueuing.Lock()
-	defer c.enqueuing.Unlock()
+	defer c.endEnqueue(&err)
 	first := &requests[0]
 	err = c.group.Batch(background, func(g *collectives.Group) error {
 		for i := 0; accepted < n; i++ {
@@ -154,6 +154,7 @@ func (c *comm) copyToScratch(g *collectives.Group, stream gpu.Stream, buffers ..
 	if err := c.reserve(total); err != nil {
 		return err
 	}
+	c.scratch.copiedOn = stream
 	type spans struct{ to, from gpu.Span }
 	var copies []spans
 	at := 0

@@ -30,9 +30,9 @@ type batch struct {
 }
 
 // transfers launches the sends and receives that share the first request's communicator, on that request's stream.
-func (c *comm) transfers(requests []request) error {
+func (c *comm) transfers(requests []request) (err error) {
 	c.enqueuing.Lock()
-	defer c.enqueuing.Unlock()
+	defer c.endEnqueue(&err)
 	first, b := &requests[0], &c.batch
 	b.messages, b.transfers = b.messages[:0], b.transfers[:0]
 	var others []gpu.Stream

@@ -18,6 +18,7 @@ import (
 	"github.com/ibchan/ibchan/bench"
 	"github.com/ibchan/ibchan/internal/cli/launch"
 	"github.com/ibchan/ibchan/internal/env"
+	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/private"
 	"github.com/ibchan/ibchan/internal/stderr"
 )
@@ -116,6 +117,9 @@ func (b *benchmark) measure(ctx context.Context) ([]*bench.Report, error) {
 	if err == nil {
 		err = b.makeBuiltin(slices.Concat(groups, comms)[0].Topology().Hosts)
 	}
+	if err == nil && b.flaps > 0 {
+		_, err = onEach(comms, func(_ int, comm *ibchan.Comm) (struct{}, error) { return struct{}{}, checkFlaps(ctx, comm) })
+	}
 	if err != nil {
 		return nil, closeAll(slices.Concat(groups, comms), err)
 	}
@@ -127,8 +131,12 @@ func (b *benchmark) measure(ctx context.Context) ([]*bench.Report, error) {
 	}
 	var flapping sync.WaitGroup
 	sweeping, stopFlaps := context.WithCancel(ctx)
-	if b.first() {
-		flapping.Go(func() { private.Of(comms[0]).FlapPorts(sweeping, b.flaps) })
+	if b.first() && b.flaps > 0 {
+		flapping.Go(func() {
+			if private.Of(comms[0]).FlapPorts(sweeping, b.flaps) == 0 {
+				stderr.Printf("--flaps took no port down, since the sweep sent too little through a NIC: raise -n")
+			}
+		})
 	}
 	reports, err := onEach(comms, func(i int, comm *ibchan.Comm) ([]*bench.Report, error) {
 		suite := b.suite()
@@ -150,6 +158,19 @@ func (b *benchmark) measure(ctx context.Context) ([]*bench.Report, error) {
 	failure := b.saveTrace(ctx, comms, err)
 	b.failure.own = b.first() && failure != nil
 	return reports, closeAll(slices.Concat(groups, comms, peers), errors.Join(err, failure))
+}
+
+// checkFlaps refuses --flaps on every rank if rank 0 has no link to take down.
+func checkFlaps(ctx context.Context, comm *ibchan.Comm) error {
+	var refusal []byte
+	if !private.Of(comm).CanFailOver() {
+		refusal = []byte("--flaps needs a link that can fail over, and rank 0 has none: use --transport ibrc, and leave IBCHAN_FAILOVER on")
+	}
+	all, err := comm.Exchange(ctx, refusal)
+	if err == nil && len(all[0]) > 0 {
+		return fault.New(ibchan.ErrInvalid, "%s", all[0])
+	}
+	return err
 }
 
 // onEach calls f for all of this process's ranks at once, and returns the result of the first and the first error.

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -119,4 +120,12 @@ func TestRDMAModelInFrontOfVerbs(t *testing.T) {
 		t.Skip("needs an RDMA device:", err)
 	}
 	besideIBRC(t, "put", "host", "verbs", "direct", "--model")
+}
+
+func TestFlapsNeedALinkThatFailsOver(t *testing.T) {
+	const sweep = "bench all_reduce --memory host --ranks 2 --flaps 1 -b 64K -e 64K "
+	for _, path := range []string{"--transport nvl", "--transport ibgda --nic sim"} {
+		require.Equal(t, 1, strings.Count(run(t, statusUsage, sweep+path).stderr, "--flaps needs a link that can fail over"), path)
+	}
+	require.Contains(t, run(t, 0, sweep+"--transport ibrc --nic sim -n 200").stderr, "a link has failed over")
 }

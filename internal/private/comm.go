@@ -44,8 +44,13 @@ type Comm struct {
 	// Mappings counts, for tests, this rank's buffers that all peers have mapped, and the mappings that it holds for peers.
 	// A peer with the same process and GPU needs none.
 	Mappings func() (lent, imported int)
+	// AllocScratch returns n bytes of GPU memory with undefined contents. They last until the communicator ends, or until free
+	// has been called, the kernels launched before that have ended, and the graphs that captured those are destroyed.
+	AllocScratch func(n int) (_ gpu.Span, free func(), _ error)
+	// CanFailOver reports whether any of the rank's links can fail over.
+	CanFailOver func() bool
 	// FlapPorts makes the rank's links fail over so many times while traffic flows, and returns then or when ctx ends.
-	FlapPorts func(ctx context.Context, times int)
+	FlapPorts func(ctx context.Context, times int) (done int)
 	// NeedsFirstPeers says that a kernel may use [endpoint.FirstPeers] without having prepared them, so Launch links them.
 	NeedsFirstPeers atomic.Bool
 	// Printed is the error that the communicator has written to stderr, if any.

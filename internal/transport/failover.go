@@ -51,9 +51,7 @@ type failover struct {
 	// detours is by own NIC, and nil for one that is in use. The lock of the windows guards it.
 	detours []*detour
 
-	// movingSince is nil outside a move.
-	movingSince atomic.Pointer[time.Time]
-	report      atomic.Pointer[failoverReport]
+	report atomic.Pointer[failoverReport]
 }
 
 // failovers are those of a rank's links.
@@ -90,6 +88,21 @@ func (fs *failovers) stop() {
 	fs.running.Wait()
 	for f := range fs.all {
 		f.retry.Stop()
+	}
+}
+
+// Failovers yields the peers whose links can fail over, and whether each link is at that now and may yet find a way.
+func (ls *Links) Failovers(yield func(peer int, underWay bool) bool) {
+	for f := range ls.failovers.all {
+		if ls.self.Links[f.peer].Load() == nil || ls.self.Word.Left(f.peer) {
+			continue
+		}
+		f.mu.Lock()
+		running := f.running
+		f.mu.Unlock()
+		if !yield(f.peer, running && f.report.Load().noWay == "") {
+			return
+		}
 	}
 }
 

@@ -33,8 +33,6 @@ type portOffer struct {
 // counters tell exactly which signals have arrived. That holds again if the new queue pairs fail during the replay.
 func (f *failover) move(ctx context.Context, s *survey, next []portPair) error {
 	began, mesh := time.Now(), f.ls.cfg.Mesh
-	f.movingSince.Store(&began)
-	defer f.movingSince.Store(nil)
 	detours := make([]*detour, len(next))
 	for nic, pair := range next {
 		if pair != ownPair(nic) {
@@ -69,18 +67,6 @@ func (f *failover) move(ctx context.Context, s *survey, next []portPair) error {
 		}
 	}
 	return nil
-}
-
-// movePatience is less than Close's, so that a slow move alone does not make it abort.
-const movePatience = 250 * time.Millisecond
-
-// holdsUpClose reports whether a move has just begun. Only from its end does the peer learn that what it had sent has arrived. f may be nil.
-func (f *failover) holdsUpClose() bool {
-	if f == nil {
-		return false
-	}
-	began := f.movingSince.Load()
-	return began != nil && time.Since(*began) < movePatience
 }
 
 // countFlaps counts one failure for each of the pairs, however often it is listed.

@@ -219,19 +219,24 @@ func (ls *Links) sumProxies(field func(proxy.Stats) uint64) (count uint64) {
 // Idle reports whether all that has been posted has reached its peer.
 func (ls *Links) Idle() bool {
 	for peer := range ls.self.Links {
-		link := ls.self.Links[peer].Load()
-		if link == nil || ls.self.Word.Left(peer) {
-			continue
-		}
-		if ls.failovers.byPeer[peer].Load().holdsUpClose() {
+		if !ls.IdleTo(peer) {
 			return false
 		}
-		for column, q := range link.Queues {
-			// Credits would only let the peer send what this rank will never read.
-			if !isExpendable(column) && !q.Idle() {
-				ls.network.inspect() // It may have failed, with nobody looking.
-				return false
-			}
+	}
+	return true
+}
+
+// IdleTo is Idle for one peer.
+func (ls *Links) IdleTo(peer int) bool {
+	link := ls.self.Links[peer].Load()
+	if link == nil || ls.self.Word.Left(peer) {
+		return true
+	}
+	for column, q := range link.Queues {
+		// Credits would only let the peer send what this rank will never read.
+		if !isExpendable(column) && !q.Idle() {
+			ls.network.inspect() // It may have failed, with nobody looking.
+			return false
 		}
 	}
 	return true

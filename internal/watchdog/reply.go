@@ -93,3 +93,15 @@ func (w *Watchdog) recent(peer int) *datedReply {
 	}
 	return noReply
 }
+
+// Delivered reports whether a peer has replied since a time, and knew then that all its requests to this rank had
+// arrived. It also returns when the peer last replied. It asks again, and does not wait.
+func (w *Watchdog) Delivered(peer int, since time.Time) (delivered bool, at time.Time) {
+	r := w.last(peer)
+	if r.Delivered && r.at.After(since) {
+		w.Ask(peer)
+		return true, r.at
+	}
+	w.mesh().Query(peer)
+	return false, r.at
+}
