@@ -119,7 +119,7 @@ func (s *Server) answer(ctx context.Context, conn *net.UnixConn) (serve func(Con
 	if err != nil {
 		shortage.Report(fmt.Errorf("sharing memory with a peer: %w", err))
 		r = Reply{Status: failed}
-		copy(r.Reason[:], err.Error())
+		copy(r.Reason[:], shortage.Explain(err).Error()) // The peer's failure may reach this rank ahead of its own.
 		return nil, send(conn, r, nil)
 	}
 	return nil, errors.Join(send(conn, r, f), f.Close())
