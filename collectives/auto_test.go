@@ -60,7 +60,7 @@ func TestAutoChooses(t *testing.T) {
 		{"a pair on sockets", with(jobOn(tcpLink, 1, 1), func(j *job) { j.sockets = true }), false, "direct direct one_shot/two_shot direct direct direct direct direct direct"},
 		{"one host", with(jobOn(rdmaLink, 8), func(j *job) { j.allMapped = true }), false, flat},
 		{"one host on tcp", jobOn(loopbackLink, 8), false, "bruck/direct pat/direct bruck/two_shot tree/ring direct direct direct bruck/direct pat/direct"},
-		{"a rank a host", jobOn(tcpLink, 1, 1, 1, 1), false, "direct direct one_shot/two_shot direct/two_level direct/two_level direct direct direct direct"},
+		{"a rank a host", jobOn(tcpLink, 1, 1, 1, 1), false, "direct direct one_shot/two_shot direct/ring direct/two_level direct direct direct direct"},
 		{"two hosts", jobOn(tcpLink, 4, 4), false, onTCP},
 		{"unequal hosts", jobOn(tcpLink, 4, 3), false, onTCP},
 		{"four hosts", hostsOf8(rdmaLink, 4), false, twoLevels},
@@ -84,6 +84,13 @@ func TestAutoChooses(t *testing.T) {
 		}
 		assert.Equal(t, c.want, strings.Join(got, " "), c.name)
 	}
+}
+
+// A leader would send such a broadcast three times through one link.
+func TestMiddlingBroadcastGoesRoundFourHosts(t *testing.T) {
+	j := jobOn(tcpLink, 2, 2, 2, 2)
+	list := shortlistsOf(&j, nil)[callKind{entry: entryOf(plan.Broadcast, false)}]
+	assert.Equal(t, Ring, list.choose(queryFor(&j, plan.Broadcast, 64<<10)).algorithm)
 }
 
 func TestDeterministicChooses(t *testing.T) {

@@ -95,16 +95,19 @@ func (m *model) direct(shard int) traffic {
 
 func (m *model) ring(shard int) traffic {
 	t := m.rootedRing(shard)
-	t.local, t.bytes, t.messages, t.chunk = (m.ranks-1)*shard, (m.ranks-1)*shard, m.ranks-1, shard
+	t.hops, t.messages = m.ranks-1-t.steps, m.ranks-1
+	t.local, t.bytes, t.chunk = (m.ranks-1)*shard, (m.ranks-1)*shard, shard
 	return t
 }
 
-// rootedRing is a ring that starts or ends at a root. Each hop holds back one slot.
+// rootedRing is a ring that starts or ends at a root. Each hop holds back one slot. A rank that has passed the buffer on
+// is free for the next call, so only half the hops count: a call that is alone pays for all, and one of many for one.
 func (m *model) rootedRing(shard int) traffic {
 	hops := min(m.crossings, m.ranks-1)
+	counted := (hops + 1) / 2
 	return traffic{
-		steps: m.ranks - 1 - hops, local: shard,
-		hops: hops, messages: hops, bytes: shard + (hops-1)*min(shard, m.slot), senders: ceilDiv(m.crossings, m.hosts), peers: 2,
+		steps: m.ranks - 1 - hops, local: shard, hops: counted, messages: counted,
+		bytes: shard + (counted-1)*min(shard, m.slot), senders: ceilDiv(m.crossings, m.hosts), peers: 2,
 	}
 }
 

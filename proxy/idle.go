@@ -56,11 +56,15 @@ func (w *worker) run(bound bool) {
 		epoch                     = time.Now()
 		spinEnd, idleEnd, busyEnd time.Duration
 		turnEnd, wokenEnd         time.Duration
-		yielder                   wait.Yielder
+		yielder                   = wait.Yielder{Sleeps: w.pool.cfg.Tight}
 		streak                    int
 	)
 	timer := time.NewTimer(restTime)
 	defer timer.Stop()
+	defer yielder.Close()
+	if w.pool.keepsThreads {
+		go w.forwardWakes()
+	}
 	for active := true; !w.pool.closed.Load(); {
 		worked := false
 		if w.mu.TryLock() {
@@ -85,7 +89,7 @@ func (w *worker) run(bound bool) {
 		case (worked || now < spinEnd) && streak < maxStreak:
 		case now < idleEnd:
 			streak = 0
-			if now >= turnEnd || int(awake.Load()) >= procs || !bound && wait.Contended() {
+			if now >= turnEnd && !w.pool.keepsThreads || int(awake.Load()) >= procs || !bound && wait.Contended() {
 				wait.YieldProcessor()
 				turnEnd = now + turnTime
 			}
@@ -139,10 +143,26 @@ func (w *worker) park() {
 	w.mu.Lock()
 	if !w.step(true) && !w.pool.closed.Load() {
 		awake.Add(-1)
-		<-w.wake
+		if w.pool.keepsThreads {
+			wait.SleepWhile(&w.state, parked)
+		} else {
+			<-w.wake
+		}
 		awake.Add(1)
 	}
 	w.state.Store(running)
+}
+
+// forwardWakes passes on the completion queues' calls to a worker that parks in its thread.
+func (w *worker) forwardWakes() {
+	for {
+		select {
+		case <-w.wake:
+			w.wakeUp()
+		case <-w.done:
+			return
+		}
+	}
 }
 
 // rest keeps the worker off the core that its helper needs.
@@ -163,6 +183,10 @@ func (w *worker) rest(timer *time.Timer) {
 func (w *worker) wakeUp() bool {
 	if w.state.Load() == woken || w.state.Swap(woken) < parked {
 		return false
+	}
+	if w.pool.keepsThreads {
+		wait.WakeThread(&w.state)
+		return true
 	}
 	select {
 	case w.wake <- struct{}{}:

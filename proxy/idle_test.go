@@ -1,6 +1,7 @@
 package proxy_test
 
 import (
+	"bytes"
 	"math/rand/v2"
 	"runtime"
 	"strings"
@@ -143,6 +144,29 @@ func TestBusyDelaysParkingButNotForEver(t *testing.T) {
 	await(t, "a park", func() bool { return a.Stats().Parks > 0 })
 	assert.GreaterOrEqual(t, time.Since(start), 100*time.Millisecond)
 	a.settle()
+}
+
+// With processors to spare, a worker for kernels parks in its thread, where only a futex can wake it.
+func TestWorkerForKernelsWakesInItsThread(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(4))
+	inFutex := func() bool {
+		stacks := make([]byte, 1<<20)
+		return bytes.Contains(stacks[:runtime.Stack(stacks, true)], []byte("wait.SleepWhile"))
+	}
+	eachFabric(t, func(t *testing.T, fabric ib.Fabric) {
+		a := newRank(t, fabric, 0, proxy.Config{Busy: func() bool { return false }, Tight: true})
+		b := newRank(t, fabric, 1, proxy.Config{})
+		l := connect(a, b, proxy.QueueConfig{Depth: 2})
+		for i := range 20 {
+			await(t, "the worker to park", inFutex)
+			l.post(put{add: 1})
+			await(t, "the completion", l.Idle)
+			assert.EqualValues(t, i+1, b.counter(0))
+		}
+		await(t, "the worker to park", inFutex)
+		require.NoError(t, a.Close())
+		assert.False(t, inFutex())
+	})
 }
 
 func TestSlowPollerFindsAKernelsPosts(t *testing.T) {

@@ -24,6 +24,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -58,6 +59,9 @@ type Config struct {
 	// keeps workers from parking until they have had no work for 100 ms. Several
 	// may call it at once. It must not block: the caller's queues wait meanwhile.
 	Busy func() bool
+	// Tight, with Busy, says that a worker may well share its core with a thread that spins while it
+	// waits for a kernel. Workers then sleep between polls for a few microseconds, and never yield.
+	Tight bool
 	// OnDone, if set, is told of each descriptor that has taken effect. Several may
 	// call it at once. It must neither block nor call the pool.
 	OnDone func(Done)
@@ -115,7 +119,10 @@ type Pool struct {
 	cpus    cpuSet // for the workers
 	workers []*worker
 	helped  bool // Crowded or Helped
-	closed  atomic.Bool
+	// keepsThreads says that a worker parks in its thread. Where threads spin in CUDA, any other thread that had to
+	// pass it a wake-up could be queued behind one of them for milliseconds.
+	keepsThreads bool
+	closed       atomic.Bool
 
 	mu     sync.Mutex // orders AddNICs, NewQueue and Close
 	nics   []ib.NIC
@@ -129,6 +136,8 @@ func NewPool(cfg Config) (*Pool, error) {
 		return nil, fmt.Errorf("proxy: Workers is %d, but must not be negative", cfg.Workers)
 	}
 	p := &Pool{cfg: cfg, helped: cfg.Crowded || cfg.Helped}
+	// Go takes a while to reuse the processor of a thread that sleeps, so there must be others.
+	p.keepsThreads = cfg.Busy != nil && !p.helped && runtime.GOMAXPROCS(0) > 2
 	for range cmp.Or(cfg.Workers, 1) {
 		p.workers = append(p.workers, newWorker(p))
 	}

@@ -98,7 +98,7 @@ func (n *network) start(nics, ranksOnHost int) (err error) {
 		Helped:  ls.cfg.Proxies == 0 && n.takesLoans() && ls.self.Alone && n != ls.fallback,
 	}
 	if k := ls.cfg.Kernels; k != nil {
-		cfg.Busy = k.Busy
+		cfg.Busy, cfg.Tight = k.Busy, spare <= cfg.Workers
 	}
 	if ls.cfg.Events != nil {
 		cfg.OnDone = n.onDone
