@@ -13,7 +13,11 @@ const (
 )
 
 // geometryDefaults are those that depend on the job.
-type geometryDefaults struct{ channels, slotBytes int }
+type geometryDefaults struct {
+	channels, slotBytes int
+	// leastSlot applies to more than the usual channels.
+	leastSlot int
+}
 
 // usualDefaults serve a job that has a NIC between its ranks, which does best with large messages.
 var usualDefaults = geometryDefaults{channels: 8, slotBytes: 128 << 10}
@@ -31,6 +35,9 @@ func (d geometryDefaults) channelsFor(g Geometry) int {
 func resolveGeometry(g Geometry, d geometryDefaults) (Geometry, error) {
 	g.Channels = d.channelsFor(g)
 	g.Depth = cmp.Or(g.Depth, 4)
+	if g.Channels > usualDefaults.channels {
+		d.slotBytes = max(d.slotBytes, d.leastSlot)
+	}
 	largestSlot := maxRingBytes / max(g.Channels, 1) / max(g.Depth, 1) / slotAlignment * slotAlignment
 	g.ChannelBytes = cmp.Or(g.ChannelBytes, g.Depth*min(d.slotBytes, largestSlot))
 	g.QPsPerConnection = cmp.Or(g.QPsPerConnection, 1)
@@ -68,14 +75,14 @@ func defaultsFor(ranks int, mapped bool, multiprocessors int) geometryDefaults {
 	if !mapped {
 		return usualDefaults
 	}
-	d, leastSlot := usualDefaults, 16<<10
+	d := usualDefaults
 	if multiprocessors > 0 {
-		// A GPU pays a system fence for each slot.
-		leastSlot = 32 << 10
+		// A GPU pays a system fence for each slot, and the rings of many channels overflow its cache anyway.
+		d.leastSlot = 32 << 10
 		d.channels = max(min(multiprocessors, mostDefaultChannels)/d.channels, 1) * d.channels
 	}
 	// The rings of all peers together should fit the cache.
-	for d.slotBytes > leastSlot && d.slotBytes*(ranks-1) > usualDefaults.slotBytes {
+	for d.slotBytes > 16<<10 && d.slotBytes*(ranks-1) > usualDefaults.slotBytes {
 		d.slotBytes /= 2
 	}
 	return d

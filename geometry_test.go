@@ -40,7 +40,8 @@ func TestGPUsOfOneHostGetTheChannelsThatFit(t *testing.T) {
 		{gpus: []byte{0, 0, 0}, channels: 32, slot: 64 << 10},
 		{gpus: []byte{1, 0, 0, 0, 0, 0}, channels: 24, slot: 32 << 10},
 		{gpus: make([]byte, 8), channels: 16, slot: 32 << 10},
-		{gpus: make([]byte, 20), channels: 8, slot: 32 << 10},
+		{gpus: make([]byte, 20), channels: 8, slot: 16 << 10},
+		{asked: ibchan.Geometry{Channels: 8}, gpus: make([]byte, 8), channels: 8, slot: 16 << 10},
 		{asked: ibchan.Geometry{Channels: 5}, gpus: []byte{0, 1}, channels: 5, slot: 128 << 10},
 		{asked: ibchan.Geometry{ChannelBytes: 64 << 20}, gpus: []byte{0, 1}, channels: 8, slot: 16 << 20},
 	} {

@@ -55,7 +55,9 @@ func (c *Comm) Launch(kernel *gpu.Kernel, l gpu.Launch, arg []byte) error {
 	if err := k.Launch(kernel, l, arg); err != nil {
 		return err
 	}
-	c.links.Wake()
+	if !l.MappedPeers {
+		c.links.Wake()
+	}
 	return nil
 }
 

@@ -203,3 +203,43 @@ func TestEarlyDispatch(t *testing.T) {
 		})
 	})
 }
+
+// While a short call waits for a late rank, the next call's blocks start. Those behind a long call would only take
+// multiprocessors from the program.
+func TestShortCallsLetTheNextStart(t *testing.T) {
+	const short, long = 1 << 10, 4 << 20
+	ctx := t.Context()
+	j := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2, Config: eightChannels}, 2*long)
+	if major, _ := j.ranks[0].Device().Capability(); major < 9 {
+		t.Skip("needs a GPU with compute capability 9.0")
+	}
+	for name, call := range map[string]func(g *collectives.Group, rank int, dst, src ibchan.Buffer) error{
+		"executor": func(g *collectives.Group, _ int, dst, src ibchan.Buffer) error {
+			return g.Using(collectives.Ring).AllReduce(ctx, dst, src, collectives.Sum)
+		},
+		"transfer": func(g *collectives.Group, rank int, dst, src ibchan.Buffer) error {
+			return g.SendRecv(ctx, collectives.Send(1-rank, src), collectives.Recv(1-rank, dst))
+		},
+	} {
+		for bytes, want := range map[int]uint64{short: 2, long: 8} {
+			t.Run(fmt.Sprint(name, "/", bytes), func(t *testing.T) {
+				twice := func(b *ranktest.Bench) error {
+					dst, src := b.Arena.Buffer(0, bytes, ibchan.Int32), b.Arena.Buffer(bytes, bytes, ibchan.Int32)
+					return errors.Join(call(b.Group, b.Comm.Rank(), dst, src), call(b.Group, b.Comm.Rank(), dst, src))
+				}
+				first, late := j.benches[0], j.benches[1]
+				j.must(t, twice) // A first call may allocate.
+				require.NoError(t, errors.Join(first.Wait(ctx), late.Wait(ctx)))
+				before, _ := counters(t, first.Rank)
+				started := func() uint64 { n, _ := counters(t, first.Rank); return n - before }
+
+				require.NoError(t, twice(first))
+				wait.Until(time.Second, func() bool { return started() >= want })
+				time.Sleep(10 * time.Millisecond) // Room for more blocks to show themselves.
+				got := started()
+				require.NoError(t, errors.Join(twice(late), first.Wait(ctx), late.Wait(ctx)))
+				require.Equal(t, want, got)
+			})
+		}
+	}
+}

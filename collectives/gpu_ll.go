@@ -111,12 +111,6 @@ func (l *llCall) ragged() bool {
 	return (uint64(l.dst|l.src)|uint64(l.shardBytes|l.wholeBytes))%wordBytes != 0
 }
 
-// roomy reports whether a launch leaves room for the peers that share the GPU, even if all other ranks' next
-// collectives have started early.
-func (e *gpuExecutor) roomy(blocks int) bool {
-	return blocks+(e.sharers-1)*(blocks+e.comm.Geometry().Channels) <= e.comm.Device().Multiprocessors()
-}
-
 // A gpuLLCall is all that the LL kernels need of a call.
 type gpuLLCall struct {
 	llCall

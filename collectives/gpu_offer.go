@@ -41,6 +41,8 @@ type offer struct {
 const (
 	// LL beats an offer and the zero-copy kernel until it has this much to send in a turn.
 	llBesideOfferBytes = 2 << 20
+	// Slots beat them until then.
+	slotsBesideOfferBytes = 1 << 20
 	// From a buffer of this size on, one more launch adds a few percent at most.
 	awaitPeersBytes = 24 << 20
 )
@@ -48,7 +50,7 @@ const (
 // findOffer reports whether the call would go zero-copy on windows, and peers can map its buffers. If so, it has them do that, and sets
 // mine. If mine is nil it only asks.
 func (g *Group) findOffer(ctx context.Context, c *call, held *ibchan.Hold, mine *bufferAddresses) (bool, error) {
-	if !g.canOffer(c) || g.algorithm != Auto || c.ownOrder || c.uneven || g.llBeatsOffer(c) {
+	if !g.canOffer(c) || g.algorithm != Auto || c.ownOrder || c.uneven || g.stagingBeatsOffer(c) {
 		return false, nil
 	}
 	q := query{job: &g.job, entry: c.entry, shard: c.shard, deterministic: g.deterministic, registered: true}
@@ -71,10 +73,11 @@ func (g *Group) findOffer(ctx context.Context, c *call, held *ibchan.Hold, mine 
 	return share(&c.dst, outputs)
 }
 
-// llBeatsOffer reports whether a call goes by LL on a GPU, and is too short to gain from an offer.
-func (j *job) llBeatsOffer(c *call) bool {
+// stagingBeatsOffer reports whether a call is too short to gain from an offer.
+func (j *job) stagingBeatsOffer(c *call) bool {
 	q := query{job: j, entry: c.entry, shard: c.shard}
-	return c.kernel == &llKernel && q.toEachPeer(c.algorithm)*(q.ranks-1) <= llBesideOfferBytes
+	sent := q.toEachPeer(c.algorithm) * (q.ranks - 1)
+	return sent <= slotsBesideOfferBytes || c.kernel == &llKernel && sent <= llBesideOfferBytes
 }
 
 // canOffer reports whether a call is a built-in one that stages, between ranks that have room for offers.

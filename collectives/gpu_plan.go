@@ -42,6 +42,7 @@ type gpuJob struct {
 	oneWay                      bool // as in endpoint.Peers
 	logs                        bool // whether the call goes into the abi.CallLog
 	rotates                     bool // as the program does
+	roomy                       bool // set only for a short call: see gpuExecutor.roomy
 	warpGroups                  [maxGroups]gpuWarpGroup
 }
 
@@ -205,7 +206,8 @@ func (e *gpuExecutor) runPlan(c *call, launch gpu.Launch) error {
 	job.misalignment = uint32(bits % wordBytes)
 
 	launch.Blocks, launch.Threads, launch.SharedBytes = tiling.replicas, p.gpu.threads, p.gpu.sharedBytes
-	job.offers = e.offersFor(c)
+	launch.MappedPeers = p.mapsAll
+	job.offers, job.roomy = e.offersFor(c), c.tiles() <= min(tiling.replicas, fewBlocks) && e.roomy(tiling.replicas)
 	return e.launchStaged(c, e.execute.of(c), &job.call, launch, gpu.Arg(&job))
 }
 

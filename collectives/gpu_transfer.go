@@ -23,6 +23,7 @@ type (
 		firstFlow  [transferGroups + 1]uint32
 		firstWarp  [transferGroups + 1]uint8
 		warpGroups [transferWarps]uint8 // by warp
+		roomy      bool                 // set only for a short call: see gpuExecutor.roomy
 		words      [256]uint64
 	}
 	gpuFlow struct {
@@ -63,6 +64,8 @@ func (e *gpuExecutor) runTransfers(call *channel.Call, vc abi.VC, s *schedule, l
 	if args.table, err = e.place(e.entries, args.words[:], launch.Stream); err != nil {
 		return err
 	}
+	// A peer's call may have more blocks than fit beside the early ones. But blocks start in order, and this call needs only the first.
+	args.roomy = blocks < min(fewBlocks, e.comm.Geometry().Channels) && e.roomy(blocks)
 	// The rounding keeps the shapes of launches few.
 	launch.Blocks, launch.Threads, launch.SharedBytes = blocks, transferThreads, roundUp(flows*positionBytes, 1<<10)
 	return e.comm.Launch(e.transfer, launch, gpu.Arg(&args))

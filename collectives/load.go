@@ -166,6 +166,7 @@ func (g *Group) load(ctx context.Context, op string, p *plan.Plan, n needs, stat
 	}
 	l := lowering{Program: program, rank: rank, size: g.comm.Size(), mapped: g.mapped(), stated: stated}
 	program.mappedPeers = slices.DeleteFunc(peers, func(peer int) bool { return !l.mapped[peer] })
+	program.mapsAll = len(program.mappedPeers) == len(peers)
 	if err := l.lower(p); err != nil {
 		return nil, refuse(fmt.Errorf("rank %d, %w", rank, err))
 	}

@@ -24,6 +24,8 @@ type Program struct {
 	groups      [][]step
 	peers       endpoint.Peers
 	mappedPeers []int
+	// mapsAll says that this rank has no other peers.
+	mapsAll bool
 
 	needs
 	// One of host and gpu is set.

@@ -58,7 +58,7 @@ func (g *Group) runNew(ctx context.Context, request *llRequest, c *call) error {
 		return g.invalid(op, err)
 	}
 	switch {
-	case c.kernel == &hostLLKernel || g.llBeatsOffer(c):
+	case c.kernel == &hostLLKernel || c.kernel == &llKernel && g.stagingBeatsOffer(c):
 		return g.runKnown(ctx, g.remember(request, c), c)
 	case c.kernel == &llKernel && g.inBatch():
 		return g.enqueueLL(ctx, new(g.gpu.describeLL(c)), c)

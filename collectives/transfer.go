@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
@@ -129,6 +130,8 @@ func (g *Group) transfer(ctx context.Context, call *channel.Call, vc abi.VC) err
 		if g.host != nil {
 			return g.host.transfer(ctx, call, vc, &g.schedule)
 		}
-		return g.gpu.runTransfers(call, vc, &g.schedule, g.launch)
+		launch, host := g.launch, g.hostOf[g.comm.Rank()]
+		launch.MappedPeers = g.hostsMapped && !slices.ContainsFunc(g.schedule.peers, func(peer int) bool { return g.hostOf[peer] != host })
+		return g.gpu.runTransfers(call, vc, &g.schedule, launch)
 	})
 }

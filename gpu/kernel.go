@@ -52,6 +52,8 @@ type Launch struct {
 	// Independent says that the blocks may start one by one, as other kernels make room. A communicator still waits until its
 	// other communicators leave room for all. To start them together costs about 2 µs, and needs all that room at once.
 	Independent bool
+	// MappedPeers says that the kernel reaches no peer through a NIC. A communicator then lets its proxies sleep, and so leaves their cores to others.
+	MappedPeers bool
 }
 
 // Launch enqueues the kernel with a copy of arg as its parameter; see [Arg].

@@ -176,6 +176,7 @@ __device__ inline void execute(const Job& job) {
   __shared__ Meter meter;
   enter(job.comm);
   if (all_offered(job.offers)) return;
+  if (job.roomy) admit_next();
   meter.start(job.comm);
   GroupMemory* const memories = reinterpret_cast<GroupMemory*>(shared);
   const u32 warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;

@@ -238,6 +238,7 @@ extern "C" __global__ __launch_bounds__(kTransferThreads) void transfer(
     const __grid_constant__ TransferArgs args) {
   __shared__ Meter meter;
   enter(args.comm);
+  if (args.roomy) admit_next();
   meter.start(args.comm);
   const u32 mine = args.warp_groups[threadIdx.x / kWarp], first = args.first_warp[mine];
   const Group group(first * kWarp, (args.first_warp[mine + 1] - first) * kWarp, 1 + mine);
