@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"syscall"
 	"time"
 
 	"github.com/ibchan/ibchan/internal/shortage"
@@ -75,11 +76,16 @@ func (c *cq) awaitDial(ctx context.Context, peer endpoint) error {
 
 var errDuplicate = errors.New("the peer still holds an earlier connection")
 
+var dialer = net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
+	avoidBBR(raw)
+	return nil
+}}
+
 // dialUnlocked unlocks the CQ while it dials.
 func (c *cq) dialUnlocked(ctx context.Context, peer address, replace bool) (socket, error) {
 	c.Unlock()
 	defer c.Lock()
-	conn, err := sockets.Dialer{Secret: c.nic.secret, Purpose: purposeOf(peer.nic)}.Dial(ctx, peer.listener)
+	conn, err := sockets.Dialer{Secret: c.nic.secret, Purpose: purposeOf(peer.nic), TCP: dialer}.Dial(ctx, peer.listener)
 	if err != nil {
 		return 0, err
 	}
@@ -94,7 +100,7 @@ func (c *cq) dialUnlocked(ctx context.Context, peer address, replace bool) (sock
 	}
 	switch reply[0] {
 	case accepted:
-		return duplicateSocket(conn)
+		return c.nic.duplicateSocket(conn)
 	case duplicate:
 		return 0, errDuplicate
 	default:
@@ -136,7 +142,7 @@ func (c *cq) admit(ctx context.Context, conn net.Conn, peer endpoint, replace bo
 	if c.links[from] != nil && !replace {
 		return duplicate
 	}
-	fd, err := duplicateSocket(conn)
+	fd, err := c.nic.duplicateSocket(conn)
 	if err == nil {
 		_, err = c.attach(from, fd)
 	}

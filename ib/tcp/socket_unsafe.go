@@ -4,8 +4,6 @@ import (
 	"io"
 	"net"
 	"os"
-	"strings"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -24,7 +22,7 @@ const maxSegments = 128
 type vector [maxSegments]unix.Iovec
 
 // duplicateSocket returns a socket that outlives conn.
-func duplicateSocket(conn net.Conn) (socket, error) {
+func (n *nic) duplicateSocket(conn net.Conn) (socket, error) {
 	raw, err := conn.(*net.TCPConn).SyscallConn()
 	if err != nil {
 		return 0, err
@@ -36,24 +34,8 @@ func duplicateSocket(conn net.Conn) (socket, error) {
 	if err != nil {
 		return 0, os.NewSyscallError("dup", err)
 	}
-	avoidBBR(fd)
+	socket(fd).restoreCongestion(n.congestion, clusterRTT)
 	return socket(fd), nil
-}
-
-// clusterRTT is more than a round trip takes inside a cluster.
-const clusterRTT = time.Millisecond
-
-// avoidBBR has a connection inside a cluster use Reno, which every process may choose. BBR is for long paths. It paces each
-// flow at the rate that it lately had, and so holds back the bursts of collectives. Any other choice of the site's stands.
-func avoidBBR(fd int) {
-	name, err := unix.GetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION)
-	if err != nil || !strings.HasPrefix(name, "bbr") {
-		return
-	}
-	info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-	if err == nil && time.Duration(info.Min_rtt)*time.Microsecond < clusterRTT {
-		_ = unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") // The connection works without it.
-	}
 }
 
 func (s socket) close()      { _ = unix.Close(int(s)) }

@@ -82,6 +82,8 @@ type nic struct {
 	regions soft.Table
 	alive   context.Context // ends with Close
 	stop    context.CancelFunc
+	// congestion is what avoidBBR has replaced.
+	congestion string
 
 	mu     sync.Mutex
 	cqs    map[uint32]*cq
@@ -99,6 +101,9 @@ func listen(ctx context.Context, member ib.Member) (*nic, error) {
 		addr:   sockets.Address{IPs: sockets.WithoutZones(ips), Port: l.Port()},
 		secret: bytes.Clone(member.Secret),
 		cqs:    make(map[uint32]*cq),
+	}
+	if raw, err := l.SyscallConn(); err == nil {
+		n.congestion = avoidBBR(raw) // Accepted connections inherit it.
 	}
 	n.regions.Revoked = n.revoked
 	n.alive, n.stop = context.WithCancel(context.Background())
