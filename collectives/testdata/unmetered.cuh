@@ -6,6 +6,8 @@
 struct NoMeter {
   enum Phase { kCopying, kReducing };
   __device__ void start(const ibchan::Comm&, unsigned = 0) {}
+  __device__ void begin(const ibchan::Comm&, unsigned) {}
+  __device__ void take_number(const ibchan::Comm&) {}
   template <class Work>
   __device__ void time(const ibchan::Comm&, Phase, Work work) {
     work();
