@@ -10,6 +10,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/reduce"
 )
 
 // A hostExecutor runs the steps on channel 0, in the caller's goroutine.
@@ -178,6 +179,7 @@ func (e *hostExecutor) move(shard int, out, in [][]byte) {
 // finish divides and rounds the sums for a shard's elements from first on, if the step does that.
 func (e *hostExecutor) finish(sums []float32, shard, first int) {
 	if e.does&actionDivide != 0 {
+		defer reduce.UseDefaultMode().Restore()
 		ranks := float32(e.comm.Size())
 		for i := range sums {
 			sums[i] /= ranks
@@ -194,6 +196,7 @@ func (e *hostExecutor) finish(sums []float32, shard, first int) {
 
 // add adds the first elements of b, which have the given width, to sums.
 func add(sums []float32, b []byte, width int) {
+	defer reduce.UseDefaultMode().Restore()
 	if width == bfloat16Bytes {
 		for i := range sums {
 			sums[i] += math.Float32frombits(uint32(binary.LittleEndian.Uint16(b[2*i:2*i+2])) << 16)

@@ -1,6 +1,10 @@
 package moe
 
-import "math"
+import (
+	"math"
+
+	"github.com/ibchan/ibchan/internal/reduce"
+)
 
 // These round as the kernels do. The conversions of products keep the compiler from fusing them with additions.
 
@@ -20,6 +24,7 @@ func magnitude(x float32) float32 { return math.Float32frombits(math.Float32bits
 
 // addWeighted adds weight times a row of bfloat16 to sum.
 func addWeighted(sum []float32, weight float32, row []byte) {
+	defer reduce.UseDefaultMode().Restore()
 	for i, v := range view[uint16](row)[:len(sum)] {
 		sum[i] += float32(weight * widen(v))
 	}
@@ -39,6 +44,7 @@ func drain(row []byte, sum []float32) {
 
 // quantize writes a token as e4m3, followed by its scales. A NaN does not count towards its scale.
 func quantize(row []byte, token []uint16) {
+	defer reduce.UseDefaultMode().Restore()
 	scales := view[float32](row[len(token):])
 	for first := 0; first < len(token); first += ScaleGroup {
 		group, largest := token[first:][:ScaleGroup], float32(leastMagnitude)

@@ -8,13 +8,13 @@ func Widen(dst []float32, src []byte, t Type) {
 		copy(bytesOf(dst), src)
 		return
 	}
-	defer useDefaultMode().restore()
+	defer UseDefaultMode().Restore()
 	done := best.widenFirst(bytesOf(dst), src, t)
 	widen(dst[done:], src[done*t.Size():], t)
 }
 
 // Narrow rounds all of src to such floats in dst, as [Into] rounds its results.
 func Narrow(dst []byte, src []float32, t Type) {
-	defer useDefaultMode().restore()
+	defer UseDefaultMode().Restore()
 	narrow(dst, src, t)
 }

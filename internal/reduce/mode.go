@@ -2,14 +2,14 @@ package reduce
 
 import "runtime"
 
-// A floatMode is a thread's floating-point control register.
+// A FloatMode is a thread's floating-point control register.
 //
 // Go expects the default, but does not set it: its threads inherit the mode of the process. A C library that was built with
 // -ffast-math turns on flush-to-zero when it is loaded, and any C call may change the rounding of its thread.
-type floatMode uint64
+type FloatMode uint64
 
-// useDefaultMode makes the goroutine's arithmetic that of IEEE 754 until restore is called on the result.
-func useDefaultMode() floatMode {
+// UseDefaultMode makes the goroutine's arithmetic that of IEEE 754 until Restore is called on the result.
+func UseDefaultMode() FloatMode {
 	runtime.LockOSThread() // The next thread could have another mode.
 	was := getMode()
 	if was&modeControls != defaultMode {
@@ -18,7 +18,8 @@ func useDefaultMode() floatMode {
 	return was
 }
 
-func (was floatMode) restore() {
+// Restore follows [UseDefaultMode].
+func (was FloatMode) Restore() {
 	if was&modeControls != defaultMode {
 		setMode(was)
 	}

@@ -13,7 +13,7 @@ import (
 
 func TestResultsIgnoreTheThreadsMode(t *testing.T) {
 	const n = 100 // It takes every level.
-	const fastMath, roundUp floatMode = 0x8040, 0x4000
+	const fastMath, roundUp FloatMode = 0x8040, 0x4000
 	floats := func(bits uint32) []byte { return bytesOf(slices.Repeat([]float32{math.Float32frombits(bits)}, n)) }
 	halves := func(bits byte) []byte { return slices.Repeat([]byte{bits, 0}, n) }
 	const one, tiny, leastHalf = 0x3f800000, 0x30000000, 0x33800000

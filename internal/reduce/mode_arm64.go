@@ -2,9 +2,9 @@ package reduce
 
 // These are bits of FPCR.
 const (
-	modeControls floatMode = 1<<32 - 1
-	defaultMode  floatMode = 0
+	modeControls FloatMode = 1<<32 - 1
+	defaultMode  FloatMode = 0
 )
 
-func getMode() floatMode
-func setMode(m floatMode)
+func getMode() FloatMode
+func setMode(m FloatMode)

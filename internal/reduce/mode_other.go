@@ -2,7 +2,7 @@
 
 package reduce
 
-const modeControls, defaultMode floatMode = 0, 0
+const modeControls, defaultMode FloatMode = 0, 0
 
-func getMode() floatMode { return defaultMode }
-func setMode(floatMode)  {}
+func getMode() FloatMode { return defaultMode }
+func setMode(FloatMode)  {}

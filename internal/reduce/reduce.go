@@ -62,7 +62,7 @@ var best = detect()
 // that there is a source and none is shorter than dst, and that Avg's divisor
 // is positive.
 func Into(dst []byte, srcs [][]byte, t Type, op Op, divisor int, stores Stores) {
-	defer useDefaultMode().restore()
+	defer UseDefaultMode().Restore()
 	best.into(dst, srcs, &operation{t: t, op: op, divisor: divisor}, stores)
 }
 
@@ -70,7 +70,7 @@ func Into(dst []byte, srcs [][]byte, t Type, op Op, divisor int, stores Stores) 
 // source by its weight, which is positive. If the weights add up to divisor, the result
 // lies between the least source and the greatest, so equal sources give their value.
 func Mean(dst []byte, srcs [][]byte, weights []int, t Type, divisor int, stores Stores) {
-	defer useDefaultMode().restore()
+	defer UseDefaultMode().Restore()
 	best.into(dst, srcs, &operation{t, Avg, divisor, weights[:len(srcs):len(weights)]}, stores)
 }
 

@@ -40,13 +40,13 @@ func fieldsOf(t Type, op Op) int {
 // Accumulate combines sources into dst, which is a wide partial result. weights says how many inputs each
 // source holds, and one that holds several is wide too. The [Width] must be above 1. Otherwise it is like [Into].
 func Accumulate(dst []byte, srcs [][]byte, weights []int, t Type, op Op) {
-	defer useDefaultMode().restore()
+	defer UseDefaultMode().Restore()
 	best.reduceWide(dst, srcs, &operation{t, op, 0, weights}, true)
 }
 
 // Finish is like [Accumulate], but sets dst to what [Into] would give for all the inputs in srcs.
 func Finish(dst []byte, srcs [][]byte, weights []int, t Type, op Op, divisor int) {
-	defer useDefaultMode().restore()
+	defer UseDefaultMode().Restore()
 	best.reduceWide(dst, srcs, &operation{t, op, divisor, weights}, false)
 }
 
