@@ -26,13 +26,14 @@ import (
 type Comm struct {
 	commHolder //nolint:unused // Package private reaches it through a promoted method.
 
-	cfg    Config
-	log    *slog.Logger
-	word   *fault.Word
-	mesh   *bootstrap.Mesh
-	device *gpu.Device
-	self   endpoint.Rank
-	gpus   []gpu.UUID // by rank
+	cfg             Config
+	log             *slog.Logger
+	word            *fault.Word
+	mesh            *bootstrap.Mesh
+	device          *gpu.Device
+	self            endpoint.Rank
+	gpus            []gpu.UUID // by rank
+	multiprocessors int        // the least share of a GPU that a rank has
 	// origin is the configuration of the last Connect or Grow that this communicator descends from.
 	origin *Config
 	// askedGeometry is cfg.Geometry before its defaults were filled in.

@@ -38,7 +38,8 @@ func (c *Comm) agree(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	defaults := defaultsFor(c.Size(), mapped, leastMultiprocessors(all))
+	c.multiprocessors = leastMultiprocessors(all)
+	defaults := defaultsFor(c.Size(), mapped, c.multiprocessors)
 	for rank := range all {
 		if all[rank].Geometry, err = all[rank].geometry(defaults); err != nil {
 			return err

@@ -29,6 +29,10 @@ func (c *Comm) Topology() Topology {
 	return t
 }
 
+// Multiprocessors returns how many every rank can count on: those of the smallest GPU, or its part of one that ranks share.
+// A kernel that waits for its peers should have no more blocks. It is the same on all ranks, and 0 on host memory.
+func (c *Comm) Multiprocessors() int { return c.multiprocessors }
+
 func (c *Comm) network() private.Network {
 	return private.Network{Rails: c.links.Rails(), TCP: c.links.OnTCP(), HostsMapped: c.links.HostsMapped()}
 }

@@ -131,3 +131,13 @@ extern "C" __global__ void aborts(const __grid_constant__ Args args) {
   if (args.bytes == 0) ibchan::abort(args.comm, "there is nothing");
   if (args.bytes % 2 != 0) ibchan::abort(args.comm, "{} is not {} times {}", args.bytes, 2, args.bytes / 2);
 }
+
+extern "C" __global__ void packets(const __grid_constant__ Args args) {
+  using Ring = ibchan::PacketRing<2>;
+  const int other = 1 - args.comm.rank;
+  if (args.window.bytes < Ring::kBytes || !ibchan::agree_mapped(args.comm, args.call)) return;
+  Ring(ibchan::mapped_data(args.comm, args.window, other)).send(0, {threadIdx.x});
+  const Ring own(ibchan::data(args.comm, args.window));
+  own.receive<1>(args.comm, 0, 1, [&](int) { return other; }, [&](int, uint4 data) { *args.dst = data.x; });
+  ibchan::admit_next();
+}

@@ -135,4 +135,9 @@ __device__ inline bool agree(const Comm& comm, Fingerprint call, const u32* peer
   return detail::Comparison<>(comm, call).swap(small ? comm.size : 2 + count, peer);
 }
 
+// Does what agree does in less time and fewer registers, for a job whose Topology is Mapped.
+__device__ inline bool agree_mapped(const Comm& comm, const Fingerprint& call) {
+  return detail::agree_among_mapped(comm, call);
+}
+
 }  // namespace ibchan

@@ -15,4 +15,13 @@ __device__ inline void enter(const Comm& comm) {
 #endif
 }
 
+// Lets the stream's next kernel start early, once some thread of each block has called this or all have
+// ended. Where ranks share a GPU, that kernel could keep out the peers' blocks, so call it only once those
+// have started.
+__device__ inline void admit_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 }  // namespace ibchan

@@ -25,6 +25,7 @@
 #include <ibchan/mapped.cuh>
 #include <ibchan/meter.cuh>
 #include <ibchan/multicast.cuh>
+#include <ibchan/packets.cuh>
 #include <ibchan/pipeline.cuh>
 #include <ibchan/shared_sender.cuh>
 #include <ibchan/stepper.cuh>

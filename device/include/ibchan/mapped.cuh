@@ -5,8 +5,8 @@
 
 namespace ibchan {
 
-// A rank's part of a window, if this GPU has it mapped, and otherwise null. Any thread may call it. Signals
-// order accesses to it as they do puts.
+// A rank's part of a window, if this GPU has it mapped, and otherwise null. Any thread may call it, even
+// before enter. Signals order accesses to the part as they do puts.
 __device__ inline char* mapped_data(const Comm& comm, const Window& window, int rank) {
   if (static_cast<u32>(rank) >= comm.size) return nullptr;
   const ibchan_endpoint* link = detail::endpoint(comm, rank, 0);
