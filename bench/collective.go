@@ -34,6 +34,8 @@ const (
 	ReadPages  Collective = "read_pages"
 	// DispatchCombine sends tokens to their experts and adds up the results, with package moe. A time is that of both.
 	DispatchCombine Collective = "dispatch_combine"
+	// AllReduceNorm is an allreduce, a residual add and an RMSNorm, with package norm.
+	AllReduceNorm Collective = "all_reduce_norm"
 )
 
 // A collective is all that a sweep needs to know of one. Buffers are made of
@@ -142,6 +144,7 @@ var catalogue = []collective{{
 	ours: func(ctx context.Context, g *collectives.Group, _ arguments) error { return g.Barrier(ctx) },
 }, {name: Put}, {name: Signal}, {name: WritePages}, {name: ReadPages},
 	{name: DispatchCombine, model: dispatchCombine{}},
+	{name: AllReduceNorm, model: normModel{}, reduces: true, laps: 2},
 }
 
 // Collectives lists those that a sweep can measure.

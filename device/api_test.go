@@ -62,7 +62,7 @@ func TestDirectKernelsAndExamplesUseOnlyTheAPI(t *testing.T) {
 	examples, err := filepath.Glob("../examples/*/*.cu")
 	require.NoError(t, err)
 	require.NotEmpty(t, examples)
-	for _, path := range append(examples, "../collectives/kernels/direct.cu", "../collectives/mixed/kernels/mixed.cu", "../collectives/moe/kernels/moe.cu", usesAll) {
+	for _, path := range append(examples, "../collectives/kernels/direct.cu", "../collectives/mixed/kernels/mixed.cu", "../collectives/moe/kernels/moe.cu", "../collectives/norm/kernels/norm.cu", usesAll) {
 		check(path)
 	}
 }

@@ -47,7 +47,7 @@ func TestCAgreesWithGo(t *testing.T) {
 		output, err := compile(committed(t, path))
 		require.NoError(t, err, output)
 
-		output, err = compile(strings.Replace(committed(t, path), "  unsigned long long ", "  char extra;\n  unsigned long long ", 1))
+		output, err = compile(strings.Replace(committed(t, path), "\n  unsigned ", "\n  char extra[8];\n  unsigned ", 1))
 		require.Error(t, err, "the assertions of %s must notice another field", path)
 		require.Contains(t, output, "offset")
 	}

@@ -36,6 +36,7 @@ var sources = map[string]string{
 	"collectives/kernels/layout.cuh":                "collectives",
 	"collectives/mixed/kernels/layout.cuh":          "collectives/mixed",
 	"collectives/moe/kernels/layout.cuh":            "collectives/moe",
+	"collectives/norm/kernels/layout.cuh":           "collectives/norm",
 	"internal/ibgda/kernels/layout.cuh":             "internal/ibgda",
 	"internal/nvls/kernels/layout.cuh":              "internal/nvls",
 	"internal/testutil/ranktest/kernels/layout.cuh": "internal/testutil/ranktest",
