@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -70,6 +71,18 @@ func exports(t *testing.T, library string) (names []string) {
 	return names
 }
 
+// declared lists the functions of ibchan's own header.
+func declared(t *testing.T) []string {
+	t.Helper()
+	text, err := os.ReadFile("include/ibchan.h")
+	require.NoError(t, err)
+	var names []string
+	for _, m := range regexp.MustCompile(`(?m)^ncclResult_t (\w+)\(`).FindAllSubmatch(text, -1) {
+		names = append(names, string(m[1]))
+	}
+	return names
+}
+
 // onLoopback returns the variables that every test program gets, followed by the given ones.
 func onLoopback(more ...string) []string {
 	return append([]string{"NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "NCCL_DEBUG=", "LD_BIND_NOW=1"}, more...)
@@ -104,7 +117,7 @@ func TestLibrary(t *testing.T) {
 	theirs := cmp.Or(os.Getenv("IBCHAN_LIBNCCL"), home(t, "NCCL_HOME")+"/lib/libnccl.so.2")
 
 	t.Run("has all of NCCL's symbols", func(t *testing.T) {
-		require.ElementsMatch(t, append(exports(t, theirs), "ibchanGetCounters"), exports(t, lib+"/libibchan_nccl.so"))
+		require.ElementsMatch(t, append(exports(t, theirs), declared(t)...), exports(t, lib+"/libibchan_nccl.so"))
 	})
 	t.Run("launches what each call asks", func(t *testing.T) {
 		if gputest.StandIn(t, gputest.Topology{Devices: 1}) {
@@ -122,7 +135,7 @@ func TestLibrary(t *testing.T) {
 			}, onStandIn(t, lib, "guest.c"))
 		}
 	})
-	for name, source := range map[string]string{"makes and aborts communicators": "communicators.c", "orders a group": "groups.c"} {
+	for name, source := range map[string]string{"makes and aborts communicators": "communicators.c", "orders a group": "groups.c", "has the collectives of models": "models.c"} {
 		t.Run(name, func(t *testing.T) {
 			if gputest.StandIn(t, gputest.Topology{Devices: 3}) {
 				onStandIn(t, lib, source)
@@ -166,5 +179,17 @@ func TestLibrary(t *testing.T) {
 			output := run(t, env, "torchrun", "--master-addr", "127.0.0.1", "--nproc-per-node", ranks, "../examples/pytorch/train.py")
 			require.Regexp(t, `(?s)right; ibchan sent [1-9].*DDP: .*ibchan sent [1-9].*FSDP: .*ibchan sent [1-9]`, output)
 		})
+	}
+	// The module finds the library in place of NCCL, or loads it beside.
+	for _, variable := range []string{"LD_PRELOAD", "IBCHAN_LIBRARY"} {
+		for script, want := range map[string]string{
+			"../examples/pytorch/layers.py": `(?s)decoder block matches.*MoE layer matches`, "testdata/module.py": `(?s)passed.*passed`,
+		} {
+			t.Run("serves the Python module on a GPU/"+variable+"/"+filepath.Base(script), func(t *testing.T) {
+				gputest.Require(t)
+				env := onLoopback("LD_BIND_NOW=", variable+"="+lib+"/libibchan_nccl.so", "PYTHONPATH=../python", "GLOO_SOCKET_IFNAME=lo", "CUDA_DEVICE_MAX_CONNECTIONS=8")
+				require.Regexp(t, want, run(t, env, "torchrun", "--master-addr", "127.0.0.1", "--nproc-per-node", "2", script))
+			})
+		}
 	}
 }

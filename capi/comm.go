@@ -30,6 +30,9 @@ type comm struct {
 	scaler     *gpu.Kernel
 	ops        table[scalar]
 	registered table[registration]
+	// twin is a second communicator of the same ranks, which has the user's channels. The first object makes it, so that
+	// other programs need no memory for those. It is aborted, drained and closed with the first, and its error counts as that one's.
+	twin atomic.Pointer[ibchan.Comm]
 	// replaced says that a shrink or a revoke has aborted the communicator. The program asked for that, so it is not
 	// reported as an error.
 	replaced, revoked atomic.Bool
@@ -130,15 +133,19 @@ func (c *comm) shrink(ctx context.Context, child *handle, excluded []int, aborts
 // abortForShrink may be repeated.
 func (c *comm) abortForShrink(excluded []int) error {
 	before := c.replaced.Swap(true) // A watchdog must not see the abort as an error.
-	err := private.Of(c.Comm).BeginShrink(excluded)
+	err := c.each(func(c *ibchan.Comm) error { return private.Of(c).BeginShrink(excluded) })
 	if err != nil {
 		c.replaced.Store(before)
 	}
 	return err
 }
 
+func (c *comm) drain(ctx context.Context) error {
+	return c.each(func(c *ibchan.Comm) error { return private.Of(c).Drain(ctx) })
+}
+
 func (c *comm) finalize(ctx context.Context) error {
-	err := private.Of(c.Comm).Drain(ctx)
+	err := c.drain(ctx)
 	if !c.replaced.Load() {
 		return err
 	}
@@ -147,7 +154,7 @@ func (c *comm) finalize(ctx context.Context) error {
 
 // count adds up the kernels' blocks and the bytes sent, of all the process's communicators.
 func count(r *request) error {
-	for _, c := range connected() {
+	for _, c := range connectedAndTwins() {
 		n, err := c.Counters()
 		if errors.Is(err, ibchan.ErrClosed) {
 			continue

@@ -8,13 +8,13 @@ import "C"
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync/atomic"
 	"time"
 	"unsafe"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/internal/fault"
-	"github.com/ibchan/ibchan/internal/private"
 )
 
 // A handle is an ncclComm, from before it has connected until it is destroyed or aborted.
@@ -86,6 +86,14 @@ func connected() (all []*comm) {
 	return all
 }
 
+// connectedAndTwins adds their twins.
+func connectedAndTwins() (all []*ibchan.Comm) {
+	for _, c := range connected() {
+		all = slices.AppendSeq(all, c.both)
+	}
+	return all
+}
+
 // publish makes h stand for c, unless it has been aborted meanwhile.
 func (h *handle) publish(c *comm) error {
 	if h.c.size == 0 {
@@ -113,7 +121,7 @@ func (h *handle) state() error {
 		}
 	}
 	if c := h.comm.Load(); !c.replaced.Load() {
-		return c.Err()
+		return c.each((*ibchan.Comm).Err)
 	}
 	return nil
 }
@@ -126,7 +134,10 @@ const abortLimit = 800 * time.Millisecond
 func (h *handle) abort() error {
 	limit := time.After(abortLimit)
 	if c := h.comm.Load(); c != nil {
-		c.Abort(errAborted) // Otherwise a job's end would be the first error.
+		// Otherwise a job's end would be the first error.
+		for one := range c.both {
+			one.Abort(errAborted)
+		}
 	}
 	h.cancel(errAborted)
 	ended := make(chan error, 1)
@@ -150,14 +161,15 @@ func (h *handle) abort() error {
 // failure.
 func (h *handle) destroy(ctx context.Context) error {
 	if c := h.comm.Load(); c != nil {
-		_ = private.Of(c.Comm).Drain(ctx)
+		_ = c.drain(ctx)
 	}
 	return h.close()
 }
 
 func (h *handle) close() (err error) {
 	if c := h.comm.Load(); c != nil {
-		err = c.Close()
+		err = c.each((*ibchan.Comm).Close)
+		c.forgetObjects()
 	}
 	h.forget()
 	return err

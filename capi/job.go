@@ -135,6 +135,8 @@ func workOf(original *request, owner, made *handle) func(context.Context) error 
 			return c.awaitRevoke(ctx)
 		case C.KIND_WINDOW:
 			return c.registerWindow(&r)
+		case C.KIND_CREATE_OBJECT:
+			return c.createObject(ctx, owner, &r)
 		default:
 			return c.finalize(ctx)
 		}

@@ -52,7 +52,7 @@ func resultOf(err error) C.ibchan_result {
 // isPrinted reports whether err is a communicator's failure, which the communicator has already written to stderr.
 func isPrinted(err error) bool {
 	failure, ok := errors.AsType[*ibchan.Error](err)
-	return ok && slices.ContainsFunc(connected(), func(c *comm) bool { return private.Of(c.Comm).Printed.Load() == failure })
+	return ok && slices.ContainsFunc(connectedAndTwins(), func(c *ibchan.Comm) bool { return private.Of(c).Printed.Load() == failure })
 }
 
 //export ibchanSubmit
@@ -90,6 +90,10 @@ func serve(r *request) error {
 		return alloc(r)
 	case C.KIND_FREE:
 		return free(gpu.Ptr(r.src))
+	case C.KIND_CALL_OBJECT:
+		return callObject(r)
+	case C.KIND_DESTROY_OBJECT:
+		return destroyObject(uint64(r.src))
 	case C.KIND_COUNTERS:
 		return count(r)
 	case C.KIND_VARIABLE:

@@ -56,6 +56,7 @@ typedef enum {
   KIND_ASYNC_ERROR,
   KIND_CREATE_OP,
   KIND_REGISTER,
+  KIND_CALL_OBJECT,
   // The kinds from here on may take long.
   KIND_UNIQUE_ID,
   KIND_GROW_ID,
@@ -64,6 +65,7 @@ typedef enum {
   KIND_ALLOC,
   KIND_FREE,
   KIND_DEREGISTER,
+  KIND_DESTROY_OBJECT,
   KIND_ABORT,
   KIND_COUNTERS,
   KIND_VARIABLE,
@@ -73,6 +75,7 @@ typedef enum {
   KIND_SHRINK,
   KIND_GROW,
   KIND_WINDOW,
+  KIND_CREATE_OBJECT,
   KIND_FINALIZE,
   KIND_REVOKE,
   KIND_DESTROY,
@@ -83,6 +86,34 @@ typedef struct {
   const char* name;
   char value[64];
 } ibchan_variable;
+
+// The arguments of a Create function of ibchan.h.
+typedef struct {
+  enum { OBJECT_NORM, OBJECT_MIXED, OBJECT_DISPATCHER, OBJECT_ALL_TO_ALL } kind;
+  int hidden;  // Or the bytes of a row.
+  int type, experts, top_k, max_rows, channel;
+  bool fp8, packed;
+} ibchan_object_config;
+
+// The arguments of its other functions.
+typedef struct {
+  enum {
+    FUNCTION_NORM,
+    FUNCTION_MIXED_ALL_REDUCE,
+    FUNCTION_MIXED_REDUCE_SCATTER,
+    FUNCTION_DISPATCH,
+    FUNCTION_COMBINE,
+    FUNCTION_ALL_TO_ALL,
+  } function;
+  uint64_t object, src, dst;
+  uint64_t src_rows, dst_rows;  // Tokens, rows or elements.
+  uint64_t residual, residual_out, weights, scales, counts;
+  uint64_t routes;  // The tokens' experts, or the counts to send.
+  uint64_t seed, seed_at;
+  int type, op;
+  float epsilon;
+  bool sends, receives, rounds, stochastic;
+} ibchan_object_call;
 
 // Each kind reads only the fields that NCCL's function has.
 typedef struct {
@@ -101,10 +132,12 @@ typedef struct {
   // A scalar is at src, in host memory if immediate. A shrink that is immediate ends running kernels.
   int immediate;
   int device;
-  // Where a window's handle goes, perhaps at the end of a group.
+  // Where the handle of a window or an object goes, perhaps at the end of a group.
   uintptr_t* window;
   uint64_t answer[2];
   ibchan_variable* variable;
+  ibchan_object_config* config;
+  ibchan_object_call* call;
 } ibchan_request;
 
 typedef struct {

@@ -30,7 +30,9 @@ func (h *handle) beginRevoke() error {
 
 // awaitRevoke waits for the kernels to leave.
 func (c *comm) awaitRevoke(ctx context.Context) error {
-	_ = c.Wait(ctx) // It returns the abort, or an earlier failure, and the program has given up on both.
+	for one := range c.both {
+		_ = one.Wait(ctx) // It returns the abort, or an earlier failure, and the program has given up on both.
+	}
 	return nil
 }
 

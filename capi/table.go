@@ -52,3 +52,9 @@ func (t *table[T]) remove(key uint64, what string) error {
 	delete(t.values, key)
 	return nil
 }
+
+func (t *table[T]) removeAll(chosen func(T) bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	maps.DeleteFunc(t.values, func(_ uint64, value T) bool { return chosen(value) })
+}

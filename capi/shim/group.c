@@ -18,6 +18,7 @@ static _Thread_local struct {
 static void forget(ibchan_request* request) {
   free(request->id);
   free(request->excluded);
+  free(request->config);
 }
 
 static bool append(list* l, ibchan_request request) {
@@ -31,6 +32,8 @@ static bool append(list* l, ibchan_request request) {
   l->requests[l->count++] = request;
   return true;
 }
+
+bool in_group(void) { return group.depth > 0; }
 
 ibchan_result spoil_group(ibchan_result result) {
   if (group.depth > 0 && !failed(group.result) && failed(result)) group.result = result;

@@ -38,8 +38,10 @@ ibchan_result submit(ibchan_request* requests, size_t count);
 int current_device(void);
 
 // group.c
-// Submits a request, or keeps it for the end of the thread's group. It takes what id and excluded point to.
+// Submits a request, or keeps it for the end of the thread's group. It takes what id, excluded and config
+// point to.
 ibchan_result issue(ibchan_request request);
+bool in_group(void);
 // Has a group that is open fail at its end, if result is a failure.
 ibchan_result spoil_group(ibchan_result result);
 EXPORT ibchan_result ncclGroupStart(void);
