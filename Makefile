@@ -1,8 +1,9 @@
 # Building and testing need Go and a C compiler. `kernels` also needs nvcc 12.9, on the path or in
-# $CUDA_HOME, and `lint` needs golangci-lint 2 and clang-format. The RDMA targets need Debian and
+# $CUDA_HOME, and `lint` needs golangci-lint 2, clang-format, ruff and mypy. The RDMA targets need Debian and
 # QEMU, and name the packages that are missing.
 
 C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh' ':!device/include/ibchan/layout.h' ':!*/layout.cuh')
+PYTHON_SOURCES = $(shell git ls-files '*.py')
 SWEEP = --ranks 2 --in-process -b 1K -e 16M -f 4
 
 .PHONY: build capi capi-shim dist api check-api run bench bench-gpu bench-programs test test-large test-race test-install test-rdma rdma-run put-vs-perftest validate-ibgda lint cross kernels bare-kernels generate clean
@@ -127,6 +128,8 @@ lint:
 	golangci-lint run ./...
 	cd internal/cmd/reducegen && go vet ./... && golangci-lint run ./...
 	clang-format --dry-run -Werror $(C_SOURCES)
+	ruff check --no-cache $(PYTHON_SOURCES)
+	mypy --cache-dir .tools/mypy-cache $(filter-out capi/testdata/%,$(PYTHON_SOURCES))
 
 cross:
 	CGO_ENABLED=0 go build -o /dev/null ./cmd/ibchan

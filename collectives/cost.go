@@ -101,10 +101,10 @@ func (m *model) ring(shard int) traffic {
 }
 
 // rootedRing is a ring that starts or ends at a root. Each hop holds back one slot. A rank that has passed the buffer on
-// is free for the next call, so only half the hops count: a call that is alone pays for all, and one of many for one.
+// is free for the next call, so half of more than two hops count: a call that is alone pays for all, and one of many for one.
 func (m *model) rootedRing(shard int) traffic {
 	hops := min(m.crossings, m.ranks-1)
-	counted := (hops + 1) / 2
+	counted := max(ceilDiv(hops, 2), min(hops, 2))
 	return traffic{
 		steps: m.ranks - 1 - hops, local: shard, hops: counted, messages: counted,
 		bytes: shard + (counted-1)*min(shard, m.slot), senders: ceilDiv(m.crossings, m.hosts), peers: 2,

@@ -85,7 +85,8 @@ def sharded(model: nn.Sequential, device: torch.device) -> nn.Module:
     for layer in model:
         if isinstance(layer, nn.Linear):
             fully_shard(layer, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model
 
 
 def train(model: nn.Module, device: torch.device, rank: int, size: int) -> tuple[torch.Tensor, float]:

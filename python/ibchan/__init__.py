@@ -13,7 +13,7 @@ import functools
 import os
 from ctypes import POINTER, byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -184,7 +184,7 @@ class AllReduceNorm(_Object):
         return out, added
 
 
-Rounding = Literal["nearest"] | int | Tensor | None
+Rounding: TypeAlias = Literal["nearest"] | int | Tensor | None
 """How float32 becomes bfloat16: to nearest, or stochastically from a seed. A seed in an int64 tensor is read as the call runs,
 so each replay of a graph can have another. None is for bfloat16 input, and rounds nothing."""
 
