@@ -41,6 +41,8 @@ type hostExecutor struct {
 	offsets []int
 	scratch []byte
 	flows   []hostFlow
+	// next is the input that will be sent next, until a copy has fetched it into the cache.
+	next []byte
 	// batch has the ends that lend buffers.
 	batch     endpoint.Batch
 	lookahead lookahead
@@ -119,6 +121,11 @@ func (e *hostExecutor) end(ctx context.Context) error {
 	return agreement.End(ctx)
 }
 
+func (e *hostExecutor) takeNext() (next []byte) {
+	next, e.next = e.next, nil
+	return next
+}
+
 // pollFingerprints verifies those that have come, and reports whether all have. A peer that has yet to call must not hold up
 // what the others have sent. So the missing ones only join the blocked conditions, in front, where a timeout blames them.
 func (e *hostExecutor) pollFingerprints(ctx context.Context) (all bool, err error) {
@@ -139,7 +146,8 @@ func (e *hostExecutor) runPlan(ctx context.Context, c *call) (err error) {
 		return err
 	}
 	defer func() {
-		clear(e.sources[:cap(e.sources)]) // They would keep the caller's buffers alive.
+		clear(e.sources[:cap(e.sources)]) // They would keep the caller's buffers alive, as would next.
+		e.next = nil
 		err = cmp.Or(err, e.end(ctx))
 	}()
 	if c.uneven {

@@ -174,7 +174,7 @@ func (t *tile) move(m *move, out, in [][]byte) {
 		default:
 			if &target[0] != &result[0] {
 				t.vacate(o, target)
-				reduce.Copy(target, result, stores)
+				t.copy(target, result, stores, place)
 			}
 			if t.lending && !t.isStable(place) && t.isStable(o) {
 				result, place = target, o
@@ -182,9 +182,27 @@ func (t *tile) move(m *move, out, in [][]byte) {
 		}
 	}
 	if m.action == plan.Copy {
+		t.noteNext(m)
 		t.meter.Copied(ch, began)
 	} else {
 		t.meter.Reduced(ch, began)
+	}
+}
+
+// copy fetches the next input meanwhile if src, at place, is in a ring, and so needs no reads of memory.
+func (t *tile) copy(dst, src []byte, stores reduce.Stores, place *operand) {
+	var next []byte
+	if place.Place == plan.Slot {
+		next = t.takeNext()
+	}
+	reduce.CopyBefore(dst, src, stores, next)
+}
+
+// noteNext remembers the tile of the input that a copy will read in its next round.
+func (t *tile) noteNext(m *move) {
+	offset := t.offset + t.tiling.replicas*t.tiling.tile
+	if n := t.tiling.bytes(m.extent, offset); n > 0 && m.sources[0].Place == plan.Input {
+		t.next = t.src.Bytes()[t.tiling.start(m.sources[0].Chunk)+offset:][:n]
 	}
 }
 

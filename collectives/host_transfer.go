@@ -41,6 +41,7 @@ func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, vc abi.
 		defer func() { err = cmp.Or(err, e.end(ctx)) }()
 	}
 	defer e.batch.End()
+	defer e.takeNext() // It would keep the caller's buffer alive.
 	for first := true; first || len(e.flows) > 0; first = false {
 		e.blocked = e.blocked[:0]
 		for i := range e.flows {
@@ -106,6 +107,9 @@ func (e *hostExecutor) advance(ctx context.Context, f *hostFlow, data []byte) (e
 	}
 	e.meter.Copied(ch, began)
 	f.labelled, f.offset = true, f.offset+len(part)
+	if !f.receives {
+		e.next = data[f.offset:min(f.offset+len(part), len(data))]
+	}
 	if f.offset == len(data) {
 		f.indexes, f.labelled, f.offset = f.indexes[1:], false, 0
 	}
@@ -136,7 +140,7 @@ func (e *hostExecutor) receive(ctx context.Context, f *hostFlow, ch, length int,
 		return false, nil
 	}
 	if f.labelled {
-		return true, (*endpoint.Receiver)(from).RecvPart(ctx, part, length)
+		return true, (*endpoint.Receiver)(from).RecvPart(ctx, part, length, e.takeNext())
 	}
 	if e.agreement != nil {
 		if err := e.agreement.VerifyPeer(ctx, f.peer); err != nil {

@@ -21,10 +21,11 @@ func (r *Receiver) End() *End {
 }
 
 // Recv copies a message out of the ring, a slot at a time.
-func (r *Receiver) Recv(ctx context.Context, p []byte) error { return r.RecvPart(ctx, p, len(p)) }
+func (r *Receiver) Recv(ctx context.Context, p []byte) error { return r.RecvPart(ctx, p, len(p), nil) }
 
 // RecvPart is Recv into a part of a buffer. The length of the whole decides whether the stores go past the caches.
-func (r *Receiver) RecvPart(ctx context.Context, p []byte, whole int) error {
+// next is as for [reduce.CopyBefore].
+func (r *Receiver) RecvPart(ctx context.Context, p []byte, whole int, next []byte) error {
 	if err := r.take(ctx, "recv"); err != nil {
 		return err
 	}
@@ -42,7 +43,7 @@ func (r *Receiver) RecvPart(ctx context.Context, p []byte, whole int) error {
 		if r.notesLengths() && r.lengthDiffers(len(slot)) {
 			return r.failSlotLength("recv", len(slot))
 		}
-		reduce.Copy(p[:len(slot)], r.Collect(slot), reduce.ForOutput(whole)) // If p was lent and holds the data, this returns at once.
+		reduce.CopyBefore(p[:len(slot)], r.Collect(slot), reduce.ForOutput(whole), next) // If p was lent and holds the data, this returns at once.
 		p = p[len(slot):]
 		r.Release()
 	}

@@ -8,7 +8,7 @@ func (level) run(dst []byte, srcs [][]byte, off int, o *operation, _ bool) int {
 	return reducePortable(dst, srcs, off, o)
 }
 
-func (level) streamBlock(_, _ []byte) int { return 0 }
+func (level) streamBlock(_, _, _ []byte) int { return 0 }
 
 func (level) widenFirst(_, _ []byte, _ Type) int { return 0 }
 

@@ -5,6 +5,11 @@ package reduce
 //go:noescape
 func streamAVX2(dst, src *byte, n int)
 
+// streamAndPrefetchAVX2 also starts n bytes at next on their way to the cache.
+//
+//go:noescape
+func streamAndPrefetchAVX2(dst, src, next *byte, n int)
+
 // fence orders streamed stores before later ones, such as that of the counter which tells
 // a peer of them. Go's atomics do not promise that of stores that bypass the cache.
 func fence()
@@ -25,10 +30,15 @@ const parts, pieceBytes, minInterleaved = 4, 512, 32 << 10
 // Its prologue is where a long copy gets preempted.
 //
 //go:noinline
-func (l level) streamBlock(dst, src []byte) int {
+func (l level) streamBlock(dst, src, next []byte) int {
 	n := min(len(src), maxRead) / cacheLine * cacheLine
 	if l < avx2 || n == 0 {
 		return 0
+	}
+	if len(next) >= cacheLine {
+		n = min(n, len(next)/cacheLine*cacheLine)
+		streamAndPrefetchAVX2(&dst[:n][0], &src[0], &next[0], n)
+		return n
 	}
 	if n < minInterleaved {
 		streamAVX2(&dst[:n][0], &src[0], n)

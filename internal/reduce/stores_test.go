@@ -28,15 +28,16 @@ func TestStream(t *testing.T) {
 		for _, n := range []int{0, 1, 63, 64, 65, 127, 128, 5000, 32 << 10, 41000, maxRead + 64, 2*maxRead + 2001} {
 			for _, shift := range []int{0, 1, 32, 63} {
 				src := random[2*shift:][:n]
+				next := random[:min(shift*n/40, len(random))] // It is empty, shorter than src, or longer.
 				dst, all := lined(shift, n)
 				want := slices.Concat(all[:cacheLine+shift], src, all[cacheLine+shift+n:])
 				lines := max((shift+n)/cacheLine-min(shift, 1), 0)
 				if l == portable {
 					lines = 0
 				}
-				require.Equal(t, lines*cacheLine, l.stream(dst, src), "%d bytes at %d", n, shift)
+				require.Equal(t, lines*cacheLine, l.stream(dst, src, next), "%d bytes at %d", n, shift)
 				require.True(t, bytes.Equal(want, all), "%d bytes at %d", n, shift)
-				require.Zero(t, l.stream(src, src))
+				require.Zero(t, l.stream(src, src, nil))
 			}
 		}
 	})
