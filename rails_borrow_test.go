@@ -277,7 +277,7 @@ func TestCollectivesOnHostsWithNoRailInCommon(t *testing.T) {
 	job := railJob(ranktest.HostSim, sim.Config{Rails: 4}, nil)
 	job.Ranks, job.Config = 4, onHosts(job.Config, 2)
 	ranktest.Run(t, job, func(t *testing.T, r ranktest.Rank) {
-		require.Equal(t, []int{0, 1, 2, 3}, railsOf(r))
+		require.Equal(t, []int{0, 1, 2, 3}, r.Rails())
 		b := r.NewBench(t, 8000)
 		for _, count := range []int{1, 2000} {
 			b.Run(ranktest.Trial{Collective: plan.AllReduce, Op: oracle.Sum, Type: oracle.Float32, Count: count})

@@ -16,7 +16,6 @@ import (
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/ib/sim"
 	"github.com/ibchan/ibchan/ib/tcp"
-	"github.com/ibchan/ibchan/internal/private"
 	"github.com/ibchan/ibchan/internal/testutil/fabrictest"
 	"github.com/ibchan/ibchan/internal/testutil/gputest"
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
@@ -63,8 +62,6 @@ func TestConnectTakesAQuarterOfWhatAllPairsWould(t *testing.T) {
 	}
 }
 
-func railsOf(r ranktest.Rank) []int { return private.Of(r.Comm).Network().Rails }
-
 func nicTo(r ranktest.Rank, peer int) string { return pathTo(r, peer).NIC }
 
 func pathTo(r ranktest.Rank, peer int) ibchan.Path {
@@ -100,7 +97,7 @@ func TestRailsAreFound(t *testing.T) {
 				want = append(want, rank%c.rails)
 			}
 			for _, r := range ranktest.Start(t, ranktest.Job{Path: path, Ranks: c.ranks, Config: cfg}) {
-				require.Equal(t, want, railsOf(r))
+				require.Equal(t, want, r.Rails())
 			}
 		})
 	}
@@ -117,7 +114,7 @@ func TestRailsAfterSplitAndShrink(t *testing.T) {
 			return err
 		})...))
 		for _, part := range parts[ranks[0].Rank():] {
-			require.Equal(t, want, private.Of(part).Network().Rails)
+			require.Equal(t, want, part.Rails())
 			require.NoError(t, part.Close())
 		}
 	}
@@ -154,7 +151,7 @@ func TestPairsBetweenRailsTakeTCPIfNoPortCanBeBorrowed(t *testing.T) {
 			r := mustConnect(t, byExchange(t, 2, onHosts(small, 1)))[0]
 			require.Equal(t, "tcp", nicTo(r, 1))
 			require.Contains(t, pathTo(r, 1).Refused[1].Reason, "transport retries exceeded")
-			require.Nil(t, railsOf(r))
+			require.Nil(t, r.Rails())
 		})
 	}
 }
@@ -179,7 +176,7 @@ func TestCutPairAloneFallsBack(t *testing.T) {
 			fabric.Cut(0, c.peer)
 			for rank, r := range ranks {
 				require.NoError(t, r.Prepare(t.Context(), 0, 1, 2, 3))
-				require.Nil(t, railsOf(r))
+				require.Nil(t, r.Rails())
 				for _, p := range r.Paths() {
 					if min(rank, p.Peer) != 0 || max(rank, p.Peer) != c.peer {
 						require.Equal(t, "sim", p.NIC)

@@ -29,6 +29,10 @@ func (c *Comm) Topology() Topology {
 	return t
 }
 
+// Rails returns each rank's rail, numbered from 0, if the fabric joins only the NICs of one rail. Otherwise it returns nil.
+// It is the same on all ranks. A collective of your own should send between hosts only to ranks with the same number.
+func (c *Comm) Rails() []int { return slices.Clone(c.links.Rails()) }
+
 // Multiprocessors returns how many every rank can count on: those of the smallest GPU, or its part of one that ranks share.
 // A kernel that waits for its peers should have no more blocks. It is the same on all ranks, and 0 on host memory.
 func (c *Comm) Multiprocessors() int { return c.multiprocessors }

@@ -7,7 +7,9 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 const (
@@ -72,7 +74,7 @@ func (c *call) checkShape(rank, ranks int) error {
 	c.count, c.shard = c.src.Len()/c.src.Type().Size(), outputs
 	inputs, first := outputs*ranks, outputs*rank
 	if c.gathers() {
-		inputs, first, c.shard = outputs, 0, roundUp(ceilDiv(outputs, ranks), octet)
+		inputs, first, c.shard = outputs, 0, quick.RoundUp(quick.CeilDiv(outputs, ranks), octet)
 	}
 	if c.count != inputs {
 		return fmt.Errorf("dst has %d elements, so src must have %d, not %d", outputs, inputs, c.count)
@@ -80,14 +82,10 @@ func (c *call) checkShape(rank, ranks int) error {
 	if !c.dst.Overlaps(c.src) {
 		return nil
 	}
-	if c.src.Type() != ibchan.Float32 || !sameStart(c.dst, c.src.Slice(first, outputs)) {
+	if c.src.Type() != ibchan.Float32 || !custom.SameStart(c.dst, c.src.Slice(first, outputs)) {
 		return errors.New("dst and src overlap, but are not in place")
 	}
 	return nil
-}
-
-func sameStart(a, b ibchan.Buffer) bool {
-	return a.Ptr() == b.Ptr() && (a.Memory() == ibchan.GPUMemory || &a.Bytes()[0] == &b.Bytes()[0])
 }
 
 // skips returns the actions that are not for this call.

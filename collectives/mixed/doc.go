@@ -4,7 +4,8 @@
 //
 // A result is made in two levels, so that a host sends one partial sum for each element. On each host,
 // one rank adds that host's inputs in rank order. The rank that owns the result adds its own host's sum,
-// and then those of the hosts after its own, wrapping round.
+// and then those of the hosts after its own, wrapping round. On a fabric with rails, the rank that adds is
+// on the owner's rail, so the bits also depend on which ranks share a rail.
 //
 // A [Rounding] rounds each value once as it leaves a rank. What a rank adds to its own sum is not rounded.
 // An allreduce rounds its result too, for its owner as for the others, so all ranks get the same bits.

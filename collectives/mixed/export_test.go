@@ -1,3 +1,6 @@
 package mixed
 
-var Philox = philox
+func Philox(key uint64, a, b, c, d uint32) [4]uint32 {
+	a, b, c, d = philox(key, a, b, c, d)
+	return [4]uint32{a, b, c, d}
+}

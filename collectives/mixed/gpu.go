@@ -3,12 +3,13 @@ package mixed
 import (
 	"context"
 	_ "embed"
-	"errors"
 	"slices"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 //go:generate go run ../../internal/cmd/cubingen kernels/mixed.cu
@@ -71,11 +72,8 @@ func newGPUExecutor(comm *ibchan.Comm, s schedule, cfg Config) (*gpuExecutor, er
 	if cfg.MaxBlocks > 0 {
 		e.maxBlocks = min(e.maxBlocks, cfg.MaxBlocks)
 	}
-	module, err := comm.Device().Load(image)
-	if err != nil {
-		return nil, err
-	}
-	if e.kernel, err = module.Kernel("mixed"); err != nil {
+	var err error
+	if e.kernel, err = custom.LoadKernel(comm, image, "mixed"); err != nil {
 		return nil, err
 	}
 	var table []byte
@@ -100,16 +98,12 @@ func newGPUExecutor(comm *ibchan.Comm, s schedule, cfg Config) (*gpuExecutor, er
 // tiling returns tiles that are as large as they can be, since each costs a fence or a message, and of which all blocks get as many.
 func (e *gpuExecutor) tiling(c *call) (blocks, tile int) {
 	limit := min(c.tileLimit(e.comm.Geometry()), mostTile)
-	blocks = max(min(ceilDiv(c.shard, min(leastTile, limit)), e.maxBlocks), 1)
-	tiles := blocks * max(ceilDiv(c.shard, blocks*limit), 1)
-	return blocks, min(roundUp(max(ceilDiv(c.shard, tiles), 1), pieceElements), limit)
+	blocks = max(min(quick.CeilDiv(c.shard, min(leastTile, limit)), e.maxBlocks), 1)
+	tiles := blocks * max(quick.CeilDiv(c.shard, blocks*limit), 1)
+	return blocks, min(quick.RoundUp(max(quick.CeilDiv(c.shard, tiles), 1), pieceElements), limit)
 }
 
-func (e *gpuExecutor) run(ctx context.Context, c *call, stream gpu.Stream) error {
-	if ctx.Err() != nil {
-		e.comm.Abort(context.Cause(ctx))
-		return e.comm.Err()
-	}
+func (e *gpuExecutor) run(_ context.Context, c *call, stream gpu.Stream) error {
 	blocks, tile := e.tiling(c)
 	description, a := c.describe(blocks), e.args
 	a.call, a.dst, a.src = description.Fingerprint(), c.dst.Ptr(), c.src.Ptr()
@@ -117,9 +111,5 @@ func (e *gpuExecutor) run(ctx context.Context, c *call, stream gpu.Stream) error
 	a.count, a.shard, a.tile, a.skips = uint64(c.count), uint64(c.shard), uint32(tile), c.skips()
 	a.gathers, a.narrowSrc, a.stochastic = c.gathers(), c.src.Type() == ibchan.BFloat16, c.rounding.mode == modeStochastic
 	launch := gpu.Launch{Blocks: blocks, Threads: threads, Stream: stream, Prompt: true, Independent: true, Remote: true}
-	err := e.comm.Launch(e.kernel, launch, gpu.Arg(&a))
-	if err != nil && !errors.Is(err, ibchan.ErrInvalid) {
-		e.comm.Abort(err) // Peers would wait for this call.
-	}
-	return err
+	return custom.FailUnlessRefused(e.comm, e.comm.Launch(e.kernel, launch, gpu.Arg(&a)))
 }

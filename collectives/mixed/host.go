@@ -5,11 +5,13 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
-	"math"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/dtype"
+	"github.com/ibchan/ibchan/internal/quick"
 	"github.com/ibchan/ibchan/internal/reduce"
 )
 
@@ -30,8 +32,21 @@ type hostExecutor struct {
 	does        action
 	first, tile int
 
-	// sums has the elements that are added at once, which stay in the first-level cache.
-	sums [1024]float32
+	// These hold a batch: the terms of its sums, those that had to be widened, and the sums before and after rounding.
+	terms   []term
+	sources [][]byte
+	widened [][batch]float32
+	sums    [batch]float32
+	rounded [batch]uint16
+}
+
+// batch is how many elements are added at once. They stay in the cache, and pay for the calls of the vector loops.
+const batch = 2048
+
+// A term is a batch of elements of float32 or bfloat16.
+type term struct {
+	bytes []byte
+	width int
 }
 
 // A hostPass has the ends of each of its steps.
@@ -44,6 +59,11 @@ type hostPass struct {
 func newHostExecutor(comm *ibchan.Comm, s schedule) (*hostExecutor, error) {
 	e := &hostExecutor{comm: comm, peers: s.peers()}
 	e.work = e.runStep
+	most := 1
+	for _, st := range s.reduce {
+		most = max(most, int(st.receives)+1)
+	}
+	e.terms, e.sources, e.widened = make([]term, most), make([][]byte, most), make([][batch]float32, most)
 	return e, cmp.Or(e.reduce.open(comm, s.reduce), e.gather.open(comm, s.gather))
 }
 
@@ -83,18 +103,19 @@ func (e *hostExecutor) run(ctx context.Context, c *call, _ gpu.Stream) error {
 		err = e.runPass(ctx, &e.gather, agreement)
 	}
 	if errors.Is(err, ibchan.ErrInvalid) {
-		// Another goroutine is using an end. Peers are waiting for the rest of the call.
-		e.comm.Abort(err)
-		err = e.comm.Err()
+		// Another goroutine is using an end.
+		err = custom.Fail(e.comm, err)
 	}
 	err = cmp.Or(err, agreement.End(ctx))
 	e.meter.End(err)
+	clear(e.terms) // They point into the caller's buffers.
+	clear(e.sources)
 	return err
 }
 
 func (e *hostExecutor) runPass(ctx context.Context, p *hostPass, agreement *channel.Agreement) error {
 	limit, skips := e.call.tileLimit(e.comm.Geometry()), e.call.skips()
-	for turn := range ceilDiv(e.call.shard, limit) + p.lag {
+	for turn := range quick.CeilDiv(e.call.shard, limit) + p.lag {
 		for i := range p.steps {
 			e.step = &p.steps[i]
 			e.does, e.first = e.step.does&^skips, (turn-int(e.step.lag))*limit
@@ -146,81 +167,86 @@ func (e *hostExecutor) move(shard int, out, in [][]byte) {
 	if c.gathers() {
 		dstStart = start
 	}
-	for at, end := 0, min(e.tile, c.count-start); at < end; at += len(e.sums) {
-		sums := e.sums[:min(len(e.sums), end-at)]
-		for i := range sums {
-			sums[i] = math.Float32frombits(1 << 31) // Adding to -0 changes no number.
-		}
+	for at, end := 0, min(e.tile, c.count-start); at < end; at += batch {
+		n := min(batch, end-at)
+		part := func(b []byte, first, width int) term { return term{b[(first+at)*width:][:n*width], width} }
+		terms := e.terms[:0]
 		for _, slot := range in[:e.step.before] {
-			add(sums, slot[at*inWidth:], inWidth)
+			terms = append(terms, part(slot, 0, inWidth))
 		}
 		if e.does&actionReadSrc != 0 {
-			add(sums, c.src.Bytes()[(start+at)*srcWidth:], srcWidth)
+			terms = append(terms, part(c.src.Bytes(), start, srcWidth))
 		} else if e.does&actionReadDst != 0 {
-			add(sums, c.dst.Bytes()[(dstStart+at)*float32Bytes:], float32Bytes)
+			terms = append(terms, part(c.dst.Bytes(), dstStart, float32Bytes))
 		}
 		for _, slot := range in[e.step.before:] {
-			add(sums, slot[at*inWidth:], inWidth)
+			terms = append(terms, part(slot, 0, inWidth))
 		}
-		e.finish(sums, shard, e.first+at)
+		sums := e.round(e.add(terms, n), shard, e.first+at)
 		if e.does&actionWriteDst != 0 {
-			store(c.dst.Bytes()[(dstStart+at)*float32Bytes:], sums, float32Bytes)
+			e.store(part(c.dst.Bytes(), dstStart, float32Bytes), sums)
 		}
-		for i, slot := range out {
-			if i == 0 {
-				store(slot[at*outWidth:], sums, outWidth)
-			} else {
-				copy(slot[at*outWidth:], out[0][at*outWidth:][:len(sums)*outWidth])
-			}
+		for _, slot := range out {
+			to := part(slot, 0, outWidth)
+			e.store(to, sums)
+			sums = to // Further slots need only a copy.
 		}
 	}
 }
 
-// finish divides and rounds the sums for a shard's elements from first on, if the step does that.
-func (e *hostExecutor) finish(sums []float32, shard, first int) {
-	if e.does&actionDivide != 0 {
-		defer reduce.UseDefaultMode().Restore()
-		ranks := float32(e.comm.Size())
-		for i := range sums {
-			sums[i] /= ranks
-		}
+// add returns the sums of n elements, divided if the step does that.
+func (e *hostExecutor) add(terms []term, n int) term {
+	divides := e.does&actionDivide != 0
+	if len(terms) == 1 && !divides {
+		return terms[0]
 	}
+	for i, t := range terms {
+		e.sources[i] = asFloat32(t, e.widened[i][:n])
+	}
+	sums := reduce.View[byte](e.sums[:n])
+	reduce.Into(sums, e.sources[:len(terms)], dtype.Float32, reduce.Sum, 1, reduce.Cached)
+	if divides {
+		// An average of the terms would mend a sum that has overflowed, which the kernel does not.
+		e.sources[0] = sums
+		reduce.Into(sums, e.sources[:1], dtype.Float32, reduce.Avg, e.comm.Size(), reduce.Cached)
+	}
+	return term{sums, float32Bytes}
+}
+
+// round rounds the sums for a shard's elements from first on, if the step does that.
+func (e *hostExecutor) round(sums term, shard, first int) term {
+	if e.does&(actionRoundInput|actionRoundPartial|actionRoundResult) == 0 || sums.width == bfloat16Bytes {
+		return sums
+	}
+	values := reduce.View[uint32](sums.bytes)
+	rounded := e.rounded[:len(values)]
+	if e.call.rounding.mode == modeStochastic {
+		roundStochastically(rounded, values, e.seed, e.comm.Rank(), shard, first)
+	} else {
+		roundToNearest(rounded, values)
+	}
+	return term{reduce.View[byte](rounded), bfloat16Bytes}
+}
+
+// store writes values to elements that hold them exactly.
+func (e *hostExecutor) store(to, values term) {
 	switch {
-	case e.does&(actionRoundInput|actionRoundPartial|actionRoundResult) == 0:
-	case e.call.rounding.mode == modeStochastic:
-		roundStochastically(sums, e.seed, e.comm.Rank(), shard, first)
+	case to.width == float32Bytes:
+		// A sum of one source gives every NaN the same bits.
+		e.sources[0] = asFloat32(values, e.sums[:len(to.bytes)/float32Bytes])
+		reduce.Into(to.bytes, e.sources[:1], dtype.Float32, reduce.Sum, 1, reduce.Cached)
+	case values.width == float32Bytes:
+		roundToNearest(reduce.View[uint16](to.bytes), reduce.View[uint32](values.bytes))
 	default:
-		roundToNearest(sums)
+		copy(to.bytes, values.bytes)
 	}
 }
 
-// add adds the first elements of b, which have the given width, to sums.
-func add(sums []float32, b []byte, width int) {
-	defer reduce.UseDefaultMode().Restore()
-	if width == bfloat16Bytes {
-		for i := range sums {
-			sums[i] += math.Float32frombits(uint32(binary.LittleEndian.Uint16(b[2*i:2*i+2])) << 16)
-		}
-		return
+// asFloat32 returns the term's bytes, or widens them in spare.
+func asFloat32(t term, spare []float32) []byte {
+	if t.width == float32Bytes {
+		return t.bytes
 	}
-	for i := range sums {
-		sums[i] += math.Float32frombits(binary.LittleEndian.Uint32(b[4*i : 4*i+4]))
-	}
-}
-
-// store writes values as elements of the given width, which holds them exactly.
-func store(b []byte, values []float32, width int) {
-	if width == bfloat16Bytes {
-		for i, v := range values {
-			binary.LittleEndian.PutUint16(b[2*i:2*i+2], uint16(math.Float32bits(v)>>16))
-		}
-		return
-	}
-	for i, v := range values {
-		bits := math.Float32bits(v)
-		if math.IsNaN(float64(v)) {
-			bits = quietNaN // Processors differ in which NaN an addition gives.
-		}
-		binary.LittleEndian.PutUint32(b[4*i:4*i+4], bits)
-	}
+	reduce.Widen(spare, t.bytes, dtype.BFloat16)
+	return reduce.View[byte](spare)
 }

@@ -80,7 +80,18 @@ func start(t *testing.T, path ranktest.Path, g ibchan.Geometry, hosts []int, ele
 	if slices.Max(hosts) > 0 {
 		cfg.HostOf = func(rank int) string { return fmt.Sprint(hosts[rank]) }
 	}
-	j := &job{t: t, ranks: ranktest.Start(t, ranktest.Job{Path: path, Ranks: len(hosts), Config: cfg}), hostOf: hosts}
+	ranks := ranktest.Start(t, ranktest.Job{Path: path, Ranks: len(hosts), Config: cfg})
+	t.Cleanup(func() {
+		for _, r := range ranks {
+			path.CheckCounters(t, r.Comm)
+		}
+	})
+	return startOn(t, ranks, hosts, elements)
+}
+
+func startOn(t *testing.T, ranks []ranktest.Rank, hosts []int, elements int) *job {
+	t.Helper()
+	j := &job{t: t, ranks: ranks, hostOf: hosts}
 	j.room, j.reducers = (4*(elements+len(hosts))+3*guard)&^15, make([]*mixed.Reducer, len(hosts))
 	for _, r := range j.ranks {
 		j.arenas = append(j.arenas, r.NewArena(t, 16+2*j.room))
@@ -90,11 +101,6 @@ func start(t *testing.T, path ranktest.Path, g ibchan.Geometry, hosts []int, ele
 		j.reducers[r.Rank()] = reducer.On(r.Stream)
 		return err
 	})
-	t.Cleanup(func() {
-		for _, r := range j.ranks {
-			path.CheckCounters(t, r.Comm)
-		}
-	})
 	return j
 }
 
@@ -102,12 +108,7 @@ func oneHost(ranks int) []int { return make([]int, ranks) }
 
 // all calls f on all ranks at once, waits for what it has enqueued, and returns the errors by rank.
 func (j *job) all(f func(r ranktest.Rank) error) []error {
-	return ranktest.All(j.ranks, func(r ranktest.Rank) error {
-		if err := f(r); err != nil {
-			return err
-		}
-		return r.Wait(j.t.Context())
-	})
+	return ranktest.Finish(j.t.Context(), j.ranks, f)
 }
 
 func (j *job) must(what any, f func(r ranktest.Rank) error) {
@@ -179,7 +180,7 @@ func (j *job) try(t trial, f func(r ranktest.Rank) error) (outputs [][]float32) 
 		before = append(before, image)
 	}
 	j.must(t, f)
-	whole := t.want(inputs, j.hostOf)
+	whole := t.want(inputs, j.hostOf, j.ranks[0].Rails())
 	var wrong error
 	for rank, arena := range j.arenas {
 		dst, _ := j.offsets(t, rank)

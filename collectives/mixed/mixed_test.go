@@ -68,6 +68,22 @@ func TestLayouts(t *testing.T) {
 	})
 }
 
+func TestDataKeepsToRails(t *testing.T) {
+	ranks := ranktest.ShuffledRails(t, tiny)
+	startOn(t, ranks, ranks[0].Topology().Hosts, len(ranks)*101).sweep(101)
+	ranktest.RequireDataOnRails(t, ranks)
+}
+
+func TestDenormalsSurviveInAnyFloatMode(t *testing.T) {
+	j := start(t, ranktest.HostNVL, tiny, oneHost(2), 200)
+	c := trial{count: 100, rounding: nearest, average: true, input: func(_, i int) float32 { return float32(i) * 0x1p-133 }}
+	got := j.try(c, func(r ranktest.Rank) (err error) {
+		ranktest.FlushingDenormals(t, func() { err = j.call(c, r.Rank()) })
+		return err
+	})
+	require.Equal(t, float32(0x1p-133), got[0][1])
+}
+
 func TestOneHost(t *testing.T) {
 	ranktest.Each(t, nvl, func(t *testing.T, p ranktest.Path) {
 		for _, ranks := range []int{1, 2, 8} {
@@ -254,21 +270,21 @@ func TestRefusals(t *testing.T) {
 		_, errConfig := mixed.New(ctx, j.ranks[0].Comm, mixed.Config{MaxBlocks: -1})
 		_, errComm := mixed.New(ctx, nil, mixed.Config{})
 		for text, err := range map[string]error{
-			"MaxBlocks is -1":           errConfig,
-			"did not come from Connect": errComm,
-			"did not come from New":     new(mixed.Reducer).ReduceScatter(ctx, dst, src, sum, how),
-			"the context is nil":        r.ReduceScatter(nil, dst, src, sum, how), //nolint:staticcheck // That is the mistake.
-			"ask for nearest":           r.ReduceScatter(ctx, dst, src, sum, mixed.Rounding{}),
-			"the operator is max":       r.ReduceScatter(ctx, dst, src, collectives.Max, how),
-			"dst holds bfloat16":        r.ReduceScatter(ctx, at(0, 16, ibchan.BFloat16), src, sum, how),
-			"src holds float16":         r.ReduceScatter(ctx, dst, at(64, 32, ibchan.Float16), sum, how),
-			"src must have 8, not 16":   r.AllReduce(ctx, dst, src, sum, how),
-			"src must have 16, not 8":   r.ReduceScatter(ctx, dst, src.Slice(0, 8), sum, how),
-			"src: the length":           r.ReduceScatter(ctx, dst, src.Slice(0, 99), sum, how),
-			"are not in place":          r.ReduceScatter(ctx, src.Slice(8, 8), src, sum, how),
-			"overlap":                   r.AllReduce(ctx, dst, at(0, 16, ibchan.BFloat16), sum, how),
-			"seed: it has 0 bytes":      r.ReduceScatter(ctx, dst, src, sum, mixed.StochasticFrom(ibchan.Buffer{})),
-			"seed: it lies in dst":      r.ReduceScatter(ctx, dst, src, sum, mixed.StochasticFrom(at(8, 8, ibchan.Int64))),
+			"MaxBlocks is -1":         errConfig,
+			"the communicator is nil": errComm,
+			"did not come from New":   new(mixed.Reducer).ReduceScatter(ctx, dst, src, sum, how),
+			"the context is nil":      r.ReduceScatter(nil, dst, src, sum, how), //nolint:staticcheck // That is the mistake.
+			"ask for nearest":         r.ReduceScatter(ctx, dst, src, sum, mixed.Rounding{}),
+			"the operator is max":     r.ReduceScatter(ctx, dst, src, collectives.Max, how),
+			"dst holds bfloat16":      r.ReduceScatter(ctx, at(0, 16, ibchan.BFloat16), src, sum, how),
+			"src holds float16":       r.ReduceScatter(ctx, dst, at(64, 32, ibchan.Float16), sum, how),
+			"src must have 8, not 16": r.AllReduce(ctx, dst, src, sum, how),
+			"src must have 16, not 8": r.ReduceScatter(ctx, dst, src.Slice(0, 8), sum, how),
+			"src: the length":         r.ReduceScatter(ctx, dst, src.Slice(0, 99), sum, how),
+			"are not in place":        r.ReduceScatter(ctx, src.Slice(8, 8), src, sum, how),
+			"overlap":                 r.AllReduce(ctx, dst, at(0, 16, ibchan.BFloat16), sum, how),
+			"seed: it has 0 bytes":    r.ReduceScatter(ctx, dst, src, sum, mixed.StochasticFrom(ibchan.Buffer{})),
+			"seed: it lies in dst":    r.ReduceScatter(ctx, dst, src, sum, mixed.StochasticFrom(at(8, 8, ibchan.Int64))),
 		} {
 			ranktest.RequireError(t, err, ibchan.ErrInvalid, text)
 		}

@@ -46,12 +46,12 @@ func (t trial) sent(v float32, rank, owner, i int) float32 {
 }
 
 // want returns the whole result, of which a reduce-scatter gives each rank a part.
-func (t trial) want(inputs [][]float32, hostOf []int) []float32 {
+func (t trial) want(inputs [][]float32, hostOf, rails []int) []float32 {
 	ranks, hosts := len(inputs), make([][]int, slices.Max(hostOf)+1)
 	for rank, host := range hostOf {
 		hosts[host] = append(hosts[host], rank)
 	}
-	relayOf, _ := plan.Relays(plan.Job{Ranks: ranks, Hosts: hostOf})
+	relayOf, _ := plan.Relays(plan.Job{Ranks: ranks, Hosts: hostOf, Rails: rails})
 	shard := t.count
 	if t.allReduce {
 		shard = (t.count + 8*ranks - 1) / (8 * ranks) * 8

@@ -1,7 +1,6 @@
 package mixed
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +8,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/gpu"
 )
@@ -48,34 +48,30 @@ type executor interface {
 // kernel, which can wait for running ones: ranks that share a process should all call it before any starts a collective.
 func New(ctx context.Context, comm *ibchan.Comm, cfg Config) (*Reducer, error) {
 	const op = "mixed reducer"
-	if comm == nil || comm.Size() == 0 {
-		return nil, fmt.Errorf("%w: the communicator did not come from Connect", ibchan.ErrInvalid)
+	if err := custom.Usable(ctx, comm, op); err != nil {
+		return nil, err
 	}
 	e := &engine{comm: comm}
 	switch slot := comm.Geometry().SlotBytes(); {
 	case cfg.MaxBlocks < 0:
-		return nil, e.invalid(op, fmt.Errorf("MaxBlocks is %d", cfg.MaxBlocks))
+		return nil, custom.Invalid(comm, op, fmt.Errorf("MaxBlocks is %d", cfg.MaxBlocks))
 	case slot < octet*float32Bytes:
-		return nil, e.invalid(op, fmt.Errorf("it needs slots of %d bytes or more, not %d", octet*float32Bytes, slot))
+		return nil, custom.Invalid(comm, op, fmt.Errorf("it needs slots of %d bytes or more, not %d", octet*float32Bytes, slot))
 	}
-	s, err := newSchedule(comm.Rank(), comm.Topology().Hosts, comm.Geometry().Depth)
+	s := newSchedule(comm.Rank(), comm.Topology().Hosts, comm.Rails(), comm.Geometry().Depth)
+	err := comm.Prepare(ctx, s.peers()...)
 	if err != nil {
-		return nil, e.errorIn(op, err)
-	}
-	if err := cmp.Or(comm.Err(), comm.Prepare(ctx, s.peers()...)); err != nil {
 		return nil, err
 	}
-	r := &Reducer{engine: e}
 	if comm.Device() == nil {
 		e.executor, err = newHostExecutor(comm, s)
 	} else {
-		r.stream = comm.Device().Stream(0)
 		e.executor, err = newGPUExecutor(comm, s, cfg)
 	}
 	if err != nil {
-		return nil, e.errorIn(op, err)
+		return nil, custom.Fail(comm, fmt.Errorf("%s: %w", op, err))
 	}
-	return r, nil
+	return &Reducer{e, custom.DefaultStream(comm)}, nil
 }
 
 // On returns a reducer that enqueues its kernels on stream instead of the default stream. It makes no
@@ -117,20 +113,21 @@ func (r *Reducer) run(ctx context.Context, c *call) error {
 		return fmt.Errorf("%w: the reducer did not come from New", ibchan.ErrInvalid)
 	}
 	op := string(c.collective)
+	if err := custom.Usable(ctx, r.comm, op); err != nil {
+		return err
+	}
 	switch {
-	case ctx == nil:
-		return r.invalid(op, errors.New("the context is nil"))
 	case r.comm.Device() != nil:
 		r.turn.Lock() // Calls only enqueue, so none holds up the next for long.
 	case !r.turn.TryLock():
-		return cmp.Or(r.comm.Err(), r.invalid(op, errors.New("another collective is running on this communicator")))
+		return custom.Invalid(r.comm, op, errors.New("another collective is running on this communicator"))
 	}
 	defer r.leave()
 	if r.executor == nil {
-		return r.errorIn(op, ibchan.ErrClosed)
+		return custom.Error(r.comm, op, ibchan.ErrClosed)
 	}
 	if err := c.check(r.comm, &r.held); err != nil {
-		return r.invalid(op, err)
+		return custom.Invalid(r.comm, op, err)
 	}
 	r.call = *c // The caller's copy would escape to the heap.
 	return r.executor.run(ctx, &r.call, r.stream)
@@ -140,12 +137,4 @@ func (e *engine) leave() {
 	e.call = call{}
 	e.held.Release()
 	e.turn.Unlock()
-}
-
-func (e *engine) errorIn(op string, err error) error {
-	return &ibchan.Error{Op: op, Rank: e.comm.Rank(), Peer: -1, Channel: -1, Err: err}
-}
-
-func (e *engine) invalid(op string, err error) error {
-	return e.errorIn(op, fmt.Errorf("%w: %w", ibchan.ErrInvalid, err))
 }

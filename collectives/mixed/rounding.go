@@ -1,10 +1,6 @@
 package mixed
 
-import (
-	"math"
-
-	"github.com/ibchan/ibchan"
-)
+import "github.com/ibchan/ibchan"
 
 // A Rounding says how float32 values become bfloat16 on the wire. All ranks of a call give the same kind.
 // The zero value is [Unrounded].
@@ -55,40 +51,51 @@ const (
 )
 
 // philox is the Philox4x32-10 generator of Salmon, Moraes, Dror and Shaw.
-func philox(key uint64, a, b, c, d uint32) [4]uint32 {
+func philox(key uint64, a, b, c, d uint32) (_, _, _, _ uint32) {
 	low, high := uint32(key), uint32(key>>32)
 	for range 10 {
 		p, q := 0xd2511f53*uint64(a), 0xcd9e8d57*uint64(c)
 		a, b, c, d = uint32(q>>32)^b^low, uint32(q), uint32(p>>32)^d^high, uint32(p)
 		low, high = low+0x9e3779b9, high+0xbb67ae85
 	}
-	return [4]uint32{a, b, c, d}
+	return a, b, c, d
 }
 
-// cut adds a number below 2^16 to the bits of v, and drops the 16 that bfloat16 lacks. v comes from an addition,
-// so a NaN is quiet, and is still one without those bits.
-func cut(v float32, carry uint32) float32 {
-	bits := math.Float32bits(v)
-	if bits&^(1<<31) < largestBFloat16 {
+// cut adds a number below 2^16 to the bits of a float32, and drops the 16 that bfloat16 lacks.
+func cut(bits, carry uint32) uint16 {
+	const infinity = 0x7f800000
+	switch magnitude := bits &^ (1 << 31); {
+	case magnitude < largestBFloat16:
 		bits += carry
+	case magnitude > infinity:
+		bits = quietNaN // Its upper half alone could be an infinity.
 	}
-	return math.Float32frombits(bits &^ 0xffff)
+	return uint16(bits >> 16)
 }
 
-func roundToNearest(values []float32) {
-	for i, v := range values {
-		values[i] = cut(v, 0x7fff+math.Float32bits(v)>>16&1)
+func roundToNearest(dst []uint16, values []uint32) {
+	dst = dst[:len(values)]
+	for i, bits := range values {
+		dst[i] = cut(bits, 0x7fff+bits>>16&1)
 	}
 }
 
 // roundStochastically rounds the values that a rank has for a shard, from element first on. That is a multiple of octet.
-func roundStochastically(values []float32, seed uint64, rank, shard, first int) {
-	for at := 0; at < len(values); at += octet {
-		n := uint64(first+at) / octet
-		random := philox(seed, uint32(n), uint32(n>>32), uint32(shard), uint32(rank))
-		some := values[at:min(at+octet, len(values))]
-		for i, v := range some {
-			some[i] = cut(v, random[i/2%4]>>(i%2*16)&0xffff)
-		}
+func roundStochastically(dst []uint16, values []uint32, seed uint64, rank, shard, first int) {
+	n := uint64(first) / octet
+	for ; len(values) >= octet; dst, values, n = dst[octet:], values[octet:], n+1 {
+		a, b, c, d := philox(seed, uint32(n), uint32(n>>32), uint32(shard), uint32(rank))
+		to, from := (*[octet]uint16)(dst), (*[octet]uint32)(values)
+		to[0], to[1] = cut(from[0], a&0xffff), cut(from[1], a>>16)
+		to[2], to[3] = cut(from[2], b&0xffff), cut(from[3], b>>16)
+		to[4], to[5] = cut(from[4], c&0xffff), cut(from[5], c>>16)
+		to[6], to[7] = cut(from[6], d&0xffff), cut(from[7], d>>16)
+	}
+	if len(values) > 0 {
+		var from [octet]uint32
+		var to [octet]uint16
+		copy(from[:], values)
+		roundStochastically(to[:], from[:], seed, rank, shard, int(n*octet))
+		copy(dst, to[:len(values)])
 	}
 }

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 )
 
 // maxEnds is the most channel ends that a step has. A kernel has a lane for each.
@@ -52,7 +52,7 @@ type schedule struct{ reduce, gather []step }
 // ranks. No rank relays two of those. So a round takes one slot at most from any rank to any other.
 type round struct {
 	distance int
-	// turn counts the rounds of the same distance, which hosts with fewer ranks than others need.
+	// turn counts the rounds of the same distance, which a rank needs that relays several shards of one host.
 	turn int
 }
 
@@ -63,64 +63,67 @@ type round struct {
 // received delay after it was sent, and as that is less than the depth of a ring, no step waits for a later one.
 // Meanwhile the channel works on other rounds, so the network and the links inside hosts are busy together.
 type scheduler struct {
+	*custom.Layout
 	rank, host int
-	hosts      [][]int
-	relay      func(near, owner int) int
 	rounds     []round
 	delay      int
 }
 
-// newSchedule takes each rank's host, and the depth of the rings.
-func newSchedule(rank int, hostOf []int, depth int) (schedule, error) {
-	s := scheduler{rank: rank, delay: depth / 2}
-	hostOf = s.groupRanks(hostOf)
-	s.host = hostOf[rank]
-	var err error
-	if s.relay, err = plan.Relays(plan.Job{Ranks: len(hostOf), Hosts: hostOf}); err != nil {
-		return schedule{}, err
-	}
-	for distance := range s.hosts {
-		turns := 0
-		for host, ranks := range s.hosts {
-			turns = max(turns, ceilDiv(len(s.hosts[s.after(host, -distance)]), len(ranks)))
+// newSchedule takes each rank's host and rail, and the depth of the rings.
+func newSchedule(rank int, hostOf, rails []int, depth int) schedule {
+	s := scheduler{Layout: custom.NewLayout(splitLargeHosts(hostOf), rails), rank: rank, delay: depth / 2}
+	s.host = s.HostOf[rank]
+	relayed := make([]int, len(hostOf))
+	for distance := range s.Hosts {
+		clear(relayed)
+		for owner, host := range s.HostOf {
+			relayed[s.Relay(s.after(host, distance), owner)]++
 		}
-		for turn := range turns {
+		for turn := range slices.Max(relayed) {
 			s.rounds = append(s.rounds, round{distance, turn})
 		}
 	}
-	return schedule{s.order(s.scatter, s.addInputs, s.addPartial), s.order(s.sendResult, s.forward, s.collect)}, nil
+	return schedule{s.order(s.scatter, s.addInputs, s.addPartial), s.order(s.sendResult, s.forward, s.collect)}
 }
 
-// groupRanks lists the hosts, and returns each rank's. A host with more ranks than a step can add counts as several.
-func (s *scheduler) groupRanks(ids []int) (hostOf []int) {
+// splitLargeHosts returns each rank's host, where one with more ranks than a step can add counts as several.
+func splitLargeHosts(ids []int) (hostOf []int) {
+	var sizes []int
 	open := make(map[int]int)
-	for rank, id := range ids {
-		if host, ok := open[id]; !ok || len(s.hosts[host]) == maxEnds {
-			open[id], s.hosts = len(s.hosts), append(s.hosts, nil)
+	for _, id := range ids {
+		if host, ok := open[id]; !ok || sizes[host] == maxEnds {
+			open[id], sizes = len(sizes), append(sizes, 0)
 		}
-		s.hosts[open[id]], hostOf = append(s.hosts[open[id]], rank), append(hostOf, open[id])
+		sizes[open[id]]++
+		hostOf = append(hostOf, open[id])
 	}
 	return hostOf
 }
 
 func (s *scheduler) after(host, distance int) int {
-	return (host + len(s.hosts) + distance) % len(s.hosts)
+	return (host + len(s.Hosts) + distance) % len(s.Hosts)
 }
 
-// shardOf returns the shard that a rank of this host relays in a round, if there is one. A shard has its owner's number.
+// shardOf returns the shard that a rank relays in a round, if there is one. A shard has its owner's number.
 func (s *scheduler) shardOf(relay int, r round) (shard int, ok bool) {
-	for i, owner := range s.hosts[s.after(s.host, -r.distance)] {
-		if i/len(s.hosts[s.host]) == r.turn && s.relay(relay, owner) == relay {
+	host, turn := s.HostOf[relay], 0
+	for _, owner := range s.Hosts[s.after(host, -r.distance)] {
+		if s.Relay(host, owner) != relay {
+			continue
+		}
+		if turn == r.turn {
 			return owner, true
 		}
+		turn++
 	}
 	return 0, false
 }
 
 // ownRelay returns the rank of another host that relays this rank's shard in a round, if there is one.
 func (s *scheduler) ownRelay(r round) (relay int, ok bool) {
-	theirs := s.hosts[s.after(s.host, r.distance)]
-	return s.relay(theirs[0], s.rank), r.distance != 0 && slices.Index(s.hosts[s.host], s.rank)/len(theirs) == r.turn
+	relay = s.Relay(s.after(s.host, r.distance), s.rank)
+	shard, ok := s.shardOf(relay, r)
+	return relay, ok && shard == s.rank && r.distance != 0
 }
 
 // A phase returns this rank's step in a round, or nil.
@@ -154,7 +157,7 @@ func (st *step) receive(peer, shard int) {
 
 // withRelays gives a separate step an end for each other rank of the host that relays a shard.
 func (s *scheduler) withRelays(r round, does action, add func(st *step, peer, shard int)) *step {
-	st, locals := &step{does: does | actionSeparate}, s.hosts[s.host]
+	st, locals := &step{does: does | actionSeparate}, s.Hosts[s.host]
 	// Each rank starts at another peer, so that the links are evenly loaded.
 	position := slices.Index(locals, s.rank)
 	for _, peer := range slices.Concat(locals[position+1:], locals[:position]) {
@@ -180,7 +183,7 @@ func (s *scheduler) addInputs(r round) *step {
 		return nil
 	}
 	st := &step{does: actionReadSrc, shards: [maxEnds]uint32{uint32(shard)}}
-	for _, peer := range s.hosts[s.host] {
+	for _, peer := range s.Hosts[s.host] {
 		if peer == s.rank {
 			st.before = st.receives
 		} else {
@@ -209,7 +212,7 @@ func (s *scheduler) addPartial(r round) *step {
 
 // keeps returns what an owner does with its sum in a round.
 func (s *scheduler) keeps(r round) action {
-	if r.distance == len(s.hosts)-1 {
+	if r.distance == len(s.Hosts)-1 {
 		return actionWriteDst | actionDivide | actionRoundResult
 	}
 	return actionWriteDst
@@ -237,7 +240,7 @@ func (s *scheduler) forward(r round) *step {
 		st.does = actionReceiveFloat32 | actionWriteDst | actionSendFloat32
 		st.receive(shard, shard)
 	}
-	for _, peer := range s.hosts[s.host] {
+	for _, peer := range s.Hosts[s.host] {
 		if peer != s.rank {
 			st.send(peer, shard)
 		}
@@ -271,6 +274,3 @@ func mostLag(steps []step) int {
 	}
 	return int(slices.MaxFunc(steps, func(a, b step) int { return cmp.Compare(a.lag, b.lag) }).lag)
 }
-
-func ceilDiv(a, b int) int { return (a + b - 1) / b }
-func roundUp(a, b int) int { return ceilDiv(a, b) * b }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/gpu"
 )
 
@@ -28,23 +29,23 @@ type AllToAll struct {
 
 // NewAllToAll is a collective call. The communicator stays the caller's to close.
 func NewAllToAll(ctx context.Context, comm *ibchan.Comm, cfg AllToAllConfig) (*AllToAll, error) {
-	if err := usable(comm); err != nil {
+	if err := custom.Usable(ctx, comm, opNew); err != nil {
 		return nil, err
 	}
 	if cfg.RowBytes < 1 || cfg.RowBytes > maxRowBytes {
-		return nil, invalid(comm, opNew, fmt.Errorf("RowBytes is %d; it must be from 1 to %d", cfg.RowBytes, maxRowBytes))
+		return nil, custom.Invalid(comm, opNew, fmt.Errorf("RowBytes is %d; it must be from 1 to %d", cfg.RowBytes, maxRowBytes))
 	}
 	row := uint32(cfg.RowBytes)
 	s := shape{experts: uint32(comm.Size()), localExperts: 1, topK: 1, valueBytes: row, rowBytes: row, packed: true}
 	s, err := s.withRoom("MaxRows", cfg.MaxRows, comm.Size())
 	if err != nil {
-		return nil, invalid(comm, opNew, err)
+		return nil, custom.Invalid(comm, opNew, err)
 	}
-	e, err := newEngine(ctx, comm, s, cfg.Channel, fmt.Sprintf("%+v", cfg))
+	e, err := newEngine(ctx, comm, s, cfg.Channel, cfg)
 	if err != nil {
 		return nil, err
 	}
-	return &AllToAll{e, defaultStream(comm)}, nil
+	return &AllToAll{e, custom.DefaultStream(comm)}, nil
 }
 
 // On is like [Dispatcher.On].

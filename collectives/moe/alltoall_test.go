@@ -8,29 +8,11 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives/moe"
 	"github.com/ibchan/ibchan/internal/benchutil/oracle"
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
-
-func (j *job) allToAlls(cfg moe.AllToAllConfig) []*moe.AllToAll {
-	j.t.Helper()
-	all := make([]*moe.AllToAll, len(j.ranks))
-	j.all(func(ctx context.Context, rank int) error {
-		a, err := moe.NewAllToAll(ctx, j.ranks[rank].Comm, cfg)
-		all[rank] = a.On(j.ranks[rank].Stream)
-		return err
-	})
-	j.t.Cleanup(func() {
-		for _, a := range all {
-			require.NoError(j.t, a.Close())
-		}
-	})
-	return all
-}
 
 func TestAllToAll(t *testing.T) {
 	paths := slices.Concat(bothMemories, betweenHosts, []ranktest.Path{ranktest.HostGDASim, ranktest.GPUGDATCP})

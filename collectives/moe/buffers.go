@@ -5,6 +5,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 )
 
 // A checker holds and checks the buffers of a call, and keeps the first mistake.
@@ -24,18 +25,14 @@ func (c *checker) holds(w *channel.Window) bool {
 	return c.hold.Add(c.comm, ibchan.Registered(w, 0, 0, ibchan.Uint8)) == nil
 }
 
-func (c *checker) refuse(name, format string, args ...any) {
-	if c.err == nil {
-		c.err = fmt.Errorf("%s: %w", name, fmt.Errorf(format, args...))
+// note keeps what is wrong with a buffer, if anything is.
+func (c *checker) note(name string, err error) {
+	if c.err == nil && err != nil {
+		c.err = fmt.Errorf("%s: %w", name, err)
 	}
 }
 
-// memory holds b, and checks that the communicator can use it.
-func (c *checker) memory(name string, b ibchan.Buffer) {
-	if err := c.hold.Check(c.comm, b); err != nil {
-		c.refuse(name, "%w", err)
-	}
-}
+func (c *checker) refuse(name, format string, args ...any) { c.note(name, fmt.Errorf(format, args...)) }
 
 // apart refuses two outputs that share memory.
 func (c *checker) apart(name string, b ibchan.Buffer, otherName string, other ibchan.Buffer) {
@@ -44,15 +41,9 @@ func (c *checker) apart(name string, b ibchan.Buffer, otherName string, other ib
 	}
 }
 
-func (c *checker) typed(name string, b ibchan.Buffer, t ibchan.DataType) {
-	if b.Len() > 0 && b.Type() != t {
-		c.refuse(name, "it holds %v, and must hold %v", b.Type(), t)
-	}
-}
-
 func (c *checker) exactly(name string, b ibchan.Buffer, t ibchan.DataType, count int) {
-	c.typed(name, b, t)
-	c.memory(name, b)
+	c.note(name, custom.CheckType(b, t))
+	c.note(name, c.hold.Check(c.comm, b))
 	if b.Len() != count*t.Size() {
 		c.refuse(name, "it has %d bytes, and must have %d elements of %v", b.Len(), count, t)
 	}
@@ -60,12 +51,12 @@ func (c *checker) exactly(name string, b ibchan.Buffer, t ibchan.DataType, count
 
 // rows returns how many rows of so many elements b has.
 func (c *checker) rows(name string, b ibchan.Buffer, t ibchan.DataType, elements, most int) int {
-	c.typed(name, b, t)
+	c.note(name, custom.CheckType(b, t))
 	return c.rowsOfBytes(name, b, elements*t.Size(), most)
 }
 
 func (c *checker) rowsOfBytes(name string, b ibchan.Buffer, rowBytes, most int) int {
-	c.memory(name, b)
+	c.note(name, c.hold.Check(c.comm, b))
 	rows := b.Len() / rowBytes
 	if b.Len()%rowBytes != 0 {
 		c.refuse(name, "its %d bytes are not whole rows of %d", b.Len(), rowBytes)
@@ -78,7 +69,5 @@ func (c *checker) rowsOfBytes(name string, b ibchan.Buffer, rowBytes, most int) 
 
 // aligned is for a buffer that kernels compute on, a word at a time.
 func (c *checker) aligned(name string, b ibchan.Buffer) {
-	if b.Len() > 0 && b.Ptr()%wordBytes != 0 {
-		c.refuse(name, "address %#x is not aligned to %d bytes", uint64(b.Ptr()), wordBytes)
-	}
+	c.note(name, custom.CheckAlignment(b, wordBytes))
 }

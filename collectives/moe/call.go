@@ -6,6 +6,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/gpu"
 )
 
@@ -20,7 +21,7 @@ const (
 )
 
 func (k kind) String() string {
-	return [...]string{kindDispatch: "dispatch", kindCombine: "combine", kindAllToAll: "counted_a2a"}[k]
+	return [...]string{kindDispatch: "dispatch", kindCombine: "combine", kindAllToAll: "alltoall_rows"}[k]
 }
 
 // halves says which of a call's halves are made.
@@ -74,29 +75,22 @@ type executor interface {
 // run makes the call, once check has passed its buffers and counted their rows.
 func (e *engine) run(ctx context.Context, c *call, check func() error) error {
 	op := c.kind.String()
-	if ctx == nil {
-		return invalid(e.comm, op, errors.New("the context is nil"))
+	if err := custom.Usable(ctx, e.comm, op); err != nil {
+		return err
 	}
 	if !e.turn.TryLock() {
-		return invalid(e.comm, op, errors.New("another call is running"))
+		return custom.Invalid(e.comm, op, errors.New("another call is running"))
 	}
 	defer e.turn.Unlock()
 	defer e.check.release()
-	if err := e.comm.Err(); err != nil {
-		return err
-	}
 	if !e.check.holds(e.near) || !e.check.holds(e.far) {
-		return errorIn(e.comm, op, ibchan.ErrClosed)
+		return custom.Error(e.comm, op, ibchan.ErrClosed)
 	}
 	if err := check(); err != nil {
-		return invalid(e.comm, op, err)
+		return custom.Invalid(e.comm, op, err)
 	}
 	if err := unfinished.admit(e, c); err != nil {
-		return invalid(e.comm, op, err)
-	}
-	if ctx.Err() != nil { // On a GPU the call has no wait that would notice.
-		e.comm.Abort(context.Cause(ctx))
-		return e.comm.Err()
+		return custom.Invalid(e.comm, op, err)
 	}
 	e.call = *c
 	err := e.execute(ctx)
@@ -185,11 +179,10 @@ func (r *runner) do(stage func() error) {
 
 // note fails the communicator on any error but a refusal of the first stage, since peers wait for the rest.
 func (r *runner) note(err error) {
-	if err != nil && (r.started || !errors.Is(err, ibchan.ErrInvalid)) {
-		r.comm.Abort(errors.New(err.Error()))
-		err = r.comm.Err()
+	if err != nil && r.started {
+		err = custom.Fail(r.comm, err)
 	}
-	r.started, r.err = true, err
+	r.started, r.err = true, custom.FailUnlessRefused(r.comm, err)
 }
 
 // compared returns what ranks must agree on. The window stands for the configuration.

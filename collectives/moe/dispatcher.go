@@ -5,7 +5,9 @@ import (
 	"fmt"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // ScaleGroup is how many consecutive values of a token share a scale in fp8.
@@ -76,18 +78,18 @@ type Dispatcher struct {
 
 // New is a collective call. The communicator stays the caller's to close.
 func New(ctx context.Context, comm *ibchan.Comm, cfg Config) (*Dispatcher, error) {
-	if err := usable(comm); err != nil {
+	if err := custom.Usable(ctx, comm, opNew); err != nil {
 		return nil, err
 	}
 	s, err := cfg.shape(comm.Size())
 	if err != nil {
-		return nil, invalid(comm, opNew, err)
+		return nil, custom.Invalid(comm, opNew, err)
 	}
-	e, err := newEngine(ctx, comm, s, cfg.Channel, fmt.Sprintf("%+v", cfg))
+	e, err := newEngine(ctx, comm, s, cfg.Channel, cfg)
 	if err != nil {
 		return nil, err
 	}
-	return &Dispatcher{e, cfg, defaultStream(comm)}, nil
+	return &Dispatcher{e, cfg, custom.DefaultStream(comm)}, nil
 }
 
 // Validate says why New would refuse the configuration in a job of so many ranks. It does not know the job's channels.
@@ -111,7 +113,7 @@ func (cfg Config) shape(ranks int) (shape, error) {
 	}
 	s := shape{
 		experts: uint32(cfg.Experts), localExperts: uint32((cfg.Experts + ranks - 1) / ranks), topK: uint32(cfg.TopK),
-		valueBytes: uint32(valueBytes), scales: uint32(scales), rowBytes: uint32(roundUp(valueBytes+4*scales, wordBytes)),
+		valueBytes: uint32(valueBytes), scales: uint32(scales), rowBytes: uint32(quick.RoundUp(valueBytes+4*scales, wordBytes)),
 		resultBytes: uint32(2 * cfg.Hidden), packed: cfg.Packed,
 	}
 	return s.withRoom("MaxTokens", cfg.MaxTokens, ranks)

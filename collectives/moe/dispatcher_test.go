@@ -9,9 +9,11 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/collectives/moe"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/benchutil/oracle"
 	"github.com/ibchan/ibchan/internal/testutil/gputest"
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
@@ -244,4 +246,27 @@ func TestCallsAllocateNothing(t *testing.T) {
 		j.all(func(context.Context, int) error { return nil })
 		j.verify(all, "the last call")
 	})
+}
+
+func TestDataKeepsToRails(t *testing.T) {
+	j := startOn(t, ranktest.ShuffledRails(t, ibchan.Geometry{Channels: 1, ChannelBytes: 4 << 10}))
+	j.run(j.dispatchers(small), small, uniform, 1)
+	ranktest.RequireDataOnRails(t, j.ranks)
+}
+
+func TestDenormalsSurviveInAnyFloatMode(t *testing.T) {
+	j := start(t, ranktest.HostNVL, 0)
+	d, s := j.dispatchers(moe.Config{Experts: 1, TopK: 1, Hidden: 8, MaxTokens: 1})[0], sheet{arena: j.arenas[0]}
+	token := func(x float64) []byte { return oracle.Encode(oracle.BFloat16, slices.Repeat([]float64{x}, 8)...) }
+	in := moe.Tokens{
+		Values:  s.input(ibchan.BFloat16, token(0x1p-130)),
+		Experts: s.input(ibchan.Int32, oracle.Encode(oracle.Int32, 0)), Weights: s.input(ibchan.Float32, oracle.Encode(oracle.Float32, 0.5)),
+	}
+	out := moe.Received{Values: s.output(ibchan.BFloat16, token(0x1p-130)), Counts: s.output(ibchan.Int32, oracle.Encode(oracle.Int32, 1))}
+	combined := s.output(ibchan.BFloat16, token(0x1p-131))
+	s.write()
+	var err error
+	ranktest.FlushingDenormals(t, func() { err = cmp.Or(d.Dispatch(t.Context(), out, in), d.Combine(t.Context(), combined, out.Values)) })
+	require.NoError(t, err)
+	ranktest.RequireBytes(t, s.end, s.read(), "the buffers")
 }

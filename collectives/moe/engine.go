@@ -9,6 +9,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/gpu"
 )
 
@@ -29,47 +30,26 @@ type engine struct {
 	call  call
 }
 
-const opNew = "new"
+const opNew = "moe setup"
 
 var errNotMade = fmt.Errorf("%w: it did not come from New or NewAllToAll", ibchan.ErrInvalid)
 
-func usable(comm *ibchan.Comm) error {
-	if comm == nil {
-		return fmt.Errorf("%w: the communicator is nil", ibchan.ErrInvalid)
-	}
-	return comm.Err()
-}
-
-func errorIn(comm *ibchan.Comm, op string, err error) error {
-	return &ibchan.Error{Op: op, Rank: comm.Rank(), Peer: -1, Channel: -1, Err: err}
-}
-
-func invalid(comm *ibchan.Comm, op string, err error) error {
-	return errorIn(comm, op, fmt.Errorf("%w: %w", ibchan.ErrInvalid, err))
-}
-
-func defaultStream(comm *ibchan.Comm) gpu.Stream {
-	if comm.Device() == nil {
-		return gpu.Stream{}
-	}
-	return comm.Device().Stream(0)
-}
-
-// newEngine takes the caller's configuration as text, for ranks to compare.
-func newEngine(ctx context.Context, comm *ibchan.Comm, s shape, index int, config string) (*engine, error) {
+// newEngine takes the caller's configuration, for ranks to compare.
+func newEngine(ctx context.Context, comm *ibchan.Comm, s shape, index int, config any) (*engine, error) {
 	if channels := comm.Geometry().Channels; index < 0 || index >= channels {
-		return nil, invalid(comm, opNew, fmt.Errorf("the channel is %d, and the communicator has %d", index, channels))
+		return nil, custom.Invalid(comm, opNew, fmt.Errorf("the channel is %d, and the communicator has %d", index, channels))
 	}
-	j, err := newJob(comm.Topology().Hosts)
-	if err != nil {
-		return nil, errorIn(comm, opNew, err)
+	if err := custom.CompareConfigs(ctx, comm, opNew, config); err != nil {
+		return nil, err
 	}
-	e := &engine{comm: comm, shape: s, hostOf: j.hostOf, peers: j.peers(comm.Rank()), channel: index, check: checker{comm: comm}}
+	unfinished.forgetEnded()
+	j := newJob(custom.NewLayout(comm.Topology().Hosts, comm.Rails()))
+	e := &engine{comm: comm, shape: s, hostOf: j.HostOf, peers: j.peers(comm.Rank()), channel: index, check: checker{comm: comm}}
 	if err := comm.Prepare(ctx, e.peers...); err != nil {
 		return nil, err
 	}
 	j.combines = s.resultBytes != 0
-	site, err := e.compare(ctx, j, config)
+	site, err := e.survey(ctx, j)
 	if err != nil {
 		return nil, err
 	}
@@ -109,15 +89,14 @@ type site struct {
 
 // An introduction is what a rank tells the others as an engine is made.
 type introduction struct {
-	Config string
-	GPU    gpu.UUID
+	GPU gpu.UUID
 	// Unmapped says that the rank does not map some other of its host.
 	Unmapped bool
 	Site     site
 }
 
-func (e *engine) introduce(config string) introduction {
-	mine := introduction{Config: config}
+func (e *engine) introduce() introduction {
+	var mine introduction
 	if device := e.comm.Device(); device != nil {
 		mine.GPU = device.UUID()
 	}
@@ -133,9 +112,9 @@ func (e *engine) introduce(config string) introduction {
 	return mine
 }
 
-// compare checks that all ranks have one configuration, and sets j.mapped.
-func (e *engine) compare(ctx context.Context, j *job, config string) (s site, _ error) {
-	mine := e.introduce(config)
+// survey exchanges introductions, and sets j.mapped.
+func (e *engine) survey(ctx context.Context, j *job) (s site, _ error) {
+	mine := e.introduce()
 	message, _ := json.Marshal(mine) // Its fields cannot fail.
 	messages, err := e.comm.Exchange(ctx, message)
 	if err != nil {
@@ -144,8 +123,8 @@ func (e *engine) compare(ctx context.Context, j *job, config string) (s site, _ 
 	j.mapped = true
 	for rank, message := range messages {
 		var theirs introduction
-		if json.Unmarshal(message, &theirs) != nil || theirs.Config != config {
-			return s, errorIn(e.comm, opNew, fmt.Errorf("%w: this rank has %s, and rank %d has %.200q", ibchan.ErrMismatch, config, rank, theirs.Config))
+		if err := json.Unmarshal(message, &theirs); err != nil {
+			return s, custom.Error(e.comm, opNew, fmt.Errorf("%w: rank %d is making another call: %w", ibchan.ErrMismatch, rank, err))
 		}
 		j.mapped = j.mapped && !theirs.Unmapped
 		s.FarOnHost, s.NearOnHost = s.FarOnHost || theirs.Site.FarOnHost, s.NearOnHost || theirs.Site.NearOnHost

@@ -4,10 +4,14 @@ import (
 	"context"
 	_ "embed"
 	"encoding/binary"
+	"fmt"
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/quick"
+	"github.com/ibchan/ibchan/internal/reduce"
 )
 
 //go:generate go run ../../internal/cmd/cubingen kernels/moe.cu
@@ -106,12 +110,10 @@ func newGPUExecutor(ctx context.Context, e *engine, s site) (*gpuExecutor, error
 	x := &gpuExecutor{engine: e}
 	// Loading can wait for running kernels, so it comes before the barriers below.
 	if err := x.load(s.sharers); err != nil {
-		err = errorIn(e.comm, "load kernels", err)
-		e.comm.Abort(err)
-		return nil, err
+		return nil, custom.Fail(e.comm, fmt.Errorf("loading the kernels: %w", err))
 	}
 	// The tables lie in a window, so that they last as long as it does. A first pass finds their size.
-	tableBytes, err := largest(ctx, e.comm, len(x.layOut(0)))
+	tableBytes, err := largest(ctx, e.comm, x.layOut(0).size)
 	if err == nil {
 		err = e.openWindows(ctx, s, tableBytes)
 	}
@@ -119,8 +121,8 @@ func newGPUExecutor(ctx context.Context, e *engine, s site) (*gpuExecutor, error
 		return nil, err
 	}
 	tail := e.near.Span().Slice(e.banksBytes(e.nearSlots), tableBytes)
-	if err := tail.Write(x.layOut(tail.Ptr)); err != nil {
-		return nil, errorIn(e.comm, opNew, err)
+	if err := tail.Write(x.layOut(tail.Ptr).bytes); err != nil {
+		return nil, custom.Fail(e.comm, err)
 	}
 	x.args.comm, x.args.near, x.args.far = e.comm.Handle(), e.near.Handle(), e.far.Handle()
 	x.args.shape, x.args.channel = e.shape, uint32(e.channel)
@@ -160,26 +162,33 @@ func (x *gpuExecutor) load(sharers int) error {
 	return err
 }
 
-// A table is the bytes that are to lie at an address.
+// A table is size bytes at an address. Those beyond bytes are left as a new window has them, which is zero.
 type table struct {
 	address gpu.Ptr
 	bytes   []byte
+	size    int
+}
+
+// reserve returns the address of n more bytes. They take no memory here, however many a mistaken Config asks for.
+func (t *table) reserve(n int) gpu.Ptr {
+	first := quick.RoundUp(t.size, lineBytes)
+	t.size = first + n
+	return t.address + gpu.Ptr(first)
 }
 
 // add returns the address that s will have.
 func add[T any](t *table, s []T) gpu.Ptr {
-	first := roundUp(len(t.bytes), lineBytes)
-	t.bytes = append(append(t.bytes, make([]byte, first-len(t.bytes))...), view[byte](s)...)
-	return t.address + gpu.Ptr(first)
+	b := reduce.View[byte](s)
+	address := t.reserve(len(b))
+	t.bytes = append(append(t.bytes, make([]byte, t.size-len(b)-len(t.bytes))...), b...)
+	return address
 }
 
 // layOut returns the tables for an address, and points the arguments at them.
-func (x *gpuExecutor) layOut(address gpu.Ptr) []byte {
+func (x *gpuExecutor) layOut(address gpu.Ptr) *table {
 	t, ranks := &table{address: address}, x.comm.Size()
 	x.args.tables = gpuTables{
-		state: add(t, []gpuState{{}}), routes: add(t, make([]byte, ranks*int(x.headBytes))),
-		indexes: add(t, make([]uint32, ranks*int(x.maxTokens*x.topK))), bases: add(t, make([]uint32, ranks*int(x.localExperts))),
-		inputs: add(t, x.inputs), hosts: add(t, words(x.hostOf)),
+		state: add(t, []gpuState{{}}), inputs: add(t, x.inputs), hosts: add(t, words(x.hostOf)),
 		peers: add(t, words(x.peers)), peerCount: uint32(len(x.peers)), flushed: add(t, x.flushed), flushedCount: uint32(len(x.flushed)),
 	}
 	addHops := func(hops []hop) (added []gpuHop) {
@@ -193,7 +202,10 @@ func (x *gpuExecutor) layOut(address gpu.Ptr) []byte {
 	}
 	x.dispatchHops, x.combineHops = addHops(x.dispatch), addHops(x.combine)
 	x.hostSumArg, x.totalArg = addSum(x.hostSum, false), addSum(x.total, true)
-	return t.bytes
+	x.args.tables.routes = t.reserve(ranks * int(x.headBytes))
+	x.args.tables.indexes = t.reserve(4 * ranks * int(x.maxTokens*x.topK))
+	x.args.tables.bases = t.reserve(4 * ranks * int(x.localExperts))
+	return t
 }
 
 func (x *gpuExecutor) launch(k kernel) error {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"slices"
+
+	"github.com/ibchan/ibchan/internal/reduce"
 )
 
 // A hostExecutor runs calls on the caller's goroutine.
@@ -19,16 +21,17 @@ type hostExecutor struct {
 	capacity int
 
 	// These are kept so that a call allocates nothing.
-	next        []int
-	orders      []int32
-	accumulator []float32
+	next                 []int
+	orders               []int32
+	accumulator, widened []float32
 }
 
 func newHostExecutor(ctx context.Context, e *engine) (*hostExecutor, error) {
 	if err := e.openWindows(ctx, site{}, 0); err != nil {
 		return nil, err
 	}
-	x := &hostExecutor{engine: e, next: make([]int, e.localExperts), orders: make([]int32, e.topK), accumulator: make([]float32, e.resultBytes/2)}
+	x := &hostExecutor{engine: e, next: make([]int, e.localExperts), orders: make([]int32, e.topK)}
+	x.accumulator, x.widened = make([]float32, e.resultBytes/2), make([]float32, e.resultBytes/2)
 	for rank := range e.comm.Size() {
 		choices := e.maxTokens * e.topK
 		x.nearParts, x.farParts = append(x.nearParts, e.near.Mapped(rank)), append(x.farParts, e.far.Mapped(rank))
@@ -57,7 +60,7 @@ func nth[T any](s []T, i int, n uint32) []T { return s[i*int(n):][:n] }
 
 // choicesIn returns the choices of all tokens of a slot. A peer may have written their number, so it is bounded.
 func (x *hostExecutor) choicesIn(slot []byte) []choice {
-	return view[choice](slot[choicesOffset:])[:min(view[uint32](slot)[0], x.maxTokens)*x.topK]
+	return reduce.View[choice](slot[choicesOffset:])[:min(reduce.View[uint32](slot)[0], x.maxTokens)*x.topK]
 }
 
 func (x *hostExecutor) tokens(choices []choice) int { return len(choices) / int(x.topK) }
@@ -81,24 +84,24 @@ func (x *hostExecutor) stage() error {
 	if c.kind == kindAllToAll {
 		route = x.routeByCounts
 	}
-	tokens, err := route(view[choice](slot[choicesOffset:]))
+	tokens, err := route(reduce.View[choice](slot[choicesOffset:]))
 	if err != nil {
 		return err
 	}
-	view[uint32](slot)[0] = uint32(tokens)
+	reduce.View[uint32](slot)[0] = uint32(tokens)
 	if x.scales == 0 {
 		copy(slot[x.headBytes:], c.in.Values.Bytes()[:tokens*int(x.rowBytes)])
 		return nil
 	}
 	for t := range tokens {
-		quantize(x.row(slot, t, x.rowBytes), nth(view[uint16](c.in.Values.Bytes()), t, x.valueBytes))
+		x.quantize(x.row(slot, t, x.rowBytes), nth(c.in.Values.Bytes(), t, x.resultBytes))
 	}
 	return nil
 }
 
 func (x *hostExecutor) routeByExperts(choices []choice) (tokens int, err error) {
-	weights := view[float32](x.call.in.Weights.Bytes())
-	for i, expert := range view[int32](x.call.in.Experts.Bytes()) {
+	weights := reduce.View[float32](x.call.in.Weights.Bytes())
+	for i, expert := range reduce.View[int32](x.call.in.Experts.Bytes()) {
 		if expert < -1 || expert >= int32(x.experts) {
 			return 0, fmt.Errorf("token %d names expert %d, and there are %d", i/int(x.topK), expert, x.experts)
 		}
@@ -108,7 +111,7 @@ func (x *hostExecutor) routeByExperts(choices []choice) (tokens int, err error) 
 }
 
 func (x *hostExecutor) routeByCounts(choices []choice) (rows int, err error) {
-	for rank, count := range view[int32](x.call.sendCounts.Bytes()) {
+	for rank, count := range reduce.View[int32](x.call.sendCounts.Bytes()) {
 		if left := x.call.inRows - rows; count < 0 || int(count) > left {
 			return 0, fmt.Errorf("the count for rank %d is %d, and src has %d rows left", rank, count, left)
 		}
@@ -134,7 +137,7 @@ func (x *hostExecutor) deliver() error {
 		return err
 	}
 	x.capacity = x.call.outRows
-	counts, first := view[int32](x.call.out.Counts.Bytes()), 0
+	counts, first := reduce.View[int32](x.call.out.Counts.Bytes()), 0
 	for expert, count := range x.next {
 		counts[expert], x.next[expert] = int32(count), first
 		if !x.packed {
@@ -195,12 +198,12 @@ func (x *hostExecutor) weigh() error {
 			for k, c := range nth(choices, t, x.topK) {
 				if x.rankOf(c) == x.comm.Rank() {
 					row := nth(x.rows[source], t, x.topK)[k]
-					addWeighted(x.accumulator, c.weight, nth(x.call.in.Values.Bytes(), int(row), x.resultBytes))
+					x.addWeighted(c.weight, nth(x.call.in.Values.Bytes(), int(row), x.resultBytes))
 					named = true
 				}
 			}
 			if named {
-				drain(x.row(slot, t, x.resultBytes), x.accumulator)
+				x.drain(x.row(slot, t, x.resultBytes))
 			}
 		}
 	}
@@ -220,12 +223,12 @@ func (x *hostExecutor) sum(total bool) error {
 		for t := range x.tokens(choices) {
 			orders := x.ordersOf(nth(choices, t, x.topK), terms)
 			for _, order := range orders {
-				addWeighted(x.accumulator, 1, x.row(x.slot(x.bank, terms[order].place), t, x.resultBytes))
+				x.addWeighted(1, x.row(x.slot(x.bank, terms[order].place), t, x.resultBytes))
 			}
 			if total {
-				drain(nth(x.call.out.Values.Bytes(), t, x.resultBytes), x.accumulator)
+				x.drain(nth(x.call.out.Values.Bytes(), t, x.resultBytes))
 			} else if len(orders) > 0 {
-				drain(x.row(x.slot(x.bank, x.own(s.slots[i])), t, x.resultBytes), x.accumulator)
+				x.drain(x.row(x.slot(x.bank, x.own(s.slots[i])), t, x.resultBytes))
 			}
 		}
 	}

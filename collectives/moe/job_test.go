@@ -13,6 +13,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/collectives/moe"
+	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/benchutil/oracle"
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
@@ -41,11 +42,15 @@ func start(t *testing.T, path ranktest.Path, hosts ...int) *job {
 	if hosts != nil && slices.Max(hosts) > 0 {
 		spec.Config.HostOf = func(rank int) string { return strconv.Itoa(hosts[rank]) }
 	}
-	j := &job{t: t, ranks: ranktest.Start(t, spec)}
-	j.hosts = j.ranks[0].Topology().Hosts
+	j := startOn(t, ranktest.Start(t, spec))
 	if hosts != nil {
 		require.Equal(t, hosts, j.hosts)
 	}
+	return j
+}
+
+func startOn(t *testing.T, ranks []ranktest.Rank) *job {
+	j := &job{t: t, ranks: ranks, hosts: ranks[0].Topology().Hosts}
 	j.reserve(2 << 20)
 	return j
 }
@@ -69,21 +74,31 @@ func (j *job) all(f func(ctx context.Context, rank int) error) {
 	require.NoError(j.t, errors.Join(j.try(f)...))
 }
 
-func (j *job) dispatchers(cfg moe.Config) []*moe.Dispatcher {
+// An exchanger is a Dispatcher or an AllToAll.
+type exchanger[T any] interface {
+	On(gpu.Stream) T
+	Close() error
+}
+
+// open makes one on each rank, which lasts until the test ends.
+func open[T exchanger[T], Config any](j *job, cfg Config, construct func(context.Context, *ibchan.Comm, Config) (T, error)) []T {
 	j.t.Helper()
-	all := make([]*moe.Dispatcher, len(j.ranks))
+	all := make([]T, len(j.ranks))
 	j.all(func(ctx context.Context, rank int) error {
-		d, err := moe.New(ctx, j.ranks[rank].Comm, cfg)
-		all[rank] = d.On(j.ranks[rank].Stream)
+		made, err := construct(ctx, j.ranks[rank].Comm, cfg)
+		all[rank] = made.On(j.ranks[rank].Stream)
 		return err
 	})
 	j.t.Cleanup(func() {
-		for _, d := range all {
-			require.NoError(j.t, d.Close())
+		for _, made := range all {
+			require.NoError(j.t, made.Close())
 		}
 	})
 	return all
 }
+
+func (j *job) dispatchers(cfg moe.Config) []*moe.Dispatcher     { return open(j, cfg, moe.New) }
+func (j *job) allToAlls(cfg moe.AllToAllConfig) []*moe.AllToAll { return open(j, cfg, moe.NewAllToAll) }
 
 // A sheet lays out a rank's buffers with guards between them, and knows all that its memory must hold after the calls.
 type sheet struct {

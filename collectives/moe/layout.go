@@ -3,6 +3,8 @@ package moe
 import (
 	"fmt"
 	"math"
+
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // A rank has two banks of slots, which calls take in turn. No call ends before all ranks have begun it,
@@ -61,8 +63,8 @@ func (s shape) withRoom(name string, tokens, ranks int) (shape, error) {
 		return s, fmt.Errorf("%s is %d; it must be from 1 to %d", name, tokens, most)
 	}
 	s.maxTokens = uint32(tokens)
-	s.headBytes = uint64(roundUp(s.usedHead(tokens), lineBytes))
-	s.slotBytes = s.headBytes + uint64(roundUp(tokens*int(max(s.rowBytes, s.resultBytes)), lineBytes))
+	s.headBytes = uint64(quick.RoundUp(s.usedHead(tokens), lineBytes))
+	s.slotBytes = s.headBytes + uint64(quick.RoundUp(tokens*int(max(s.rowBytes, s.resultBytes)), lineBytes))
 	return s, nil
 }
 
@@ -78,5 +80,3 @@ func (s *shape) offset(bank, slot uint32) int {
 }
 
 func (s *shape) banksBytes(slots uint32) int { return 2 * int(slots) * int(s.slotBytes) }
-
-func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }

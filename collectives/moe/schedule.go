@@ -3,7 +3,7 @@ package moe
 import (
 	"slices"
 
-	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 )
 
 // Each source rank has a relay on every host, and is its own on its own host. A dispatch goes across to
@@ -62,47 +62,33 @@ type schedule struct {
 
 // A job says where the ranks are, and which relay each source has.
 type job struct {
-	hostOf []int
-	// hosts has each host's ranks, and relayed each rank's sources, in rising order.
-	hosts, relayed [][]int
-	relayOn        func(host, source int) int
-	mostRelayed    int
+	*custom.Layout
+	// relayed has each rank's sources, in rising order.
+	relayed     [][]int
+	mostRelayed int
 	// mapped says that the ranks of every host all map each other, and combines that there may be combines.
 	mapped, combines bool
 }
 
-func newJob(hostOf []int) (*job, error) {
-	relay, err := plan.Relays(plan.Job{Ranks: len(hostOf), Hosts: hostOf})
-	if err != nil {
-		return nil, err
-	}
-	j := &job{hostOf: hostOf, hosts: make([][]int, slices.Max(hostOf)+1), relayed: make([][]int, len(hostOf))}
-	for rank, host := range hostOf {
-		j.hosts[host] = append(j.hosts[host], rank)
-	}
-	j.relayOn = func(host, source int) int {
-		if host == hostOf[source] {
-			return source
-		}
-		return relay(j.hosts[host][0], source)
-	}
-	for source := range hostOf {
-		for host := range j.hosts {
-			rank := j.relayOn(host, source)
+func newJob(l *custom.Layout) *job {
+	j := &job{Layout: l, relayed: make([][]int, len(l.HostOf))}
+	for source := range j.HostOf {
+		for host := range j.Hosts {
+			rank := j.Relay(host, source)
 			j.relayed[rank] = append(j.relayed[rank], source)
 			j.mostRelayed = max(j.mostRelayed, len(j.relayed[rank]))
 		}
 	}
-	return j, nil
+	return j
 }
 
 // neighbours returns the other ranks of a rank's host.
-func (j *job) neighbours(rank int) []int { return without(j.hosts[j.hostOf[rank]], rank) }
+func (j *job) neighbours(rank int) []int { return without(j.Hosts[j.HostOf[rank]], rank) }
 
 // relays returns a source's relays on the other hosts, starting with the next host so that not all send to one at once.
 func (j *job) relays(source int) (ranks []int) {
-	for i := 1; i < len(j.hosts); i++ {
-		ranks = append(ranks, j.relayOn((j.hostOf[source]+i)%len(j.hosts), source))
+	for i := 1; i < len(j.Hosts); i++ {
+		ranks = append(ranks, j.Relay((j.HostOf[source]+i)%len(j.Hosts), source))
 	}
 	return ranks
 }
@@ -122,8 +108,8 @@ func without(ranks []int, rank int) []int {
 func (j *job) nearSlots() uint32 {
 	switch {
 	case j.mapped && j.combines:
-		return uint32(len(j.hostOf))
-	case j.mapped && len(j.hosts) == 1:
+		return uint32(len(j.HostOf))
+	case j.mapped && len(j.Hosts) == 1:
 		return 1
 	}
 	return 0
@@ -134,7 +120,7 @@ func (j *job) relaySlot(relay, source int) uint32 {
 	switch {
 	case !j.mapped:
 		return uint32(source)
-	case len(j.hosts) == 1:
+	case len(j.Hosts) == 1:
 		return 0
 	}
 	return j.nearSlots() + uint32(slices.Index(j.relayed[relay], source))
@@ -151,29 +137,29 @@ func (j *job) sumSlot(relay, source int) uint32 {
 // hostSlot is where a source gets another host's sum.
 func (j *job) hostSlot(host int) uint32 {
 	if !j.mapped {
-		return uint32(len(j.hostOf) + host)
+		return uint32(len(j.HostOf) + host)
 	}
 	return j.nearSlots() + uint32(j.mostRelayed+host)
 }
 
 // resultSlot is where a relay gets the results of a neighbour that it does not map.
 func (j *job) resultSlot(relay, source, neighbour int) uint32 {
-	ranks := j.hosts[j.hostOf[relay]]
-	return j.hostSlot(len(j.hosts)) + uint32(slices.Index(j.relayed[relay], source)*len(ranks)+slices.Index(ranks, neighbour))
+	ranks := j.Hosts[j.HostOf[relay]]
+	return j.hostSlot(len(j.Hosts)) + uint32(slices.Index(j.relayed[relay], source)*len(ranks)+slices.Index(ranks, neighbour))
 }
 
 // farSlots returns how many the rank needs that needs the most.
 func (j *job) farSlots() uint32 {
 	switch {
-	case j.mapped && len(j.hosts) == 1:
+	case j.mapped && len(j.Hosts) == 1:
 		return 0
 	case !j.combines:
 		return j.hostSlot(0)
 	}
-	end := j.hostSlot(len(j.hosts))
+	end := j.hostSlot(len(j.Hosts))
 	for relay, sources := range j.relayed {
 		if !j.mapped {
-			end = max(end, j.resultSlot(relay, slices.Max(sources), slices.Max(j.hosts[j.hostOf[relay]]))+1)
+			end = max(end, j.resultSlot(relay, slices.Max(sources), slices.Max(j.Hosts[j.HostOf[relay]]))+1)
 		}
 	}
 	return end - j.nearSlots()
@@ -182,21 +168,21 @@ func (j *job) farSlots() uint32 {
 func (j *job) schedule(rank int) schedule {
 	s := schedule{
 		dispatch: []hop{j.dispatchWithin(rank)}, combine: []hop{j.combineWithin(rank)},
-		inputs: make([]place, len(j.hostOf)), total: j.hostSum(rank),
+		inputs: make([]place, len(j.HostOf)), total: j.hostSum(rank),
 	}
 	for source := range s.inputs {
 		holder := rank
 		if j.mapped {
-			holder = j.relayOn(j.hostOf[rank], source)
+			holder = j.Relay(j.HostOf[rank], source)
 		}
 		s.inputs[source] = place{uint32(holder), j.relaySlot(holder, source)}
 	}
 	for _, peer := range j.peers(rank) {
-		if !j.mapped || j.hostOf[peer] != j.hostOf[rank] {
+		if !j.mapped || j.HostOf[peer] != j.HostOf[rank] {
 			s.flushed = append(s.flushed, uint32(peer))
 		}
 	}
-	if len(j.hosts) > 1 {
+	if len(j.Hosts) > 1 {
 		s.dispatch, s.combine = []hop{j.dispatchAcross(rank), s.dispatch[0]}, append(s.combine, j.combineAcross(rank))
 		s.hostSum, s.total = s.total, j.sumOfHosts(rank)
 	}
@@ -245,7 +231,7 @@ func (j *job) within(rank int, unmapped func(peer int) []put) hop {
 func (j *job) combineAcross(rank int) hop {
 	h := hop{across: true, waits: words(j.relays(rank))}
 	for _, source := range without(j.relayed[rank], rank) {
-		h.send(source, put{uint32(source), j.sumSlot(rank, source), j.hostSlot(j.hostOf[rank])})
+		h.send(source, put{uint32(source), j.sumSlot(rank, source), j.hostSlot(j.HostOf[rank])})
 	}
 	return h
 }
@@ -254,9 +240,9 @@ func (j *job) hostSum(relay int) summation {
 	s := summation{sources: words(j.relayed[relay])}
 	for _, source := range j.relayed[relay] {
 		s.slots = append(s.slots, j.sumSlot(relay, source))
-		for rank, host := range j.hostOf {
+		for rank, host := range j.HostOf {
 			t := term{int32(rank), place{uint32(rank), uint32(source)}}
-			if host != j.hostOf[relay] {
+			if host != j.HostOf[relay] {
 				t = term{order: -1}
 			} else if !j.mapped && rank != relay {
 				t.place = place{uint32(relay), j.resultSlot(relay, source, rank)}
@@ -269,12 +255,12 @@ func (j *job) hostSum(relay int) summation {
 
 func (j *job) sumOfHosts(source int) summation {
 	s := summation{sources: []uint32{uint32(source)}}
-	for _, host := range j.hostOf {
+	for _, host := range j.HostOf {
 		slot := j.hostSlot(host)
-		if host == j.hostOf[source] {
+		if host == j.HostOf[source] {
 			slot = j.sumSlot(source, source)
 		}
-		s.terms = append(s.terms, term{int32(j.hosts[host][0]), place{uint32(source), slot}})
+		s.terms = append(s.terms, term{int32(j.Hosts[host][0]), place{uint32(source), slot}})
 	}
 	return s
 }

@@ -3,6 +3,7 @@ package moe
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"sync"
 
 	"github.com/ibchan/ibchan"
@@ -50,6 +51,13 @@ func (o *openCalls) note(e *engine, c *call) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.calls[channelID{e.comm, e.channel}] = openCall{e, c.kind}
+}
+
+// forgetEnded drops the calls of communicators that ended between a send and its receive, whose engines need no Close.
+func (o *openCalls) forgetEnded() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	maps.DeleteFunc(o.calls, func(id channelID, _ openCall) bool { return id.comm.Err() != nil })
 }
 
 // forget ends the engine's open call, and reports whether it had one.

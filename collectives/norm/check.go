@@ -1,10 +1,12 @@
 package norm
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 )
 
 // maxTokens keeps a kernel's counts within 32 bits.
@@ -17,7 +19,7 @@ var bufferNames = [...]string{"Dst", "ResidualOut", "Src", "Residual", "Weight"}
 func (e *engine) check(a *Args) error {
 	buffers := [len(bufferNames)]ibchan.Buffer{a.Dst, a.ResidualOut, a.Src, a.Residual, a.Weight}
 	for i, b := range buffers {
-		if err := e.checkBuffer(b); err != nil {
+		if err := cmp.Or(e.held.Check(e.comm, b), custom.CheckType(b, e.cfg.Type), custom.CheckAlignment(b, wordBytes)); err != nil {
 			return fmt.Errorf("%s: %w", bufferNames[i], err)
 		}
 	}
@@ -38,23 +40,10 @@ func (e *engine) check(a *Args) error {
 	}
 	for i, output := range buffers[:2] {
 		for j := i + 1; j < len(buffers); j++ {
-			// Buffers of one length start together if their first elements overlap.
-			if output.Overlaps(buffers[j]) && (j != i+2 || !output.Slice(0, 1).Overlaps(buffers[j].Slice(0, 1))) {
+			if output.Overlaps(buffers[j]) && (j != i+2 || !custom.SameStart(output, buffers[j])) {
 				return fmt.Errorf("%s overlaps %s, and that is not in place", bufferNames[i], bufferNames[j])
 			}
 		}
-	}
-	return nil
-}
-
-func (e *engine) checkBuffer(b ibchan.Buffer) error {
-	switch err := e.held.Check(e.comm, b); {
-	case err != nil || b.Len() == 0:
-		return err
-	case b.Type() != e.cfg.Type:
-		return fmt.Errorf("it holds %v, not %v", b.Type(), e.cfg.Type)
-	case b.Ptr()%wordBytes != 0:
-		return fmt.Errorf("address %#x is not aligned to %d bytes", uint64(b.Ptr()), wordBytes)
 	}
 	return nil
 }

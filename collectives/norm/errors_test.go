@@ -52,20 +52,25 @@ func TestBadArgumentsLoseNothing(t *testing.T) {
 		j := start(t, ranktest.Job{Path: path, Ranks: 2}, len(p.src[0]))
 		j.open(t, usual)
 		shifted := func(at, by int) ibchan.Buffer { return j.arenas[0].Buffer(at*j.stride+by, len(p.src[0]), usual.Type) }
+		skew := 1 // Host memory may have any alignment.
+		if path.Memory == ibchan.GPUMemory {
+			skew = 16
+		}
 		changes := map[string]func(*norm.Args){
-			"Dst has 64 elements, and Src has 128": func(a *norm.Args) { a.Dst = a.Dst.Slice(0, 64) },
-			"Residual has 0 elements":              func(a *norm.Args) { a.Residual = ibchan.Buffer{} },
-			"the 72 elements of Src are not":       func(a *norm.Args) { a.Src = a.Src.Slice(0, 72) },
-			"Weight has 8":                         func(a *norm.Args) { a.Weight = a.Weight.Slice(0, 8) },
-			"Weight: the length is negative":       func(a *norm.Args) { a.Weight = a.Weight.Slice(0, 65) },
-			"Src: it holds float16, not bfloat16":  func(a *norm.Args) { a.Src = j.arenas[0].Buffer(0, 256, ibchan.Float16) },
-			"epsilon is -1":                        func(a *norm.Args) { a.Epsilon = -1 },
-			"epsilon is NaN":                       func(a *norm.Args) { a.Epsilon = float32(math.NaN()) },
-			"Dst overlaps ResidualOut":             func(a *norm.Args) { a.Dst = a.ResidualOut },
-			"Dst overlaps Residual,":               func(a *norm.Args) { a.Dst = a.Residual },
-			"Dst overlaps Src":                     func(a *norm.Args) { a.Dst = shifted(srcAt, 16) },
-			"ResidualOut overlaps Src":             func(a *norm.Args) { a.ResidualOut = a.Src },
-			"ResidualOut overlaps Weight":          func(a *norm.Args) { a.Weight = a.ResidualOut.Slice(64, 64) },
+			"Dst has 64 elements, and Src has 128":          func(a *norm.Args) { a.Dst = a.Dst.Slice(0, 64) },
+			"Residual has 0 elements":                       func(a *norm.Args) { a.Residual = ibchan.Buffer{} },
+			"the 72 elements of Src are not":                func(a *norm.Args) { a.Src = a.Src.Slice(0, 72) },
+			"Weight has 8":                                  func(a *norm.Args) { a.Weight = a.Weight.Slice(0, 8) },
+			"Weight: the length is negative":                func(a *norm.Args) { a.Weight = a.Weight.Slice(0, 65) },
+			"Src: it holds float16, and must hold bfloat16": func(a *norm.Args) { a.Src = j.arenas[0].Buffer(0, 256, ibchan.Float16) },
+			"epsilon is -1":                                 func(a *norm.Args) { a.Epsilon = -1 },
+			"epsilon is NaN":                                func(a *norm.Args) { a.Epsilon = float32(math.NaN()) },
+			"Dst overlaps ResidualOut":                      func(a *norm.Args) { a.Dst = a.ResidualOut },
+			"Dst overlaps Residual,":                        func(a *norm.Args) { a.Dst = a.Residual },
+			"Dst overlaps Src":                              func(a *norm.Args) { a.Dst = shifted(srcAt, 16) },
+			"ResidualOut overlaps Residual":                 func(a *norm.Args) { a.ResidualOut = shifted(residualAt, skew) },
+			"ResidualOut overlaps Src":                      func(a *norm.Args) { a.ResidualOut = a.Src },
+			"ResidualOut overlaps Weight":                   func(a *norm.Args) { a.Weight = a.ResidualOut.Slice(64, 64) },
 		}
 		if path.Memory == ibchan.GPUMemory {
 			changes["is not aligned to 16 bytes"] = func(a *norm.Args) { a.Dst = shifted(dstAt, 2) }

@@ -7,7 +7,9 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 //go:generate go run ../../internal/cmd/cubingen kernels/norm.cu
@@ -82,13 +84,12 @@ func newGPUExecutor(ctx context.Context, comm *ibchan.Comm, cfg Config, s shape,
 	case ranks == 2:
 		call.Algorithm, warps, rings, depth = "one_shot", s.workers+1, columns, oneShotDepth
 	default:
-		reducers := ceilDiv(columns, ranks)
+		reducers := quick.CeilDiv(columns, ranks)
 		call.Algorithm, warps, rings, depth = "two_shot", s.workers+reducers+1, columns+reducers*ranks, twoShotDepth
 	}
 	e.launch.Threads = warps * warpThreads
-	if e.kernel, err = loadKernel(comm.Device(), call.Algorithm+"_"+cfg.Type.String()); err != nil {
-		comm.Abort(err) // The other ranks would wait for this one.
-		return nil, comm.Err()
+	if e.kernel, err = custom.LoadKernel(comm, image, call.Algorithm+"_"+cfg.Type.String()); err != nil {
+		return nil, custom.Fail(comm, err)
 	}
 
 	// Loading can wait for running kernels, so either branch makes sure that no rank goes on until all have loaded.
@@ -105,19 +106,11 @@ func newGPUExecutor(ctx context.Context, comm *ibchan.Comm, cfg Config, s shape,
 	return e, nil
 }
 
-func loadKernel(device *gpu.Device, name string) (*gpu.Kernel, error) {
-	module, err := device.Load(image)
-	if err != nil {
-		return nil, err
-	}
-	return module.Kernel(name)
-}
-
 func (e *gpuExecutor) run(call *channel.Call, a *Args, stream gpu.Stream) error {
 	tokens := a.Src.Len() / int(e.args.tokenBytes)
-	blockTokens := max(ceilDiv(tokens, e.launch.Blocks), 1)
+	blockTokens := max(quick.CeilDiv(tokens, e.launch.Blocks), 1)
 	launch := e.launch
-	launch.Stream, launch.Blocks = stream, max(ceilDiv(tokens, blockTokens), 1)
+	launch.Stream, launch.Blocks = stream, max(quick.CeilDiv(tokens, blockTokens), 1)
 	call.Channels = launch.Blocks
 
 	k := &e.args
@@ -125,5 +118,5 @@ func (e *gpuExecutor) run(call *channel.Call, a *Args, stream gpu.Stream) error 
 	k.dst, k.residualOut, k.src, k.residual, k.weight = a.Dst.Ptr(), a.ResidualOut.Ptr(), a.Src.Ptr(), a.Residual.Ptr(), a.Weight.Ptr()
 	// The blocks of all ranks must fit beside next kernels that take the whole share of every rank but one.
 	k.roomy = e.sharers*launch.Blocks <= e.comm.Multiprocessors()
-	return e.comm.Launch(e.kernel, launch, gpu.Arg(k))
+	return custom.FailUnlessRefused(e.comm, e.comm.Launch(e.kernel, launch, gpu.Arg(k)))
 }

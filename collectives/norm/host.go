@@ -7,6 +7,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/internal/dtype"
 	"github.com/ibchan/ibchan/internal/reduce"
 )
@@ -39,7 +40,7 @@ func (e *hostExecutor) run(ctx context.Context, call *channel.Call, a *Args) err
 		return err
 	}
 	if err := e.group.AllReduce(ctx, a.Dst, a.Src, collectives.Sum); err != nil {
-		return err
+		return custom.Fail(e.comm, err) // Even a refusal comes too late, once the call has been compared.
 	}
 	defer clear(e.terms)
 	defer reduce.UseDefaultMode().Restore()

@@ -123,7 +123,12 @@ const guardBytes = 64
 
 func start(t *testing.T, j ranktest.Job, bufferBytes int) *job {
 	t.Helper()
-	started := &job{ranks: ranktest.Start(t, j), norms: make([]*norm.Norm, j.Ranks), stride: bufferBytes + guardBytes}
+	return startOn(t, ranktest.Start(t, j), bufferBytes)
+}
+
+func startOn(t *testing.T, ranks []ranktest.Rank, bufferBytes int) *job {
+	t.Helper()
+	started := &job{ranks: ranks, norms: make([]*norm.Norm, len(ranks)), stride: bufferBytes + guardBytes}
 	for _, r := range started.ranks {
 		started.arenas = append(started.arenas, r.NewArena(t, 5*started.stride))
 	}
@@ -198,12 +203,7 @@ func (j *job) results(t *testing.T, p problem, inPlace bool) (got []result) {
 
 // each has all ranks enqueue something, and waits for it.
 func (j *job) each(t *testing.T, f func(rank int) error) []error {
-	return ranktest.All(j.ranks, func(r ranktest.Rank) error {
-		if err := f(r.Rank()); err != nil {
-			return err
-		}
-		return r.Wait(t.Context())
-	})
+	return ranktest.Finish(t.Context(), j.ranks, func(r ranktest.Rank) error { return f(r.Rank()) })
 }
 
 func (j *job) prepareAll(p problem, inPlace bool) (args []norm.Args) {

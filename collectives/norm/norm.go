@@ -13,7 +13,6 @@ package norm
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -21,6 +20,7 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/gpu"
 )
 
@@ -83,39 +83,28 @@ const op = "allreduce_norm"
 
 // New is a collective call. On GPU memory it loads the kernels and may make a window, of up to 21 MiB.
 func New(ctx context.Context, comm *ibchan.Comm, cfg Config) (*Norm, error) {
-	if comm == nil {
-		return nil, fmt.Errorf("%w: the communicator is nil", ibchan.ErrInvalid)
+	if err := custom.Usable(ctx, comm, op); err != nil {
+		return nil, err
 	}
 	e := &engine{comm: comm, cfg: cfg}
 	e.call = channel.Call{Collective: op, Type: cfg.Type.String(), Op: "sum", Protocol: channel.Simple}
 	if err := cfg.validate(comm.Size()); err != nil {
-		return nil, e.errorOf(ibchan.ErrInvalid, err)
+		return nil, custom.Invalid(comm, op, err)
 	}
-	if err := e.compareConfigs(ctx); err != nil {
+	if err := custom.CompareConfigs(ctx, comm, op, cfg); err != nil {
 		return nil, err
 	}
-	n, s := &Norm{engine: e}, shapeOf(cfg.Hidden*cfg.Type.Size())
+	n, s := &Norm{e, custom.DefaultStream(comm)}, shapeOf(cfg.Hidden*cfg.Type.Size())
 	var err error
 	if comm.Device() == nil {
 		e.host, err = newHostExecutor(comm, cfg, s)
 	} else {
-		n.stream = comm.Device().Stream(0)
 		e.gpu, err = newGPUExecutor(ctx, comm, cfg, s, &e.call)
 	}
 	if err != nil {
 		return nil, err
 	}
 	return n, nil
-}
-
-func (e *engine) compareConfigs(ctx context.Context) error {
-	all, err := e.comm.Exchange(ctx, fmt.Appendf(nil, "%+v", e.cfg))
-	for rank, theirs := range all {
-		if !slices.Equal(theirs, all[0]) {
-			return e.errorOf(ibchan.ErrMismatch, fmt.Errorf("rank 0 has %.80q, and rank %d has %.80q", all[0], rank, theirs))
-		}
-	}
-	return err
 }
 
 // On returns a cheap copy that enqueues its kernels on stream instead of the default stream.
@@ -147,30 +136,26 @@ type Args struct {
 	Epsilon float32
 }
 
-var errClosed = errors.New("Close was called on the Norm")
+var errClosed = fmt.Errorf("%w: Close was called on the Norm", ibchan.ErrClosed)
 
 // AllReduce sums all ranks' Src, writes that plus this rank's Residual to ResidualOut, and the RMSNorm of that to Dst.
 // On host memory it returns with the result. On GPU memory it returns once its kernel is enqueued, or captured in a graph,
 // and the communicator's Wait and Err report how that went. After [ibchan.ErrInvalid] the call may be made again.
 func (n *Norm) AllReduce(ctx context.Context, a Args) error {
-	if n == nil || n.engine == nil || ctx == nil {
-		return fmt.Errorf("%w: there must be a context, and a Norm from New", ibchan.ErrInvalid)
+	if n == nil || n.engine == nil {
+		return fmt.Errorf("%w: the Norm did not come from New", ibchan.ErrInvalid)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	defer n.held.Release()
-	if err := n.comm.Err(); err != nil {
+	if err := custom.Usable(ctx, n.comm, op); err != nil {
 		return err
 	}
 	if n.host == nil && n.gpu == nil {
-		return n.errorOf(ibchan.ErrClosed, errClosed)
+		return custom.Error(n.comm, op, errClosed)
 	}
 	if err := n.check(&a); err != nil {
-		return n.errorOf(ibchan.ErrInvalid, err)
-	}
-	if ctx.Err() != nil { // The other ranks would wait for this one.
-		n.comm.Abort(context.Cause(ctx))
-		return n.comm.Err()
+		return custom.Invalid(n.comm, op, err)
 	}
 	call := n.call
 	call.Count = a.Src.Len() / n.cfg.Type.Size()
@@ -194,8 +179,4 @@ func (n *Norm) Close() (err error) {
 	}
 	n.host, n.gpu = nil, nil
 	return err
-}
-
-func (e *engine) errorOf(kind, cause error) error {
-	return &ibchan.Error{Op: op, Rank: e.comm.Rank(), Peer: -1, Channel: -1, Err: fmt.Errorf("%w: %w", kind, cause)}
 }

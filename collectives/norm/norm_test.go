@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/ibchan/ibchan"
@@ -50,6 +51,25 @@ func TestEveryPath(t *testing.T) {
 		}
 		require.Equal(t, j.norms[0].Protocol() == channel.Simple, sent > 2*hidden*tokens, "whether the channels carried the tokens")
 	})
+}
+
+func TestDataOnHostMemoryKeepsToRails(t *testing.T) {
+	ranks := ranktest.ShuffledRails(t, small.Geometry)
+	runBatches(t, startOn(t, ranks, 4*264*7), norm.Config{Hidden: 264, Type: ibchan.Float32}, 7)
+	ranktest.RequireDataOnRails(t, ranks)
+}
+
+func TestDenormalsSurviveInAnyFloatMode(t *testing.T) {
+	cfg := norm.Config{Hidden: 8, Type: ibchan.Float32}
+	token := func(x float64) [][]byte {
+		return [][]byte{oracle.Encode(oracle.Float32, slices.Repeat([]float64{x}, cfg.Hidden)...)}
+	}
+	p, j := problem{cfg, token(0x1p-140), token(0x1p-140), token(1)}, start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 1}, 4*cfg.Hidden)
+	j.open(t, cfg)
+	a := j.prepare(p, 0, false)
+	a.Epsilon = 0.25 // The squares are zero, so the norm doubles each value.
+	ranktest.FlushingDenormals(t, func() { assert.NoError(t, j.norms[0].AllReduce(t.Context(), a)) })
+	require.Equal(t, result{token(0x1p-138)[0], token(0x1p-139)[0]}, j.results(t, p, false)[0])
 }
 
 var mappedPaths = []ranktest.Path{ranktest.HostNVL, ranktest.GPUNVL}

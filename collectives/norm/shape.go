@@ -1,5 +1,7 @@
 package norm
 
+import "github.com/ibchan/ibchan/internal/quick"
+
 //abigen:export
 const (
 	warpThreads = 32
@@ -19,13 +21,11 @@ const warpBytes = rows * warpThreads * wordBytes
 type shape struct{ tokenBytes, pieces, workers int }
 
 func shapeOf(tokenBytes int) shape {
-	pieces := ceilDiv(tokenBytes, mostWorkers*warpBytes)
-	return shape{tokenBytes, pieces, ceilDiv(tokenBytes, pieces*warpBytes)}
+	pieces := quick.CeilDiv(tokenBytes, mostWorkers*warpBytes)
+	return shape{tokenBytes, pieces, quick.CeilDiv(tokenBytes, pieces*warpBytes)}
 }
 
 // threadOf returns the thread that has a word of a token.
 func (s shape) threadOf(word int) int {
 	return word/(rows*warpThreads)%s.workers*warpThreads + word%warpThreads
 }
-
-func ceilDiv(a, b int) int { return (a + b - 1) / b }

@@ -20,3 +20,9 @@ func Mod[T int | uint64](a, b T) T {
 	}
 	return a % b
 }
+
+// CeilDiv is [Div], rounded up.
+func CeilDiv(a, b int) int { return Div(a+b-1, b) }
+
+// RoundUp returns the least multiple of b that is not below a.
+func RoundUp(a, b int) int { return CeilDiv(a, b) * b }

@@ -7,17 +7,18 @@ func bytesToLine(b []byte) int {
 	return min(int(-uintptr(unsafe.Pointer(unsafe.SliceData(b)))%cacheLine), len(b))
 }
 
-// view returns the whole elements in b. They may be misaligned, which amd64
-// and arm64 allow.
-func view[T number](b []byte) []T {
-	size := int(unsafe.Sizeof(T(0)))
-	if len(b) < size {
+// View returns the memory of s as whole elements of another type. Neither type holds pointers. The elements may be
+// misaligned, which amd64 and arm64 allow.
+func View[To, From any](s []From) []To {
+	var from From
+	var to To
+	n := uintptr(len(s)) * unsafe.Sizeof(from) / unsafe.Sizeof(to)
+	if n == 0 {
 		return nil
 	}
-	return unsafe.Slice((*T)(unsafe.Pointer(&b[0])), len(b)/size)
+	return unsafe.Slice((*To)(unsafe.Pointer(unsafe.SliceData(s))), n)
 }
 
-// bytesOf is the inverse of view.
-func bytesOf[T number](values []T) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), len(values)*int(unsafe.Sizeof(T(0))))
-}
+func view[T number](b []byte) []T { return View[T](b) }
+
+func bytesOf[T number](values []T) []byte { return View[byte](values) }

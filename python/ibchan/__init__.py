@@ -213,7 +213,7 @@ class MixedReducer(_Object):
     def _rounding(self, rounding: Rounding) -> _Rounding | None:
         if isinstance(rounding, Tensor):
             return _Rounding(1, 0, self._address("the seed", rounding, torch.int64, (1,) * rounding.dim()))
-        if isinstance(rounding, int):
+        if isinstance(rounding, int) and not isinstance(rounding, bool):  # False would be the seed 0.
             return _Rounding(1, rounding)
         if rounding not in ("nearest", None):
             raise ValueError(f'the rounding is {rounding!r}; it must be "nearest", a seed or None')

@@ -1,6 +1,7 @@
 package ranktest
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"sync"
@@ -54,6 +55,16 @@ func All(ranks []Rank, f func(r Rank) error) []error {
 	}
 	calls.Wait()
 	return errs
+}
+
+// Finish is [All], and then waits for the kernels that f has enqueued.
+func Finish(ctx context.Context, ranks []Rank, f func(r Rank) error) []error {
+	return All(ranks, func(r Rank) error {
+		if err := f(r); err != nil {
+			return err
+		}
+		return r.Wait(ctx)
+	})
 }
 
 // Windows returns each rank's part of a new window.
