@@ -54,6 +54,7 @@ def check_norm() -> None:
 def check_mixed() -> None:
     reducer, x = ibchan.MixedReducer(), torch.randint(-30, 30, (RANKS, RANKS * 3, 1000)).float()
     same(reducer.all_reduce(x[RANK], "nearest"), x.sum(0))
+    refused("the rounding is False", lambda: reducer.all_reduce(x[RANK], False))
     assert_close(reducer.reduce_scatter(x[RANK].bfloat16(), None, average=True), x.mean(0).chunk(RANKS)[RANK])
     # This lies a quarter of the way between two bfloat16 values, and a rank does not round its own.
     between = torch.full((RANKS * 100_000,), 1 + 2**-9)

@@ -1,7 +1,6 @@
 package custom_test
 
 import (
-	"errors"
 	"fmt"
 	"testing"
 
@@ -24,7 +23,7 @@ func TestAFailedCallFailsPeersAndIsNoRefusal(t *testing.T) {
 
 	err := custom.Fail(ranks[0].Comm, refusal)
 	ranktest.RequireError(t, err, ibchan.ErrAborted, "the end is in use")
-	require.False(t, errors.Is(err, ibchan.ErrInvalid))
+	require.NotErrorIs(t, err, ibchan.ErrInvalid)
 	require.ErrorContains(t, ranks[1].Failure(t), "the end is in use")
 }
 
