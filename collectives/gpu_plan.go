@@ -42,8 +42,9 @@ type gpuJob struct {
 	oneWay                      bool // as in endpoint.Peers
 	logs                        bool // whether the call goes into the abi.CallLog
 	rotates                     bool // as the program does
-	roomy                       bool // set only for a short call: see gpuExecutor.roomy
-	warpGroups                  [maxGroups]gpuWarpGroup
+	// With roomy, the next kernel may start once the last tile has come, or at once if the call is brief.
+	roomy, brief bool
+	warpGroups   [maxGroups]gpuWarpGroup
 }
 
 // A gpuBuffer is a caller's buffer, and where it lies in its window if it is registered.
@@ -207,7 +208,7 @@ func (e *gpuExecutor) runPlan(c *call, launch gpu.Launch) error {
 
 	launch.Blocks, launch.Threads, launch.SharedBytes = tiling.replicas, p.gpu.threads, p.gpu.sharedBytes
 	launch.MappedPeers = p.mapsAll
-	job.offers, job.roomy = e.offersFor(c), c.tiles() <= min(tiling.replicas, fewBlocks) && e.roomy(tiling.replicas)
+	job.offers, job.roomy, job.brief = e.offersFor(c), e.roomy(tiling.replicas), c.tiles() <= min(tiling.replicas, fewBlocks)
 	return e.launchStaged(c, e.execute.of(c), &job.call, launch, gpu.Arg(&job))
 }
 

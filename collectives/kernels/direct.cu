@@ -41,7 +41,11 @@ __device__ inline void exchange(const DirectArgs& args, u32 input_chunks, Meter:
   } else {
     ok = inbound.recv(
         comm, Group(kGroupThreads, kGroupThreads, 2), channel, tiles,
-        [&](Worker& worker, Step step) { meter.time(comm, receiving, [&] { recv(worker, step); }); },
+        [&](Worker& worker, Step step) {
+          // The peers' blocks have all sent, so the next kernel cannot keep them out.
+          if (step.offset + tiles.stride >= tiles.total) admit_next();
+          meter.time(comm, receiving, [&] { recv(worker, step); });
+        },
         [&] { return channel != 0 || args.offers != nullptr || agree(comm, args.call); });
   }
   meter.end(comm, args.call, gridDim.x, 2 * kDirectWorkers, ok);

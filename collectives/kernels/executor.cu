@@ -174,10 +174,9 @@ __device__ inline void execute(const Job& job) {
   extern __shared__ __align__(kCacheLine) uint4 shared[];
   __shared__ ProgressFlags flags;
   __shared__ Meter meter;
-  enter(job.comm);
-  if (all_offered(job.offers)) return;
-  if (job.roomy) admit_next();
-  meter.start(job.comm);
+  // The program is read while the kernel before still runs, unless that one sets the channels or the offsets.
+  const bool depends = job.rotates || job.tiling.offsets != nullptr;
+  if (depends) enter(job.comm);
   GroupMemory* const memories = reinterpret_cast<GroupMemory*>(shared);
   const u32 warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   const u32 first_channel = first_channel_of(job);
@@ -194,6 +193,10 @@ __device__ inline void execute(const Job& job) {
     stage.retired.init(1);
     if (lane_id() == 0) flags = {{}, kWithNone, 0, first_channel};
   }
+  if (!depends) enter(job.comm);
+  if (all_offered(job.offers)) return;
+  if (job.roomy && job.brief) admit_next();
+  meter.start(job.comm);
   u32 group = 0;
 #pragma unroll
   for (u32 g = 1; g < kMaxGroups; ++g) group += g < job.groups && warp >= job.warp_groups[g].first_warp;

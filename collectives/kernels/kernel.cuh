@@ -13,14 +13,6 @@ constexpr int kCacheLine = 128;
 #define IBCHAN_KERNEL(name, threads, Args) \
   extern "C" __global__ __launch_bounds__(threads, 1) void name(const __grid_constant__ Args args)
 
-// Lets the stream's next kernel start early, once some thread of each block has called this or all have
-// ended.
-__device__ inline void admit_next() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 __device__ inline void prefetch(const char* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 // Reports whether the ranks have all offered their buffers for this call: see offer.cuh.

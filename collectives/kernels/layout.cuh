@@ -176,6 +176,7 @@ struct Job {
   bool logs;
   bool rotates;
   bool roomy;
+  bool brief;
   WarpGroup warp_groups[4];
 };
 
@@ -447,6 +448,7 @@ static_assert(offsetof(Job, one_way) == 349, "offset");
 static_assert(offsetof(Job, logs) == 350, "offset");
 static_assert(offsetof(Job, rotates) == 351, "offset");
 static_assert(offsetof(Job, roomy) == 352, "offset");
+static_assert(offsetof(Job, brief) == 353, "offset");
 static_assert(offsetof(Job, warp_groups) == 356, "offset");
 static_assert(sizeof(RelayArgs) == 2232, "size");
 static_assert(offsetof(RelayArgs, call) == 64, "offset");

@@ -66,7 +66,9 @@ class Waiter {
       // After the last iteration come the closing instructions.
       if (++i == instructions && ++iteration < iterations) i = 0;
       ok = prepare(in, now, round, has(in, Flag::kClosing) || round < rounds, i == all);
-      if (ok && i == all) return close_ends();
+      if (!ok || i != all) continue;
+      if (kDirection != Direction::kMappedSends && job_.roomy) admit_next();
+      return close_ends();
     }
     if (!ok) ProgressFlags::set(flags_.failed, 1);
     Stage& stage = claim();

@@ -114,8 +114,11 @@ __device__ inline bool run_barriers(const ZeroCopyArgs& args, Group group, Parts
 #pragma unroll 1
   for (int barrier = 0; barrier < 2; ++barrier) {
     const bool entering = barrier == 0;
-    if (!entering) group.sync();  // The workers' accesses before the fence.
-    detail::fence();              // Earlier accesses to the buffers before the peers hear of them.
+    if (!entering) {
+      group.sync();  // The workers' accesses before the fence.
+      admit_next();  // The first barrier has shown that the peers' blocks have started.
+    }
+    detail::fence();  // Earlier accesses to the buffers before the peers hear of them.
     ok = __all_sync(kAllLanes, ok) && peer_barrier(args, packets);
     // The parts, and what the barrier acquired, before the workers' accesses.
     if (entering && !group.all(ok)) return false;
