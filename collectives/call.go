@@ -219,7 +219,7 @@ func (c *call) tiles() int {
 	if c.collective == plan.Barrier {
 		return 1
 	}
-	return ceilDiv(c.tiling.chunk, c.tiling.tile)
+	return quick.CeilDiv(c.tiling.chunk, c.tiling.tile)
 }
 
 // describe returns what all ranks must agree on, which is also what a trace shows.

@@ -1,6 +1,10 @@
 package collectives
 
-import "math/bits"
+import (
+	"math/bits"
+
+	"github.com/ibchan/ibchan/internal/quick"
+)
 
 // A link is the cost model's idea of one kind of path. Times are in nanoseconds. The figures are round
 // ones, since only the order of the algorithms' times matters.
@@ -73,7 +77,7 @@ type estimate func(m *model, shard int) traffic
 // twice is the allreduce that is made of a reduce-scatter and an allgather.
 func twice(half estimate) estimate {
 	return func(m *model, shard int) traffic {
-		t := half(m, ceilDiv(shard, m.ranks))
+		t := half(m, quick.CeilDiv(shard, m.ranks))
 		t.steps, t.local, t.hops, t.messages, t.bytes = 2*t.steps, 2*t.local, 2*t.hops, 2*t.messages, 2*t.bytes
 		return t
 	}
@@ -104,10 +108,10 @@ func (m *model) ring(shard int) traffic {
 // is free for the next call, so half of more than two hops count: a call that is alone pays for all, and one of many for one.
 func (m *model) rootedRing(shard int) traffic {
 	hops := min(m.crossings, m.ranks-1)
-	counted := max(ceilDiv(hops, 2), min(hops, 2))
+	counted := max(quick.CeilDiv(hops, 2), min(hops, 2))
 	return traffic{
 		steps: m.ranks - 1 - hops, local: shard, hops: counted, messages: counted,
-		bytes: shard + (counted-1)*min(shard, m.slot), senders: ceilDiv(m.crossings, m.hosts), peers: 2,
+		bytes: shard + (counted-1)*min(shard, m.slot), senders: quick.CeilDiv(m.crossings, m.hosts), peers: 2,
 	}
 }
 
@@ -138,8 +142,8 @@ func (m *model) hierarchical(shard int) traffic {
 
 // twoLevel has the smallest host's ranks relay the most.
 func (m *model) twoLevel(shard int) traffic {
-	t := m.relayed(shard, ceilDiv(m.ranks, m.most))
-	t.messages = ceilDiv(m.ranks, m.fewest) - 1
+	t := m.relayed(shard, quick.CeilDiv(m.ranks, m.most))
+	t.messages = quick.CeilDiv(m.ranks, m.fewest) - 1
 	t.bytes = t.messages * shard
 	return t
 }
@@ -154,14 +158,14 @@ func (m *model) relayed(shard, shards int) traffic {
 
 func (m *model) twoLevelAllReduce(shard int) traffic {
 	if m.hosts == 2 {
-		return m.relayed(ceilDiv(shard, m.fewest), 2)
+		return m.relayed(quick.CeilDiv(shard, m.fewest), 2)
 	}
 	return twice((*model).twoLevel)(m, shard)
 }
 
 // twoLevelRooted has the root's host deal the buffer to the other hosts, which then swap their parts.
 func (m *model) twoLevelRooted(shard int) traffic {
-	t := m.relayed(ceilDiv(shard, m.fewest*(m.hosts-1)), m.hosts)
+	t := m.relayed(quick.CeilDiv(shard, m.fewest*(m.hosts-1)), m.hosts)
 	if m.hosts > 2 {
 		t.hops, t.messages = 2, 2*t.messages
 	}
@@ -170,7 +174,7 @@ func (m *model) twoLevelRooted(shard int) traffic {
 
 // chainReduce takes a partial result through the hosts, and the result to one of them. Each hop holds back one slot.
 func (m *model) chainReduce(size int) traffic {
-	share, visits := ceilDiv(size, m.fewest), ceilDiv(m.crossings, m.hosts)
+	share, visits := quick.CeilDiv(size, m.fewest), quick.CeilDiv(m.crossings, m.hosts)
 	t := traffic{
 		steps: visits * min(m.most-1, 1), local: size - size/m.most,
 		hops: m.crossings, messages: visits * (m.hosts - 1), wide: visits*share + (m.crossings-2)*min(size/m.ranks, m.slot),
@@ -198,7 +202,7 @@ func (m *model) chainAllReduce(size int) traffic {
 	t := m.chainReduce(size)
 	t.steps, t.local, t.hops = t.steps+min(m.most-1, 1), 2*t.local, t.hops+m.hosts-2
 	if m.hosts > 2 {
-		t.messages, t.bytes = t.messages+m.hosts, t.bytes+ceilDiv(size, m.fewest)
+		t.messages, t.bytes = t.messages+m.hosts, t.bytes+quick.CeilDiv(size, m.fewest)
 	}
 	return t
 }
@@ -212,7 +216,7 @@ func (m *model) leader(shard int) traffic {
 // leaderShards has a leader take in or hand out the shards of all ranks, a warp's worth of operands at a time.
 func (m *model) leaderShards(shard int) traffic {
 	t := m.leader(m.most * shard)
-	t.steps, t.local = ceilDiv(m.most*m.ranks, warpThreads)+1, (m.most-1)*m.ranks*shard
+	t.steps, t.local = quick.CeilDiv(m.most*m.ranks, warpThreads)+1, (m.most-1)*m.ranks*shard
 	t.chunk = m.ranks * shard
 	return t
 }
@@ -222,7 +226,7 @@ func (m *model) combined(shard int) traffic {
 	t := m.direct(shard)
 	t.steps, t.peers = 1, max(m.hosts, m.most)-1
 	if m.most*shard <= m.slot {
-		t.messages = ceilDiv(t.messages, m.most)
+		t.messages = quick.CeilDiv(t.messages, m.most)
 	}
 	return t
 }

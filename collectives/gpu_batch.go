@@ -3,6 +3,7 @@ package collectives
 import (
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // batchCalls is the most calls of one launch.
@@ -46,7 +47,7 @@ func (e *gpuExecutor) runBatch(calls []batchedCall) error {
 }
 
 // passes counts those that one block would take.
-func (l *llCall) passes() int { return ceilDiv(int(l.shardBytes), llPassBytes) }
+func (l *llCall) passes() int { return quick.CeilDiv(int(l.shardBytes), llPassBytes) }
 
 // canJoin reports whether next has the kernel and the stream of a launch's calls, and does not depend on them.
 func canJoin(calls []batchedCall, next *batchedCall) bool {

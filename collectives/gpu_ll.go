@@ -7,6 +7,7 @@ import (
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 //abigen:export
@@ -92,7 +93,7 @@ func llCallOf(c *call, rank, ranks int) llCall {
 				l.ownShard--
 			}
 		}
-		l.shardBytes, l.wholeBytes = uint32(roundUp(ceilDiv(c.shard, twoShotOwners(c.collective, ranks)), wordBytes)), uint32(c.shard)
+		l.shardBytes, l.wholeBytes = uint32(quick.RoundUp(quick.CeilDiv(c.shard, twoShotOwners(c.collective, ranks)), wordBytes)), uint32(c.shard)
 		l.turns, loads, stores = [2]llTurn{turn(senders, owners), turn(owners, receivers)}, owners, owners
 	} else {
 		l.turns[0] = turn(senders, receivers)
@@ -128,8 +129,8 @@ type gpuLLCall struct {
 func (e *gpuExecutor) describeLL(c *call) gpuLLCall {
 	l := gpuLLCall{llCall: llCallOf(c, e.comm.Rank(), e.comm.Size()), plain: e.ll.of(c), general: e.llBatch.of(c)}
 	shard := int(l.shardBytes)
-	l.blocks = min(max(min(ceilDiv(shard, pieceBytes), fewBlocks), ceilDiv(shard, llPassBytes)), mostLLBlocks(e.comm.Geometry()))
-	l.threads = (min(ceilDiv(shard, l.blocks*packetBytes), llWorkers) + 1) * warpThreads
+	l.blocks = min(max(min(quick.CeilDiv(shard, pieceBytes), fewBlocks), quick.CeilDiv(shard, llPassBytes)), mostLLBlocks(e.comm.Geometry()))
+	l.threads = (min(quick.CeilDiv(shard, l.blocks*packetBytes), llWorkers) + 1) * warpThreads
 	description := c.describe(l.blocks)
 	l.fingerprint, l.roomy = description.Fingerprint(), e.roomy(l.blocks)
 	c.addTo(&l.digest)

@@ -11,6 +11,7 @@ import (
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/private"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // A gpuJob is the executor's argument: a program, and the call that it runs for.
@@ -164,7 +165,7 @@ func (g *gpuProgram) assignWarps(p *Program, sharedLimit int) error {
 	for i := range p.groups {
 		group, workers := &g.job.warpGroups[i], 0
 		if moves[i] {
-			workers = min(ceilDiv(free, movers), maxWorkers)
+			workers = min(quick.CeilDiv(free, movers), maxWorkers)
 			free, movers = free-workers, movers-1
 		}
 		if reduces[i] {

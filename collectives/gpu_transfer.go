@@ -8,6 +8,7 @@ import (
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/private"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // The transfer kernel's table holds the flows, and then the transfers.
@@ -67,7 +68,7 @@ func (e *gpuExecutor) runTransfers(call *channel.Call, vc abi.VC, s *schedule, l
 	// A peer's call may have more blocks than fit beside the early ones. But blocks start in order, and this call needs only the first.
 	args.roomy = blocks < min(fewBlocks, e.comm.Geometry().Channels) && e.roomy(blocks)
 	// The rounding keeps the shapes of launches few.
-	launch.Blocks, launch.Threads, launch.SharedBytes = blocks, transferThreads, roundUp(flows*positionBytes, 1<<10)
+	launch.Blocks, launch.Threads, launch.SharedBytes = blocks, transferThreads, quick.RoundUp(flows*positionBytes, 1<<10)
 	return e.comm.Launch(e.transfer, launch, gpu.Arg(&args))
 }
 
@@ -126,8 +127,8 @@ func (e *gpuExecutor) encodeTransfers(s *schedule) (blocks int) {
 
 // channelsOf counts the channels that the kernel gives a share of a transfer.
 func channelsOf(bytes int, g ibchan.Geometry) int {
-	tile := min(roundUp(blockShare(bytes, g.Channels), pieceBytes), g.SlotBytes())
-	return min(ceilDiv(bytes, tile), g.Channels)
+	tile := min(quick.RoundUp(blockShare(bytes, g.Channels), pieceBytes), g.SlotBytes())
+	return min(quick.CeilDiv(bytes, tile), g.Channels)
 }
 
 // flowWeight is the bytes that take about as long as starting a flow.

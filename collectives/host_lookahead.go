@@ -3,6 +3,8 @@ package collectives
 import (
 	"math"
 	"time"
+
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // slowWait is longer than a peer takes over a tile, so a wait that lasts this long is for the network.
@@ -28,7 +30,7 @@ func (l *lookahead) horizon(replicas [][]coroutine, tileBytes int) int {
 		}
 	}
 	// The horizon moves by several tiles at a time, which then leave in one system call.
-	stride := ceilDiv(hotRingBytes, tileBytes)
+	stride := quick.CeilDiv(hotRingBytes, tileBytes)
 	return (oldest+stride/2)/stride*stride + stride + l.extra/tileBytes
 }
 

@@ -8,6 +8,7 @@ import (
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/endpoint"
+	"github.com/ibchan/ibchan/internal/quick"
 	"github.com/ibchan/ibchan/internal/reduce"
 )
 
@@ -214,7 +215,7 @@ func (r *hostRelay) copyPiece(f *relayFlow, p *relayPiece, out, in []byte) {
 
 // pass moves a position past n bytes, which may end their stream, and reports whether it has left its slot.
 func (r *hostRelay) pass(at *streamPosition, n int, ends bool) bool {
-	at.offset += roundUp(n, headerBytes)
+	at.offset += quick.RoundUp(n, headerBytes)
 	switch {
 	case ends:
 		*at = streamPosition{}

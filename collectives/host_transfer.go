@@ -32,7 +32,7 @@ func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, vc abi.
 			longest = max(longest, s.transfers[i].buffer.Len())
 		}
 	}
-	e.meter = e.comm.Meter(call, min(ceilDiv(longest, g.SlotBytes()), g.Channels))
+	e.meter = e.comm.Meter(call, min(quick.CeilDiv(longest, g.SlotBytes()), g.Channels))
 	defer func() { e.meter.End(err) }()
 	if vc == abi.VCCollective {
 		if err := e.begin(ctx, call, endpoint.Peers{To: s.peers, From: s.peers}); err != nil {

@@ -7,6 +7,7 @@ import (
 	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/private"
+	"github.com/ibchan/ibchan/internal/quick"
 	"github.com/ibchan/ibchan/internal/reduce"
 )
 
@@ -157,7 +158,7 @@ func (j *job) hasLL() bool { return j.onGPU && j.allMapped && j.ranks <= abi.LLR
 // toEachPeer returns the bytes that a direct algorithm sends in each of its exchanges.
 func (q query) toEachPeer(a Algorithm) int {
 	if a == TwoShot {
-		return ceilDiv(q.shard, twoShotOwners(q.collective, q.ranks))
+		return quick.CeilDiv(q.shard, twoShotOwners(q.collective, q.ranks))
 	}
 	return q.shard
 }

@@ -36,12 +36,12 @@ type tiling struct {
 func (n *needs) tiling(g ibchan.Geometry, shard, grain int, byNIC bool) tiling {
 	c := tiling{shard: shard, chunks: n.chunks, chunk: shard}
 	if n.chunks > 1 {
-		c.chunk = roundUp(ceilDiv(shard, n.chunks), wordBytes)
+		c.chunk = quick.RoundUp(quick.CeilDiv(shard, n.chunks), wordBytes)
 	}
 	replicas, limit := quick.Div(g.Channels, n.channels), n.tileLimit(g, byNIC)
 	// Every tile costs a fence or a message, so they are as large as they can be.
-	c.tile = min(roundUp(blockShare(c.chunk, replicas), grain), roundUp(max(c.chunk, 1), wordBytes), limit)
-	c.replicas = max(min(ceilDiv(c.chunk, c.tile), replicas), 1)
+	c.tile = min(quick.RoundUp(blockShare(c.chunk, replicas), grain), quick.RoundUp(max(c.chunk, 1), wordBytes), limit)
+	c.replicas = max(min(quick.CeilDiv(c.chunk, c.tile), replicas), 1)
 	c.width = max(n.width, 1)
 	c.stride = c.width * c.tile
 	return c
@@ -63,7 +63,7 @@ const (
 
 // blockShare returns how many bytes each block takes, if there are up to so many blocks.
 func blockShare(bytes, blocks int) int {
-	return max(ceilDiv(bytes, blocks), min(ceilDiv(bytes, fewBlocks), blockBytes), 1)
+	return max(quick.CeilDiv(bytes, blocks), min(quick.CeilDiv(bytes, fewBlocks), blockBytes), 1)
 }
 
 // tileLimit is the largest tile. byNIC says that some ranks of the job may not map
@@ -87,7 +87,7 @@ func (n *needs) scratchDepth() int { return scratchCopies + n.lag }
 
 // rounds counts the tiles that a replica takes from each chunk.
 func (c *tiling) rounds(tiles, replica int) int {
-	return ceilDiv(max(tiles-replica, 0), c.replicas)
+	return quick.CeilDiv(max(tiles-replica, 0), c.replicas)
 }
 
 // start returns where a chunk lies in its buffer.
@@ -133,6 +133,3 @@ func (c *tiling) widen(n int, wide bool) int {
 	}
 	return n
 }
-
-func ceilDiv(a, b int) int { return quick.Div(a+b-1, b) }
-func roundUp(a, b int) int { return ceilDiv(a, b) * b }

@@ -3,7 +3,6 @@ package transfer
 import (
 	"context"
 	"errors"
-	"math"
 	"sync"
 
 	"github.com/ibchan/ibchan/gpu"
@@ -32,7 +31,6 @@ func (e *Endpoint) holdStream(stream gpu.Stream) (_ *streamHold, err error) {
 	if h.chain, err = device.NewEvent(); err != nil {
 		return nil, errors.Join(err, h.memory.Close())
 	}
-	h.words().limit = math.MaxUint64 // If the kernel gave up, the work behind it would read missing pages.
 	at := abi.Addr(h.memory.Host)
 	h.chain.BeginLaunch()
 	err = e.kernels.holdStream.Launch(cuda.Launch{Blocks: 1, Threads: 1, Stream: cuda.Stream(stream), Chain: h.chain}, gpu.Arg(&at))

@@ -22,8 +22,8 @@ type (
 		src, bytes uint64
 		_          [8]byte
 	}
-	// A gpuHold keeps a kernel running until the host sets released. After limit nanoseconds the kernel sets expired, and ends.
-	gpuHold struct{ released, expired, limit uint64 } //nolint:unused // Only the kernel uses expired.
+	// A gpuHold keeps a kernel running until the host sets released.
+	gpuHold struct{ released uint64 }
 )
 
 type kernels struct{ copyRuns, holdStream *cuda.Kernel }

@@ -16,15 +16,11 @@ struct alignas(32) Run {
 
 struct Hold {
   unsigned long long released;
-  unsigned long long expired;
-  unsigned long long limit;
 };
 
 static_assert(sizeof(Run) == 32, "size");
 static_assert(offsetof(Run, src) == 8, "offset");
 static_assert(offsetof(Run, bytes) == 16, "offset");
-static_assert(sizeof(Hold) == 24, "size");
-static_assert(offsetof(Hold, expired) == 8, "offset");
-static_assert(offsetof(Hold, limit) == 16, "offset");
+static_assert(sizeof(Hold) == 8, "size");
 
 }  // namespace ibchan::kernels

@@ -6,7 +6,6 @@
 
 using ibchan::u64;
 using ibchan::detail::at;
-using ibchan::detail::nanoseconds;
 
 // Each block copies one run. The list is in host memory, so a block fetches its entry with a single read.
 extern "C" __global__ void copy_runs(const u64* list) {
@@ -18,15 +17,7 @@ extern "C" __global__ void copy_runs(const u64* list) {
   ibchan::copy(ibchan::Group::block(), at<char>(run.dst), at<const char>(run.src), run.bytes);
 }
 
-// One thread runs this.
-extern "C" __global__ void hold_stream(ibchan::kernels::Hold* hold) {
-  const u64 start = nanoseconds(), limit = hold->limit;
-  while (ibchan::detail::load_acquire(&hold->released) == 0) {
-    if (nanoseconds() - start > limit) {
-      ibchan::detail::store_relaxed(&hold->expired, u64{1});
-      __threadfence_system();  // The host's view of that, before any work behind this kernel.
-      return;
-    }
-    __nanosleep(500);
-  }
+// One thread runs this. It has no deadline, since the work behind it would then read missing pages.
+extern "C" __global__ void hold_stream(const ibchan::kernels::Hold* hold) {
+  while (ibchan::detail::load_acquire(&hold->released) == 0) __nanosleep(500);
 }

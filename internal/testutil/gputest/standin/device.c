@@ -345,13 +345,8 @@ static int copy_runs(const launch_config* config, void** extra) {
 enum { HOLD_GATE = 63 };
 
 static void* await_release(void* argument) {
-  struct {
-    atomic_ullong released, expired, limit;
-  }* hold = argument;
-  for (uint64_t waited = 0; !hold->released && !hold->expired; waited += 1000 * 1000) {
-    usleep(1000);
-    if (waited > hold->limit) hold->expired = 1;
-  }
+  atomic_ullong* released = argument;
+  while (!*released) usleep(1000);
   standin_open_gate(HOLD_GATE);
   return NULL;
 }
