@@ -6,6 +6,7 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives/plan"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // A program makes the same few short calls again and again, on other memory. So each is checked, chosen for and described
@@ -82,6 +83,10 @@ func (g *Group) recall(r *llRequest, c *call) *knownCall {
 		return nil
 	}
 	c.dropUnused(k.shape)
+	// The request says nothing of the addresses, which a GPU needs aligned.
+	if g.gpu != nil && quick.Mod(int(c.dst.Ptr()|c.src.Ptr()), c.src.Type().Size()) != 0 {
+		return nil
+	}
 	if checkMemory(g.comm, &g.held, &c.dst) != nil || checkMemory(g.comm, &g.held, &c.src) != nil {
 		return nil
 	}
