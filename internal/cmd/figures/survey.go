@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"os"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -17,10 +19,13 @@ type survey struct {
 	jobs        []string
 	rate        string
 	collectives []string
+	// With fewer cores, a sweep would time the system's scheduler.
+	cores int
 }
 
 const (
 	surveyHostFlags = "--memory host --vs mpi -b 1K -f 4 -n 500 --round-bytes 32M"
+	surveyTCPFlags  = surveyHostFlags + " -e 64M --nic tcp"
 	surveyGPUFlags  = "--memory gpu --vs nccl -T 10 -b 1K -f 4"
 )
 
@@ -31,7 +36,8 @@ var (
 	shapedJobs = []string{"2x4", "4x2"}
 	surveys    = []survey{
 		{name: "host-all-nvl", flags: surveyHostFlags + " -e 256M", jobs: []string{"2"}, collectives: onOneHost[3:]},
-		{name: "host-all-tcp", flags: surveyHostFlags + " -e 64M --nic tcp", jobs: []string{"2", "8"}, collectives: surveyed},
+		{name: "host-all-tcp", flags: surveyTCPFlags, jobs: []string{"2"}, collectives: surveyed[3:]},
+		{name: "host-eight-tcp", flags: surveyTCPFlags, jobs: []string{"8"}, cores: 16, collectives: surveyed},
 		{name: "gpu-all", flags: surveyGPUFlags + " -e 1G -n 50 --round-bytes 1G", jobs: gpuJobs, collectives: onOneHost},
 		{name: "gpu-grouped", flags: surveyGPUFlags + " -e 64K -m 32", jobs: gpuJobs, collectives: []string{"all_reduce"}},
 		{name: "gpu-long-groups", flags: surveyGPUFlags + " -e 64K -m 128", jobs: gpuJobs, collectives: []string{"all_reduce"}},
@@ -59,6 +65,10 @@ func (s survey) commandLine(job, collective string) (env, launcher, args []strin
 
 // make goes on after a sweep has failed, since the peer sometimes hangs.
 func (s survey) make(ctx context.Context) (string, []byte, error) {
+	if runtime.NumCPU() < s.cores {
+		fmt.Fprintf(os.Stderr, "figures: %s stays as it is: it needs %d cores, and there are %d\n", s.name, s.cores, runtime.NumCPU())
+		return "", nil, nil
+	}
 	var t table
 	var times string
 	var failure error
