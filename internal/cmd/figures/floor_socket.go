@@ -49,7 +49,7 @@ func exchange(fd int, buffer []byte, n int) error {
 // loopback returns the ends of a connection. Those of package net would wake the runtime's
 // poller with every packet. After an error the command exits, so nothing is closed.
 func loopback() (ends [2]int, err error) {
-	listener, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	listener, err := renoSocket()
 	if err != nil {
 		return ends, err
 	}
@@ -60,7 +60,7 @@ func loopback() (ends [2]int, err error) {
 	if err != nil {
 		return ends, err
 	}
-	if ends[0], err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0); err != nil {
+	if ends[0], err = renoSocket(); err != nil {
 		return ends, err
 	}
 	if err := unix.Connect(ends[0], address); err != nil {
@@ -70,8 +70,16 @@ func loopback() (ends [2]int, err error) {
 		return ends, err
 	}
 	for _, fd := range ends {
-		err = errors.Join(err, unix.SetNonblock(fd, true), unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1),
-			unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")) // as the tcp NIC does within a host
+		err = errors.Join(err, unix.SetNonblock(fd, true), unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1))
 	}
 	return ends, errors.Join(err, unix.Close(listener))
+}
+
+// renoSocket is like the tcp NIC's. A socket that had begun with BBR would stay paced.
+func renoSocket() (int, error) {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return fd, err
+	}
+	return fd, unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
 }
