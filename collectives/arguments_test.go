@@ -137,6 +137,27 @@ func TestBadArgumentsOnTheStandIn(t *testing.T) {
 	require.NoError(t, r.Err())
 }
 
+func TestRepeatedCallRefusesAMisalignedBufferOnTheStandIn(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 2}) {
+		return
+	}
+	r := ranktest.Start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2})[0]
+	g, err := collectives.New(r.Comm)
+	require.NoError(t, err)
+	a := r.NewArena(t, 1024)
+	// The stand-in refuses to launch a collective, and a batch puts that off until its end.
+	err = g.Batch(t.Context(), func(g *collectives.Group) error {
+		gather := func(dst, src int) error {
+			return g.AllGather(t.Context(), a.Buffer(dst, 128, ibchan.Int32), a.Buffer(src, 64, ibchan.Int32))
+		}
+		require.NoError(t, gather(0, 512))
+		ranktest.RequireError(t, gather(2, 512), ibchan.ErrInvalid, "not aligned for int32")
+		ranktest.RequireError(t, gather(0, 514), ibchan.ErrInvalid, "not aligned for int32")
+		return nil
+	})
+	require.ErrorContains(t, err, `kernel "ll_`)
+}
+
 // The buffers touch without overlapping, and on the host need no alignment at all.
 func TestAdjacentBuffersAreAccepted(t *testing.T) {
 	ranktest.Each(t, []ranktest.Path{ranktest.HostNVL, ranktest.GPUNVL}, func(t *testing.T, path ranktest.Path) {
