@@ -105,9 +105,10 @@ func (c *Comm) awaitIdle() bool {
 				stay = max(stay, ackLimit)
 			}
 		}
-		if waited := time.Since(since); waited >= stay && c.idle() {
+		switch waited := time.Since(since); {
+		case waited >= stay && c.idle():
 			return true
-		} else if waited > drainLimit {
+		case waited > drainLimit:
 			return c.idle()
 		}
 	}

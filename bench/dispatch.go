@@ -10,6 +10,7 @@ import (
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives/moe"
 	"github.com/ibchan/ibchan/gpu"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // dispatchCombine is the model of [DispatchCombine].
@@ -39,7 +40,7 @@ func (dispatchCombine) validate(o Options, ranks int) error {
 // need counts the tokens and their sums, the experts' inputs and results, and the dispatcher's own memory.
 func (dispatchCombine) need(r *runner) int {
 	ranks, tokens := r.comm.Size(), r.mostTokens(ibchan.BFloat16)
-	rows := ranks * tokens * r.topK() * ((r.experts() + ranks - 1) / ranks) / r.experts()
+	rows := ranks * tokens * r.topK() * quick.CeilDiv(r.experts(), ranks) / r.experts()
 	return (2*tokens + 2*rows + 2*ranks*tokens) * (2*r.hidden() + 16*r.topK())
 }
 

@@ -13,7 +13,7 @@ import (
 	"github.com/ibchan/ibchan/collectives"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/dtype"
-	"github.com/ibchan/ibchan/internal/memrange"
+	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // These tables are indexed by NCCL's enumerations.
@@ -128,7 +128,7 @@ func (c *comm) collective(g *collectives.Group, r *request) error {
 		op = operators[r.op]
 	}
 	err = c.run(g, r, dst, src, op)
-	if !errors.Is(err, ibchan.ErrInvalid) || !rangeOf(dst).Overlaps(rangeOf(src)) {
+	if !errors.Is(err, ibchan.ErrInvalid) || !dst.Overlaps(src) {
 		return err
 	}
 	if c.check(r) != nil || c.Device().Check(src.Ptr(), src.Len()) != nil {
@@ -141,15 +141,12 @@ func (c *comm) collective(g *collectives.Group, r *request) error {
 	return c.run(g, r, dst, src, op)
 }
 
-func rangeOf(b ibchan.Buffer) memrange.Range { return memrange.Of(b.Ptr(), b.Len()) }
-
 // copyToScratch enqueues copies of buffers to the scratch memory behind g's calls, and points each at its copy.
 func (c *comm) copyToScratch(g *collectives.Group, stream gpu.Stream, buffers ...*ibchan.Buffer) error {
 	const alignment = 16
-	align := func(n int) int { return (n + alignment - 1) / alignment * alignment }
 	total := 0
 	for _, b := range buffers {
-		total = align(total) + b.Len()
+		total = quick.RoundUp(total, alignment) + b.Len()
 	}
 	if err := c.reserve(total); err != nil {
 		return err
@@ -161,7 +158,7 @@ func (c *comm) copyToScratch(g *collectives.Group, stream gpu.Stream, buffers ..
 	for _, b := range buffers {
 		aside := c.scratch.Slice(at, b.Len())
 		copies = append(copies, spans{aside, gpu.Span{Device: c.Device(), Ptr: b.Ptr(), Len: b.Len()}})
-		*b, at = ibchan.GPUBytes(aside.Ptr, aside.Len, b.Type()), align(at+aside.Len)
+		*b, at = ibchan.GPUBytes(aside.Ptr, aside.Len, b.Type()), quick.RoundUp(at+aside.Len, alignment)
 	}
 	return g.Enqueue(background, func() error {
 		err := c.touch(stream) // An earlier call may still be using the scratch.

@@ -98,6 +98,8 @@ func (c *comm) setAside(messages []message, stream gpu.Stream) error {
 // intervals is a sorted list of ranges that do not overlap.
 type intervals []memrange.Range
 
+func rangeOf(b ibchan.Buffer) memrange.Range { return memrange.Of(b.Ptr(), b.Len()) }
+
 // collect sets s to the memory that a group receives into.
 func (s *intervals) collect(messages []message) {
 	all := (*s)[:0]

@@ -75,8 +75,6 @@ func checkMemory(comm *ibchan.Comm, held *holder, b *ibchan.Buffer) error {
 
 func rangeOf(b *ibchan.Buffer) memrange.Range { return memrange.Of(address(b), b.Len()) }
 
-func overlap(a, b *ibchan.Buffer) bool { return rangeOf(a).Overlaps(rangeOf(b)) }
-
 // checkCounts refuses counts that do not divide b among the ranks.
 func checkCounts(name string, counts []int, ranks int, bufferName string, b *ibchan.Buffer) error {
 	if len(counts) != ranks {

@@ -96,7 +96,7 @@ func (c *call) check(comm *ibchan.Comm, held *holder) (err error) {
 	} else {
 		start, err = c.measureEven(&s)
 	}
-	if err != nil || !overlap(&s.whole, &s.part) {
+	if err != nil || !s.whole.Overlaps(s.part) {
 		return err
 	}
 	if offset := int64(address(&s.part) - address(&s.whole)); offset != int64(start) {

@@ -104,8 +104,8 @@ func (m *model) ring(shard int) traffic {
 	return t
 }
 
-// rootedRing is a ring that starts or ends at a root. Each hop holds back one slot. A rank that has passed the buffer on
-// is free for the next call, so half of more than two hops count: a call that is alone pays for all, and one of many for one.
+// rootedRing is a ring that starts or ends at a root. Each hop between hosts delays the data by one slot. A lone call
+// pays for every hop, but calls in a row overlap and pay for one each. So the model counts half of the hops, and the first two in full.
 func (m *model) rootedRing(shard int) traffic {
 	hops := min(m.crossings, m.ranks-1)
 	counted := max(quick.CeilDiv(hops, 2), min(hops, 2))

@@ -81,7 +81,7 @@ func newGPUExecutor(comm *ibchan.Comm) (*gpuExecutor, error) {
 func (e *gpuExecutor) handle() abi.Comm { return private.Of(e.comm).Handle(abi.VCCollective) }
 
 // roomy reports whether a launch leaves room for the peers that share the GPU, even if all other ranks' next
-// collectives have started early. A short call may then let the next kernel start at once.
+// collectives have started early. The call may then let the next kernel start before it ends.
 func (e *gpuExecutor) roomy(blocks int) bool {
 	return blocks+(e.sharers-1)*(blocks+e.comm.Geometry().Channels) <= e.comm.Device().Multiprocessors()
 }

@@ -41,7 +41,7 @@ type offer struct {
 const (
 	// LL beats an offer and the zero-copy kernel until it has this much to send in a turn.
 	llBesideOfferBytes = 2 << 20
-	// Slots beat them until then.
+	// Staging through slots beats them until it has this much to send.
 	slotsBesideOfferBytes = 1 << 20
 	// From a buffer of this size on, one more launch adds a few percent at most.
 	awaitPeersBytes = 24 << 20

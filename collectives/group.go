@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/private"
 )
@@ -93,7 +94,7 @@ func New(comm *ibchan.Comm) (*Group, error) {
 	}
 	g.launch = gpu.Launch{Stream: comm.Device().Stream(0), Prompt: true, Independent: true, Remote: true}
 	if g.gpu, err = newGPUExecutor(comm); err != nil {
-		return nil, g.errorIn("load kernels", err)
+		return nil, custom.Error(g.comm, "load kernels", err)
 	}
 	return g.tuned(preferences)
 }
@@ -157,10 +158,4 @@ func (g *Group) made() bool { return g != nil && g.engine != nil }
 
 var errNoGroup = fmt.Errorf("%w: the group did not come from New", ibchan.ErrInvalid)
 
-func (g *Group) errorIn(op string, err error) error {
-	return &ibchan.Error{Op: op, Rank: g.comm.Rank(), Peer: -1, Channel: -1, Err: err}
-}
-
-func (g *Group) invalid(op string, err error) error {
-	return g.errorIn(op, fmt.Errorf("%w: %w", ibchan.ErrInvalid, err))
-}
+func (g *Group) invalid(op string, err error) error { return custom.Invalid(g.comm, op, err) }

@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/collectives/plan"
 )
 
@@ -178,7 +179,7 @@ func (g *Group) load(ctx context.Context, op string, p *plan.Plan, n needs, stat
 		return nil, refuse(fmt.Errorf("rank %d: %w", rank, err))
 	}
 	if program.gpu, err = g.gpu.upload(program, code); err != nil {
-		return nil, g.errorIn(op, err)
+		return nil, custom.Error(g.comm, op, err)
 	}
 	return program, nil
 }

@@ -115,7 +115,7 @@ func checkAllToAllV(comm *ibchan.Comm, held *holder, dst, src *ibchan.Buffer, re
 	if rank := comm.Rank(); recvCounts[rank] != sendCounts[rank] {
 		return fmt.Errorf("rank %d sends itself %d elements and receives %d", rank, sendCounts[rank], recvCounts[rank])
 	}
-	if overlap(dst, src) {
+	if dst.Overlaps(*src) {
 		return errors.New("dst overlaps src, and uneven parts cannot be exchanged in place")
 	}
 	return nil

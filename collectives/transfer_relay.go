@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/ibchan/ibchan/channel"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/collectives/plan"
 )
 
@@ -99,7 +100,7 @@ func (g *Group) loadRelays(ctx context.Context, op string) error {
 	}
 	if g.gpu != nil {
 		if s.gpu, err = g.gpu.uploadRelays(s); err != nil {
-			return g.errorIn(op, err)
+			return custom.Error(g.comm, op, err)
 		}
 	}
 	g.relays = s

@@ -112,7 +112,7 @@ func (cfg Config) shape(ranks int) (shape, error) {
 		return shape{}, fmt.Errorf("the hidden size is %d; it must be a positive multiple of %d, up to %d", cfg.Hidden, unit, maxRowBytes/2)
 	}
 	s := shape{
-		experts: uint32(cfg.Experts), localExperts: uint32((cfg.Experts + ranks - 1) / ranks), topK: uint32(cfg.TopK),
+		experts: uint32(cfg.Experts), localExperts: uint32(quick.CeilDiv(cfg.Experts, ranks)), topK: uint32(cfg.TopK),
 		valueBytes: uint32(valueBytes), scales: uint32(scales), rowBytes: uint32(quick.RoundUp(valueBytes+4*scales, wordBytes)),
 		resultBytes: uint32(2 * cfg.Hidden), packed: cfg.Packed,
 	}

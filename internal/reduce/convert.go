@@ -5,11 +5,11 @@ import "github.com/ibchan/ibchan/internal/dtype"
 // Widen fills dst with the first elements of src, which are floats of up to 32 bits. It loses nothing.
 func Widen(dst []float32, src []byte, t Type) {
 	if t == dtype.Float32 {
-		copy(bytesOf(dst), src)
+		copy(View[byte](dst), src)
 		return
 	}
 	defer UseDefaultMode().Restore()
-	done := best.widenFirst(bytesOf(dst), src, t)
+	done := best.widenFirst(View[byte](dst), src, t)
 	widen(dst[done:], src[done*t.Size():], t)
 }
 

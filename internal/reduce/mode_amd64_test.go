@@ -14,7 +14,7 @@ import (
 func TestResultsIgnoreTheThreadsMode(t *testing.T) {
 	const n = 100 // It takes every level.
 	const fastMath, roundUp FloatMode = 0x8040, 0x4000
-	floats := func(bits uint32) []byte { return bytesOf(slices.Repeat([]float32{math.Float32frombits(bits)}, n)) }
+	floats := func(bits uint32) []byte { return View[byte](slices.Repeat([]float32{math.Float32frombits(bits)}, n)) }
 	halves := func(bits byte) []byte { return slices.Repeat([]byte{bits, 0}, n) }
 	const one, tiny, leastHalf = 0x3f800000, 0x30000000, 0x33800000
 	for name, c := range map[string]struct {
@@ -28,7 +28,7 @@ func TestResultsIgnoreTheThreadsMode(t *testing.T) {
 		"Finish": {func(dst []byte) {
 			Finish(dst, [][]byte{floats(1 << 16), halves(2)}, []int{2, 1}, dtype.BFloat16, Sum, 0)
 		}, halves(3)},
-		"Narrow": {func(dst []byte) { Narrow(dst, view[float32](floats(leastHalf+1)), dtype.Float16) }, halves(1)},
+		"Narrow": {func(dst []byte) { Narrow(dst, View[float32](floats(leastHalf+1)), dtype.Float16) }, halves(1)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			runtime.LockOSThread()

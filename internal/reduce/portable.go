@@ -24,17 +24,17 @@ func reducePortable(dst []byte, srcs [][]byte, off int, o *operation) int {
 		out := dst[off:min(off+step, len(dst))]
 		switch t {
 		case dtype.Int8:
-			fold(view[int8](out), srcs, off, op)
+			fold(View[int8](out), srcs, off, op)
 		case dtype.Uint8:
 			fold(out, srcs, off, op)
 		case dtype.Int32:
-			fold(view[int32](out), srcs, off, op)
+			fold(View[int32](out), srcs, off, op)
 		case dtype.Uint32:
-			fold(view[uint32](out), srcs, off, op)
+			fold(View[uint32](out), srcs, off, op)
 		case dtype.Int64:
-			fold(view[int64](out), srcs, off, op)
+			fold(View[int64](out), srcs, off, op)
 		case dtype.Uint64:
-			fold(view[uint64](out), srcs, off, op)
+			fold(View[uint64](out), srcs, off, op)
 		case dtype.Float64:
 			foldFloats[float64](out, srcs, off, o)
 		default:
@@ -48,9 +48,9 @@ func reducePortable(dst []byte, srcs [][]byte, off int, o *operation) int {
 func fold[T number](out []T, srcs [][]byte, off int, op Op) {
 	var buf [batch]T
 	acc := buf[:len(out)]
-	copy(acc, view[T](srcs[0][off:]))
+	copy(acc, View[T](srcs[0][off:]))
 	for _, src := range srcs[1:] {
-		combine(acc, view[T](src[off:]), op)
+		combine(acc, View[T](src[off:]), op)
 	}
 	copy(out, acc)
 }
@@ -75,11 +75,11 @@ func foldFloats[F float](out []byte, srcs [][]byte, off int, o *operation) {
 func widen[F float](spare []F, src []byte, t Type) []F {
 	switch t {
 	case dtype.Float16, dtype.BFloat16:
-		widen16(spare, view[uint16](src), t)
+		widen16(spare, View[uint16](src), t)
 	case dtype.Float8E4M3, dtype.Float8E5M2:
 		widen8(spare, src, t)
 	default:
-		return view[F](src)[:len(spare)]
+		return View[F](src)[:len(spare)]
 	}
 	return spare
 }
@@ -88,13 +88,13 @@ func widen[F float](spare []F, src []byte, t Type) []F {
 func narrow[F float](dst []byte, src []F, t Type) {
 	switch t {
 	case dtype.Float16, dtype.BFloat16:
-		narrow16(view[uint16](dst), src, t)
+		narrow16(View[uint16](dst), src, t)
 	case dtype.Float8E4M3, dtype.Float8E5M2:
 		narrow8(dst, src, t)
 	case dtype.Float32:
-		replaceNaNs(view[float32](dst), src, math.Float32frombits(math.MaxInt32))
+		replaceNaNs(View[float32](dst), src, math.Float32frombits(math.MaxInt32))
 	default:
-		replaceNaNs(view[float64](dst), src, math.Float64frombits(math.MaxInt64))
+		replaceNaNs(View[float64](dst), src, math.Float64frombits(math.MaxInt64))
 	}
 }
 
@@ -134,17 +134,17 @@ func combine[T number](acc, src []T, op Op) {
 func divideIntegers(sums []byte, t Type, divisor int) {
 	switch t {
 	case dtype.Int8:
-		divide(view[int8](sums), int64(divisor))
+		divide(View[int8](sums), int64(divisor))
 	case dtype.Uint8:
 		divide(sums, uint64(divisor))
 	case dtype.Int32:
-		divide(view[int32](sums), int64(divisor))
+		divide(View[int32](sums), int64(divisor))
 	case dtype.Uint32:
-		divide(view[uint32](sums), uint64(divisor))
+		divide(View[uint32](sums), uint64(divisor))
 	case dtype.Int64:
-		divide(view[int64](sums), int64(divisor))
+		divide(View[int64](sums), int64(divisor))
 	case dtype.Uint64:
-		divide(view[uint64](sums), uint64(divisor))
+		divide(View[uint64](sums), uint64(divisor))
 	}
 }
 

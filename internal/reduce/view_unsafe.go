@@ -18,7 +18,3 @@ func View[To, From any](s []From) []To {
 	}
 	return unsafe.Slice((*To)(unsafe.Pointer(unsafe.SliceData(s))), n)
 }
-
-func view[T number](b []byte) []T { return View[T](b) }
-
-func bytesOf[T number](values []T) []byte { return View[byte](values) }

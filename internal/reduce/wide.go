@@ -70,7 +70,7 @@ func foldWide[F float](l level, fieldType Type, dst []byte, srcs [][]byte, o *op
 			a.add(src, s, o)
 		}
 		if staysWide {
-			a.store(view[F](dst))
+			a.store(View[F](dst))
 		} else {
 			narrow(dst[a.first*size:][:a.n*size], a.finish(o, len(srcs)), o.t)
 		}
@@ -103,30 +103,30 @@ func (a *accumulators[F]) add(src []byte, s int, o *operation) {
 		terms := inputs
 		switch {
 		case inputs == nil:
-			terms = a.load(view[F](src), field)
+			terms = a.load(View[F](src), field)
 		case field == scaledField:
 			terms = a.spare[:a.n]
-			a.into(terms, Avg, 1/headroom, bytesOf(inputs))
+			a.into(terms, Avg, 1/headroom, View[byte](inputs))
 		}
 		if values := a.values[field][:a.n]; s == 0 {
 			copy(values, terms)
 		} else {
-			a.into(values, ops[field], 0, bytesOf(values), bytesOf(terms))
+			a.into(values, ops[field], 0, View[byte](values), View[byte](terms))
 		}
 	}
 }
 
 // into is [Into] for fields.
 func (a *accumulators[F]) into(dst []F, op Op, divisor int, srcs ...[]byte) {
-	a.level.into(bytesOf(dst), srcs, &operation{t: a.fieldType, op: op, divisor: divisor}, Cached)
+	a.level.into(View[byte](dst), srcs, &operation{t: a.fieldType, op: op, divisor: divisor}, Cached)
 }
 
 func (a *accumulators[F]) inputs(src []byte, t Type) []F {
 	values := a.widened[:a.n]
 	if t == a.fieldType {
-		return view[F](src)[:a.n]
+		return View[F](src)[:a.n]
 	}
-	done := a.level.widenFirst(bytesOf(values), src, t)
+	done := a.level.widenFirst(View[byte](values), src, t)
 	widen(values[done:], src[done*t.Size():], t)
 	return values
 }

@@ -1,4 +1,4 @@
-// Package custom has what the collectives of models share.
+// Package custom has what the collectives of models share. The standard collectives use its errors too.
 package custom
 
 import (

@@ -340,8 +340,7 @@ static int copy_runs(const launch_config* config, void** extra) {
   return result;
 }
 
-// Its other kernel runs until the host releases it or its time is up. One can run at a time, at the last
-// gate.
+// Its other kernel runs until the host releases it. One can run at a time, at the last gate.
 enum { HOLD_GATE = 63 };
 
 static void* await_release(void* argument) {
