@@ -75,14 +75,16 @@ func defaultsFor(ranks int, mapped bool, multiprocessors int) geometryDefaults {
 	if !mapped {
 		return usualDefaults
 	}
-	d := usualDefaults
+	// Host memory gets larger slots, since each costs a core several cache misses, and collectives use only the first channels.
+	d, allSlots := usualDefaults, 4*usualDefaults.slotBytes
 	if multiprocessors > 0 {
+		allSlots = usualDefaults.slotBytes
 		// A GPU pays a system fence for each slot, and the rings of many channels overflow its cache anyway.
 		d.leastSlot = 32 << 10
 		d.channels = max(min(multiprocessors, mostDefaultChannels)/d.channels, 1) * d.channels
 	}
 	// The rings of all peers together should fit the cache.
-	for d.slotBytes > 16<<10 && d.slotBytes*(ranks-1) > usualDefaults.slotBytes {
+	for d.slotBytes > 16<<10 && d.slotBytes*(ranks-1) > allSlots {
 		d.slotBytes /= 2
 	}
 	return d
