@@ -176,9 +176,7 @@ func (c *call) fit(e *engine) error {
 	g, grain := e.geometry, pieceBytes
 	if e.host != nil {
 		grain = maxTileBytes // One goroutine does all channels' work.
-		if e.allMapped {
-			g.Channels = min(g.Channels, max(quick.Div(hotRingBytes, g.ChannelBytes), p.channels))
-		}
+		g.Channels = min(g.Channels, max(e.hotChannels(), p.channels))
 	}
 	if e.sockets {
 		grain = maxTileBytes // Each tile may take a system call.

@@ -45,3 +45,6 @@ func (g *Group) WithOneTransferKernel(mapped bool) (restore func()) {
 	*taken = nil
 	return func() { *taken = kernel }
 }
+
+// ReadFromPeers returns how many bytes a group on host memory has received by single copies.
+func (g *Group) ReadFromPeers() uint64 { return g.host.peerLoans.Received }

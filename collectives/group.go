@@ -92,7 +92,7 @@ func New(comm *ibchan.Comm) (*Group, error) {
 	}
 	g.shortlists = shortlistsOf(&g.job, preferences)
 	if comm.Device() == nil {
-		g.host = &hostExecutor{comm: comm, channels: private.Of(comm).Channels}
+		g.host = &hostExecutor{comm: comm, channels: private.Of(comm).Channels, job: &g.job, slotBytes: g.geometry.SlotBytes()}
 		return g.tuned(preferences)
 	}
 	g.launch = gpu.Launch{Stream: comm.Device().Stream(0), Prompt: true, Independent: true, Remote: true}

@@ -21,8 +21,10 @@ import (
 // A hostExecutor runs calls on the caller's goroutine. Whatever runs side by side
 // on a GPU takes turns here, and a step gets a turn only if it need not wait.
 type hostExecutor struct {
-	comm     *ibchan.Comm
-	channels private.Channels
+	comm      *ibchan.Comm
+	channels  private.Channels
+	job       *job
+	slotBytes int
 	// agreement compares the collective under way with the peers' calls.
 	agreement *endpoint.Agreement
 
@@ -42,11 +44,21 @@ type hostExecutor struct {
 	offsets []int
 	scratch []byte
 	flows   []hostFlow
+	labels  labels
 	// next is the input that will be sent next, until a copy has fetched it into the cache.
 	next []byte
-	// batch has the ends that lend buffers.
+	// batch has the ends that lend buffers to NICs.
 	batch     endpoint.Batch
 	lookahead lookahead
+	peerLoans endpoint.PeerLoans
+}
+
+// hotChannels returns how many channels a collective on host memory uses.
+func (j *job) hotChannels() int {
+	if !j.allMapped {
+		return j.geometry.Channels
+	}
+	return min(max(quick.Div(hotRingBytes, j.geometry.ChannelBytes), 1), j.geometry.Channels)
 }
 
 // A hostProgram is a program bound to a communicator's channels.
@@ -117,6 +129,7 @@ func (e *hostExecutor) begin(ctx context.Context, call *channel.Call, peers endp
 
 func (e *hostExecutor) end(ctx context.Context) error {
 	e.batch.End()
+	e.peerLoans.End()
 	agreement := e.agreement
 	e.agreement = nil
 	return agreement.End(ctx)
@@ -162,7 +175,7 @@ func (e *hostExecutor) runPlan(ctx context.Context, c *call) (err error) {
 		e.scratch = make([]byte, n)
 	}
 	r := hostRun{hostExecutor: e, call: c, tiles: tiles}
-	r.lending = r.lends()
+	r.lending, r.singleCopy = r.lends(), r.usesSingleCopy()
 	if r.lending {
 		e.lookahead.shrink()
 	}
@@ -182,6 +195,8 @@ type hostRun struct {
 	tiles int
 	// No buffer is lent for a peer's data until the call has been verified.
 	lending, verified bool
+	// singleCopy says that the root may lend its buffer to mapped peers.
+	singleCopy bool
 }
 
 func (r *hostRun) run(ctx context.Context) error {
@@ -256,7 +271,7 @@ func (r *hostRun) awaitPeers(ctx context.Context, limited bool) error {
 		}
 	}
 	if !limited {
-		return channel.AwaitAny(ctx, r.blocked)
+		return r.awaitBlocked(ctx)
 	}
 	start := time.Now()
 	err := channel.AwaitAny(ctx, r.blocked)

@@ -16,11 +16,18 @@ import (
 // It needs no launch, since each of its calls is a knownCall.
 var hostLLKernel = kernel{protocol: channel.LL, serves: query.fitsHostLL, onHost: true}
 
-// hostLLBytes is the longest shard for LL. Beyond it the executor is as fast.
-const hostLLBytes = 64 << 10
+// LL serves a call whose shards for all peers add up to hostLLBytes or less. Beyond that the executor is as fast.
+const (
+	hostLLBytes = 128 << 10
+	// Whatever the number of peers, LL serves shards of up to leastHostLLShard, and none above mostHostLLShard.
+	leastHostLLShard, mostHostLLShard = 16 << 10, 64 << 10
+)
+
+func (j *job) hasHostLL() bool { return j.allMapped && j.ranks <= smallJob }
 
 func (q query) fitsHostLL(Algorithm) bool {
-	return q.allMapped && q.small() && q.shard <= min(hostLLBytes, q.geometry.SlotBytes())
+	return q.hasHostLL() && q.shard <= min(mostHostLLShard, q.geometry.SlotBytes()) &&
+		(q.shard <= leastHostLLShard || q.shard*(q.ranks-1) <= hostLLBytes)
 }
 
 // A hostLLCall is all that hostLLKernel needs of a call but its buffers.
@@ -38,10 +45,16 @@ func (l *hostLLCall) set(c *call) {
 	l.shape, l.shard, l.root = c.shape, c.shard, c.root
 	l.fromRoot, l.toRoot = c.fromRoot(), c.toRoot()
 	l.reduces, l.typ, l.op = c.reduces(), reduce.Type(c.typ), reduce.Op(c.op)
-	// The fingerprint vouches for a slot, so that of a user's own collective of the same name must not match it.
-	c.digest.add(uint64(channel.LL))
 	l.description = c.describe(1)
-	l.fingerprint = endpoint.Compared(endpoint.Fingerprint(l.description.Fingerprint()))
+	l.fingerprint = llFingerprint(l.description)
+}
+
+// llFingerprint vouches for a slot, so that of a user's own collective of the same name must not match it.
+func llFingerprint(call channel.Call) abi.Fingerprint {
+	d := digest(call.Digest)
+	d.add(uint64(channel.LL))
+	call.Digest = uint32(d)
+	return endpoint.Compared(endpoint.Fingerprint(call.Fingerprint()))
 }
 
 // moves reports whether the call has a shard for one rank from another, or from itself.
@@ -82,7 +95,7 @@ func (e *hostExecutor) sendLL(ctx context.Context, l *hostLLCall, c *call) (err 
 		}
 		e.sources = append(e.sources, shard)
 	}
-	if e.agreement, err = e.channels.AgreeLL(ctx, &l.fingerprint, e.sources); err != nil {
+	if e.agreement, err = e.channels.AgreeLL(ctx, &l.fingerprint, e.sources, nil); err != nil {
 		return err
 	}
 	if l.moves(rank, rank) && !l.reduces {

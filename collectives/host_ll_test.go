@@ -142,3 +142,48 @@ func TestShortTransferSharesTheSlotOfItsLabel(t *testing.T) {
 		}
 	})
 }
+
+// Rank 0 has only short parts, and so makes no schedule, while ranks 1 and 2 exchange long ones. Each part takes the slots of a transfer.
+func TestAllToAllVJoinsRanksWithShortAndLongParts(t *testing.T) {
+	const short = shallowSlot - 16
+	bytes := [3][3]int{{5, short, 0}, {1, 700, short + 1}, {short, 5 * shallowSlot, 0}} // by sender and receiver
+	slots := [3]uint64{1 + 1, 1 + 2, 1 + 6}
+	ranktest.Run(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 3, Config: shallow}, func(t *testing.T, r ranktest.Rank) {
+		g, rank := r.NewBench(t, 0).Group, r.Rank()
+		for call := range 5 {
+			var src, want []byte
+			var recvCounts []int
+			for peer := range 3 {
+				src = append(src, ranktest.PatternOf(9*call+3*rank+peer).Bytes(bytes[rank][peer])...)
+				want = append(want, ranktest.PatternOf(9*call+3*peer+rank).Bytes(bytes[peer][rank])...)
+				recvCounts = append(recvCounts, bytes[peer][rank])
+			}
+			got := ranktest.Sentinels(len(want))
+			require.NoError(t, g.AllToAllV(t.Context(), ibchan.Host(got), ibchan.Host(src), recvCounts, bytes[rank][:]))
+			ranktest.RequireBytes(t, want, got, "dst")
+		}
+		counters, err := r.Counters()
+		require.NoError(t, err)
+		var posts uint64
+		for _, ch := range counters.Channels {
+			posts += ch.Posts
+		}
+		require.Equal(t, 5*slots[rank], posts)
+	})
+}
+
+// The ranks expect more and less than they are sent, with a schedule and without.
+func TestAllToAllVByLLComparesLengths(t *testing.T) {
+	for _, c := range []struct{ sent, expected int }{{8, 9}, {9, 0}, {500, 8}, {8, 500}} {
+		j, dst := start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 2, Config: shallow}, 0), ranktest.Sentinels(c.expected)
+		errs := j.all(func(b *ranktest.Bench) error {
+			none := ibchan.Host([]byte{})
+			if b.Comm.Rank() == 0 {
+				return b.Group.AllToAllV(t.Context(), none, ibchan.Host(make([]byte, c.sent)), []int{0, 0}, []int{0, c.sent})
+			}
+			return b.Group.AllToAllV(t.Context(), ibchan.Host(dst), none, []int{c.expected, 0}, []int{0, 0})
+		})
+		require.ErrorIs(t, errs[1], ibchan.ErrMismatch, c)
+		require.Equal(t, ranktest.Sentinels(c.expected), dst)
+	}
+}

@@ -86,6 +86,9 @@ func (t *tile) isFree(o *operand) bool {
 // lendSource offers the sender of a slot a move's result in place of a copy, and reports whether it was taken.
 // The result lies at place.
 func (t *tile) lendSource(slot *operand, out [][]byte, result []byte, place *operand) bool {
+	if t.singleCopy {
+		return slot.Place == plan.Slot && t.peerLoans.Lend((*endpoint.Sender)(t.ends.to[slot.end]), result)
+	}
 	// A slot that was received is handed back before the NIC has read it.
 	if !t.lending || slot.Place != plan.Slot || place.Place == plan.Slot || len(result) != len(out[t.toSlot[slot.end]]) {
 		return false

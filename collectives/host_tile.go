@@ -70,7 +70,14 @@ func (t *tile) run(ctx context.Context) error {
 		}
 		t.toSlot = append(t.toSlot[:i], len(slots.To)-1)
 	}
-	err := slots.Run(ctx, n, func(out, in [][]byte) {
+	read, err := t.readLoan(ctx)
+	if err != nil {
+		return err
+	}
+	err = slots.Run(ctx, n, func(out, in [][]byte) {
+		if read {
+			return
+		}
 		for i := range t.step.moves {
 			// Each replica starts at a different move, so that the links are evenly loaded.
 			t.move(&t.step.moves[quick.Mod(i+t.replica, len(t.step.moves))], out, in)

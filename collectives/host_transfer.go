@@ -16,27 +16,42 @@ import (
 // A hostFlow is what is left of a flow. A transfer's label goes first, on channel 0, and
 // then its slots take the channels in turn. A short transfer shares its label's slot.
 type hostFlow struct {
-	flow
-	vc abi.VC
+	*flow
+	// left has the indexes of the transfers that have not ended.
+	left []int
+	vc   abi.VC
+	// channels is how many its slots take in turn.
+	channels int
 	// labelled and offset say how far the first transfer has got.
 	labelled bool
 	offset   int
 }
 
+// sharesLabel reports whether a transfer of n bytes goes in the slot of its label. One that a NIC could borrow does not.
+func (e *hostExecutor) sharesLabel(n int) bool {
+	return abi.LabelBytes+n <= e.slotBytes && (abi.LabelBytes+n < loan.MinBytes || e.job.allMapped)
+}
+
 func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, vc abi.VC, s *schedule) (err error) {
-	longest, g := 1, e.comm.Geometry()
+	longest, channels := 1, e.job.geometry.Channels
+	if vc == abi.VCCollective {
+		channels = e.job.hotChannels() // A SendRecv needs all the rings, to hold sends that wait for their receives.
+	}
 	e.flows = e.flows[:0]
-	for _, f := range s.flows {
-		e.flows = append(e.flows, hostFlow{flow: f, vc: vc})
-		for _, i := range f.indexes {
+	for n := range s.flows {
+		// A literal would be built on the stack and then copied, which stalls a short call.
+		e.flows = append(e.flows, hostFlow{})
+		f := &e.flows[n]
+		f.flow, f.left, f.vc, f.channels = &s.flows[n], s.flows[n].indexes, vc, channels
+		for _, i := range f.left {
 			longest = max(longest, s.transfers[i].buffer.Len())
 		}
 	}
-	e.meter = e.comm.Meter(call, min(quick.CeilDiv(longest, g.SlotBytes()), g.Channels))
+	e.meter = e.comm.Meter(call, min(quick.CeilDiv(longest, e.slotBytes), channels))
 	if vc != abi.VCCollective {
 		err = e.runFlows(ctx, s)
 		e.batch.End()
-	} else if err = e.begin(ctx, call, endpoint.Peers{To: s.peers, From: s.peers}); err == nil {
+	} else if err = e.beginFlows(ctx, call, s); err == nil {
 		err = e.runFlows(ctx, s)
 		err = cmp.Or(err, e.end(ctx))
 	}
@@ -50,7 +65,7 @@ func (e *hostExecutor) runFlows(ctx context.Context, s *schedule) error {
 		e.blocked = e.blocked[:0]
 		for i := range e.flows {
 			f := &e.flows[i]
-			if err := e.advance(ctx, f, s.transfers[f.indexes[0]].buffer.Bytes()); err != nil {
+			if err := e.advance(ctx, f, s.transfers[f.left[0]].buffer.Bytes()); err != nil {
 				return err
 			}
 		}
@@ -60,7 +75,7 @@ func (e *hostExecutor) runFlows(ctx context.Context, s *schedule) error {
 		} else if err := e.endPass(ctx, len(e.flows) > 0 && len(e.blocked) == len(e.flows)); err != nil {
 			return err
 		}
-		e.flows = slices.DeleteFunc(e.flows, func(f hostFlow) bool { return len(f.indexes) == 0 })
+		e.flows = slices.DeleteFunc(e.flows, func(f hostFlow) bool { return len(f.left) == 0 })
 	}
 	return nil
 }
@@ -93,11 +108,11 @@ func (e *hostExecutor) endPass(ctx context.Context, blocked bool) error {
 
 // advance moves the label or the next slot of a flow's first transfer, if that need not wait.
 func (e *hostExecutor) advance(ctx context.Context, f *hostFlow, data []byte) (err error) {
-	g, began := e.comm.Geometry(), e.meter.Now()
-	ch, part := quick.Mod(quick.Div(f.offset, g.SlotBytes()), g.Channels), data[f.offset:]
+	began := e.meter.Now()
+	ch, part := quick.Mod(quick.Div(f.offset, e.slotBytes), f.channels), data[f.offset:]
 	if f.labelled {
-		part = part[:min(len(part), g.SlotBytes())]
-	} else if abi.LabelBytes+len(data) > min(g.SlotBytes(), loan.MinBytes-1) {
+		part = part[:min(len(part), e.slotBytes)]
+	} else if !e.sharesLabel(len(data)) {
 		part = nil
 	}
 	var took bool
@@ -115,7 +130,7 @@ func (e *hostExecutor) advance(ctx context.Context, f *hostFlow, data []byte) (e
 		e.next = data[f.offset:min(f.offset+len(part), len(data))]
 	}
 	if f.offset == len(data) {
-		f.indexes, f.labelled, f.offset = f.indexes[1:], false, 0
+		f.left, f.labelled, f.offset = f.left[1:], false, 0
 	}
 	return err
 }

@@ -91,6 +91,9 @@ func (g *Group) AllToAllV(ctx context.Context, dst, src ibchan.Buffer, recvCount
 		c.dst, c.src = dst, src
 		return g.relay(ctx, &description, &c, recvCounts, sendCounts)
 	}
+	if to, from := partsOf(dst, recvCounts), partsOf(src, sendCounts); g.host != nil && g.host.fitsUnevenLL(&to, &from) {
+		return g.ended(op, g.host.runUnevenLL(ctx, &description, &to, &from))
+	}
 	g.transfers = g.transfers[:0]
 	defer func() { clear(g.transfers) }() // They would keep the caller's buffers alive.
 	received, sent := 0, 0

@@ -13,6 +13,10 @@ func (s *Sender) Announce(ctx context.Context, count int, typ string, p []byte) 
 		return err
 	}
 	defer s.owner.leave()
+	return s.sendLabel(ctx, count, typ, p)
+}
+
+func (s *Sender) sendLabel(ctx context.Context, count int, typ string, p []byte) error {
 	slot, err := s.Acquire(ctx, abi.LabelBytes+len(p))
 	if err != nil {
 		return err
@@ -33,6 +37,10 @@ func (r *Receiver) Expect(ctx context.Context, count int, typ string, p []byte) 
 	if err != nil {
 		return err
 	}
+	return r.receiveLabel(slot, count, typ, p)
+}
+
+func (r *Receiver) receiveLabel(slot []byte, count int, typ string, p []byte) error {
 	if mine, theirs := labelOf(count, typ), *abi.At[abi.Label](abi.Addr(slot)); mine != theirs {
 		return r.failLabel(r.peer, mine, theirs)
 	}

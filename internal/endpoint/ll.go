@@ -14,16 +14,16 @@ import (
 // ends have no queue to share, so they need no owner of their own.
 
 // AgreeLL is AgreeWith for all ranks, and for a call as [Compared] returns it. It sends each peer its payload, which
-// is empty or fits a slot. Payloads are by rank.
-func (s *Set) AgreeLL(ctx context.Context, call *abi.Fingerprint, payloads [][]byte) (*Agreement, error) {
+// is empty or fits a slot. Payloads are by rank. Unless lengths is nil, each follows a label that has lengths[rank].
+func (s *Set) AgreeLL(ctx context.Context, call *abi.Fingerprint, payloads [][]byte, lengths []int) (*Agreement, error) {
 	a := &s.agreement
 	if err := a.take(ctx, abi.VCCollective); err != nil {
 		return nil, err
 	}
-	return a.opened(a.beginLL(ctx, call, payloads))
+	return a.opened(a.beginLL(ctx, call, payloads, lengths))
 }
 
-func (a *Agreement) beginLL(ctx context.Context, call *abi.Fingerprint, payloads [][]byte) error {
+func (a *Agreement) beginLL(ctx context.Context, call *abi.Fingerprint, payloads [][]byte, lengths []int) error {
 	peers, err := a.withFirstPeers(ctx, nil)
 	if err != nil {
 		return err
@@ -35,7 +35,11 @@ func (a *Agreement) beginLL(ctx context.Context, call *abi.Fingerprint, payloads
 	a.pending = a.from
 	for _, h := range a.from {
 		// This waits only for a peer that has yet to read an earlier call's slots, which needs no header.
-		if p := payloads[h.to.peer]; len(p) > 0 {
+		if p := payloads[h.to.peer]; lengths != nil {
+			if err := h.payloadTo.sendLabel(ctx, lengths[h.to.peer], abi.BytesType, p); err != nil {
+				return err
+			}
+		} else if len(p) > 0 {
 			slot, err := h.payloadTo.Acquire(ctx, len(p))
 			if err != nil {
 				return err
@@ -75,6 +79,11 @@ func (a *Agreement) Payload(peer, n int) []byte { return a.payloadFrom(peer).slo
 
 // ReleasePayload hands the payload's slot back to the peer.
 func (a *Agreement) ReleasePayload(peer int) { a.payloadFrom(peer).Release() }
+
+// ExpectPayload is [Receiver.Expect] for a payload that follows a label and is a whole message.
+func (a *Agreement) ExpectPayload(peer int, p []byte) error {
+	return a.payloadFrom(peer).receiveLabel(a.Payload(peer, abi.LabelBytes+len(p)), len(p), abi.BytesType, p)
+}
 
 func (a *Agreement) payloadFrom(peer int) *Receiver {
 	return &a.set.peers[peer].Load().receivers[abi.VCCollective][0]

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/abi"
+	"github.com/ibchan/ibchan/internal/cma"
 	"github.com/ibchan/ibchan/internal/fault"
 	"github.com/ibchan/ibchan/internal/loan"
 	"github.com/ibchan/ibchan/proxy"
@@ -70,6 +71,8 @@ type Link struct {
 	Keys []abi.Keys
 	// Loans is nil unless the link's NICs can borrow buffers.
 	Loans *loan.Rings
+	// Process is nil unless the peer is mapped, and each can read the other's host memory.
+	Process *cma.Process
 	// Tallies is by column, for host memory.
 	Tallies []Tally
 }

@@ -92,7 +92,7 @@ type Channels interface {
 	// AgreeWith is Agree for a built-in collective, which is compared only with the ranks that it lists.
 	AgreeWith(ctx context.Context, call channel.Call, peers endpoint.Peers) (*channel.Agreement, error)
 	// AgreeLL is [endpoint.Set.AgreeLL].
-	AgreeLL(ctx context.Context, call *abi.Fingerprint, payloads [][]byte) (*endpoint.Agreement, error)
+	AgreeLL(ctx context.Context, call *abi.Fingerprint, payloads [][]byte, lengths []int) (*endpoint.Agreement, error)
 }
 
 // Handle returns the argument of a kernel that drives a virtual channel, and may call ibchan::agree.

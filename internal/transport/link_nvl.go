@@ -9,6 +9,7 @@ import (
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/alloc"
+	"github.com/ibchan/ibchan/internal/cma"
 	"github.com/ibchan/ibchan/nvl"
 )
 
@@ -48,6 +49,8 @@ type nvlAttempt struct {
 	local                 *nvl.Segment
 	localAddr, remoteAddr uint64
 	memory                alloc.Closers
+	// process is as in an endpoint.Link.
+	process *cma.Process
 }
 
 // tryNVL fills in l if the two ranks can map each other's memory, and otherwise
@@ -59,6 +62,7 @@ func (ls *Links) tryNVL(ctx context.Context, l *link) error {
 	if err == nil {
 		ls.cfg.Memory.Add(&a.memory)
 		l.Row = a.shape.Row(a.localAddr, a.remoteAddr, true, ls.cfg.Origin)
+		l.Process = a.process
 		l.path.Transport, l.path.Rings = NVL, hostMemory
 		if a.device != nil {
 			l.path.Rings = gpuMemory
@@ -107,7 +111,27 @@ func (a *nvlAttempt) run(ctx context.Context) (err error) {
 	if a.device != nil {
 		return a.linkGPUs(ctx)
 	}
-	return a.steps(ctx, a.offer, a.mapAndProbe, a.checkProbe)
+	if err := a.steps(ctx, a.offer, a.mapAndProbe, a.checkProbe); err != nil {
+		return err
+	}
+	return a.probeSingleCopy(ctx)
+}
+
+// probeSingleCopy finds out whether each rank can read the other's memory. If not, all their data goes through the rings.
+func (a *nvlAttempt) probeSingleCopy(ctx context.Context) error {
+	peer, err := swap(ctx, a.ls.cfg.Mesh, a.peer, cma.Self(), nil)
+	if err != nil {
+		return err
+	}
+	process, cause := cma.Open(peer)
+	if cause != nil {
+		a.ls.cfg.Logger.Debug("no single copy", "peer", a.peer, "error", cause)
+	}
+	mutual, err := swap(ctx, a.ls.cfg.Mesh, a.peer, cause == nil, nil)
+	if mutual {
+		a.process = process
+	}
+	return err
 }
 
 func (a *nvlAttempt) steps(ctx context.Context, steps ...func(context.Context) error) error {
