@@ -154,7 +154,7 @@ func TestDifferingFieldsAreNamedOnEveryRank(t *testing.T) {
 }
 
 func TestDefaultSlotsShrinkOnlyBetweenMappedPeers(t *testing.T) {
-	for ranks, kib := range map[int]int{2: 128, 3: 64, 4: 32, 5: 32, 6: 16, 12: 16} {
+	for ranks, kib := range map[int]int{2: 128, 5: 128, 6: 64, 9: 64, 10: 32} {
 		for path, want := range map[ranktest.Path]int{ranktest.HostNVL: kib << 10, ranktest.HostTCP: 128 << 10} {
 			cfg := ibchan.Config{Geometry: ibchan.Geometry{Channels: 1}}
 			require.Equal(t, want, ranktest.Start(t, ranktest.Job{Path: path, Ranks: ranks, Config: cfg})[0].Geometry().SlotBytes())

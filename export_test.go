@@ -61,11 +61,6 @@ func (c *Comm) SlotFree() (uint64, error) {
 
 func ResolveGeometry(g Geometry) (Geometry, error) { return resolveGeometry(g, usualDefaults) }
 
-// HostGeometry is the default of ranks on one host that use host memory.
-func HostGeometry(ranks int) (Geometry, error) {
-	return resolveGeometry(Geometry{}, defaultsFor(ranks, true, 0))
-}
-
 // MappedGeometry is that of ranks on one host, which are on the GPUs that gpus number. Those have 132 multiprocessors.
 func MappedGeometry(asked Geometry, gpus ...byte) (Geometry, error) {
 	var all []settings

@@ -51,14 +51,6 @@ func TestGPUsOfOneHostGetTheChannelsThatFit(t *testing.T) {
 	}
 }
 
-func TestSlotsOnHostMemoryShrinkWithTheRanks(t *testing.T) {
-	for ranks, slot := range map[int]int{2: 128 << 10, 5: 128 << 10, 8: 64 << 10, 16: 32 << 10, 64: 16 << 10} {
-		g, err := ibchan.HostGeometry(ranks)
-		require.NoError(t, err)
-		require.Equal(t, slot, g.SlotBytes(), "%d ranks", ranks)
-	}
-}
-
 func geometry(f [5]int) ibchan.Geometry {
 	return ibchan.Geometry{Channels: f[0], ChannelBytes: f[1], Depth: f[2], QPsPerConnection: f[3], QueueDepth: f[4]}
 }

@@ -75,15 +75,16 @@ func TestGrowGivesRanksTheirNumbersBack(t *testing.T) {
 	})
 }
 
-// The default geometry of three ranks is not that of one, and a job of one rank has had no use for its secret.
+// The default geometry of six ranks is not that of one, and a job of one rank has had no use for its secret.
 func TestGrowFromOneRank(t *testing.T) {
 	t.Setenv("IBCHAN_SECRET", "a test's secret")
-	cfgs := byAddr(t, 3, ibchan.Config{})
-	alone := mustConnect(t, []ibchan.Config{{Size: 1}})
-	three := requireGroup(t, grow(t, alone, cfgs[0].Addr, cfgs[1:]...), 0, 1, 2)
-	require.NotEqual(t, alone[0].Geometry(), three[0].Geometry())
+	oneChannel := ibchan.Geometry{Channels: 1}
+	cfgs := byAddr(t, 6, ibchan.Config{Geometry: oneChannel})
+	alone := mustConnect(t, []ibchan.Config{{Size: 1, Geometry: oneChannel}})
+	six := requireGroup(t, grow(t, alone, cfgs[0].Addr, cfgs[1:]...), 0, 1, 2, 3, 4, 5)
+	require.NotEqual(t, alone[0].Geometry(), six[0].Geometry())
 	// The address is now that of the last Grow.
-	requireGroup(t, grow(t, lose(t, three, 1), "", cfgs[1]), 0, 2, 1)
+	requireGroup(t, grow(t, lose(t, six, 1), "", cfgs[1]), 0, 5, 1, 2, 3, 4)
 }
 
 func TestGrowAfterAnExchange(t *testing.T) {

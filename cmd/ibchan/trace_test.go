@@ -52,7 +52,7 @@ const eagerCalls = 2 * (1 + 2*(1+4) + 1)
 // traceSweep traces three ranks, each of which must make so many calls.
 func traceSweep(t *testing.T, flags string, calls int, posts bool) {
 	t.Helper()
-	o := run(t, 0, "bench reduce_scatter --ranks 3 --channels 2 -e 3M -n 4 --rounds 2 -T 20 --trace trace.json "+flags)
+	o := run(t, 0, "bench reduce_scatter --ranks 3 --channels 2 --channel-bytes 256K -e 3M -n 4 --rounds 2 -T 20 --trace trace.json "+flags)
 	require.Len(t, o.rows(), 1, "the summary must not look like rows")
 	assert.Regexp(t, `(?s)# Avg bus bandwidth.*\n# The slowest is rank [012]: `, o.stdout)
 	if o.usesNICs() {
