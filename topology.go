@@ -38,5 +38,5 @@ func (c *Comm) Rails() []int { return slices.Clone(c.links.Rails()) }
 func (c *Comm) Multiprocessors() int { return c.multiprocessors }
 
 func (c *Comm) network() private.Network {
-	return private.Network{Rails: c.links.Rails(), TCP: c.links.OnTCP(), HostsMapped: c.links.HostsMapped()}
+	return private.Network{Rails: c.links.Rails(), TCP: c.links.OnTCP(), HostsMapped: c.links.HostsMapped(), FanoutRings: c.links.FanoutRings()}
 }

@@ -58,7 +58,7 @@ func TestShortCallsOfABatchShareALaunch(t *testing.T) {
 	}
 	before, trial := blocks(), ranktest.Trial{Collective: plan.AllReduce, Op: oracle.Sum, Type: oracle.Float32, Count: 1000}
 	j.must(t, func(b *ranktest.Bench) error { return b.TryBatch(slices.Repeat([]ranktest.Trial{trial}, 64)...) })
-	require.EqualValues(t, 2*8, blocks()-before)
+	require.EqualValues(t, 2*16, blocks()-before, "each of two launches has a warp for each of its 256 packets")
 }
 
 // Only rank 0's calls depend on each other, so only its batch takes a launch for each.

@@ -106,7 +106,7 @@ func TestProtocolsOnGPUs(t *testing.T) {
 		want       map[int]string // by KiB in a shard
 	}{
 		{plan.ReduceScatter, collectives.Auto, plain, map[int]string{0: "simple", 256: "ll", 257: "simple"}},
-		{plan.AllGather, collectives.Auto, registered, map[int]string{128: "ll", 129: "zero_copy"}},
+		{plan.AllGather, collectives.Auto, registered, map[int]string{256: "ll", 257: "zero_copy"}},
 		{plan.AllGather, collectives.NVLS, registered, map[int]string{1: "zero_copy"}},
 		{plan.AllGather, collectives.Ring, registered, map[int]string{1: "simple"}},
 		{plan.AllReduce, collectives.OneShot, plain, map[int]string{256: "ll", 257: "simple"}},

@@ -246,6 +246,9 @@ func actionOf(m *move) gpuAction {
 }
 
 func (b *batch) operand(o operand, isSource bool) gpuOperand {
+	if o.fansOut {
+		return gpuOperand{uint32(b.step.channel), uint32(o.Rank), placeFanout}
+	}
 	if o.Place == plan.Slot {
 		o.Rank = b.laneOf(o.Rank, isSource)
 	}

@@ -45,3 +45,6 @@ func (g *Group) WithOneTransferKernel(mapped bool) (restore func()) {
 	*taken = nil
 	return func() { *taken = kernel }
 }
+
+// FanoutsOf returns, by the rank whose ring it is, the step in which a rank uses a fanout ring.
+func FanoutsOf(p *plan.Plan, rank int) map[int]plan.Ref { return fanoutsOf(p, rank) }

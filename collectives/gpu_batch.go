@@ -3,40 +3,38 @@ package collectives
 import (
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
-	"github.com/ibchan/ibchan/internal/quick"
 )
 
 // batchCalls is the most calls of one launch.
 const batchCalls = 32
 
-// runBatch gives the calls the blocks in turn, and compares them with the peers' as one. A call that cannot run beside
+// runBatch deals out the calls' packets to the warps in turn, and compares them with the peers' as one. A call that cannot run beside
 // those before it starts another launch. That changes nothing that peers see, so ranks need not agree on it.
 func (e *gpuExecutor) runBatch(calls []batchedCall) error {
 	var (
-		all    [batchCalls]llCall
-		passes int
-		sum    digest
+		all     [batchCalls]llCall
+		packets int
+		ragged  bool
+		sum     digest
 	)
 	for i := range calls {
 		all[i] = calls[i].llCall
-		passes += all[i].passes()
+		packets, ragged = packets+all[i].packets(), ragged || all[i].ragged
 		sum.add(uint64(calls[i].digest))
 	}
-	blocks := min(passes, max(fewBlocks, passes/llPasses), mostLLBlocks(e.comm.Geometry()))
-	description := channel.Call{Collective: opBatch, Type: "calls", Count: len(calls), Channels: blocks, Digest: uint32(sum), Protocol: channel.LL}
+	grid := e.llGridFor(packets)
+	description := channel.Call{Collective: opBatch, Type: "calls", Count: len(calls), Channels: grid.blocks, Digest: uint32(sum), Protocol: channel.LL}
 	// No launch is roomy, since a peer may have more launches to make.
 	args := llBatchArgs{comm: e.handle(), fingerprint: description.Fingerprint(), compares: true}
-	first, block := 0, 0
+	first, worker := 0, 0
 	for i := range calls {
-		all[i].firstBlock, block = uint8(block), (block+all[i].passes())%blocks
+		all[i].firstWorker, worker = uint16(worker), (worker+all[i].packets())%(grid.blocks*grid.workers)
 		args.scalars[i-first] = calls[i].scalar
 		if i+1 < len(calls) && canJoin(calls[first:i+1], &calls[i+1]) {
 			continue
 		}
-		launch := calls[first].launch
-		launch.Blocks, launch.Threads = blocks, (llWorkers+1)*warpThreads
 		args.count = uint32(copy(args.calls[:], all[first:i+1]))
-		if err := e.comm.Launch(calls[first].general, launch, gpu.Arg(&args)); err != nil {
+		if err := e.comm.Launch(calls[first].general, e.llLaunch(calls[first].launch, grid, ragged), gpu.Arg(&args)); err != nil {
 			return err
 		}
 		if err := calls[i].enqueueWork(); err != nil {
@@ -46,9 +44,6 @@ func (e *gpuExecutor) runBatch(calls []batchedCall) error {
 	}
 	return nil
 }
-
-// passes counts those that one block would take.
-func (l *llCall) passes() int { return quick.CeilDiv(int(l.shardBytes), llPassBytes) }
 
 // canJoin reports whether next has the kernel and the stream of a launch's calls, and does not depend on them.
 func canJoin(calls []batchedCall, next *batchedCall) bool {

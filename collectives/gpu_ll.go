@@ -22,7 +22,6 @@ type (
 	llBatchArgs struct {
 		comm            abi.Comm
 		fingerprint     channel.Fingerprint
-		offers          gpu.Ptr `cuda:"const struct Offers*"` // set if the rank has offered its buffers
 		count           uint32
 		compares, roomy bool
 		calls           [batchCalls]llCall
@@ -42,11 +41,13 @@ type llCall struct {
 	turns                  [2]llTurn
 	// The shards of src and dst go to these ranks in order. If only rank 0's word is loaded, it stands for all.
 	loads, stores rankSet
+	firstWorker   uint16 // of a batch's launch, which takes the call's first packet
 	twoShot       bool
 	ownShard      uint8 // the one that a second turn sends
-	firstBlock    uint8 // in a batch
 	op            Op
 	scalarKind    private.ScalarKind
+	// ragged says that some address or length is no multiple of a word.
+	ragged bool
 }
 
 type llTurn struct{ to, from rankSet }
@@ -60,10 +61,33 @@ const (
 	llWorkers   = 16                      // in a block, at most
 	// llPassBytes is what such a block sends each peer before it waits for theirs.
 	llPassBytes = llWorkers * packetBytes
+	// llStageBytes of shared memory hold a packet that is not aligned.
+	llStageBytes = packetBytes + wordBytes
 )
 
 // mostLLBlocks is how many blocks have packets.
 func mostLLBlocks(g ibchan.Geometry) int { return min(g.Channels, abi.LLPackets/llWorkers) }
+
+// An llGrid is the blocks of a launch, and the worker warps of each.
+type llGrid struct{ blocks, workers int }
+
+// llGridFor gives each packet a warp if it can. The first few blocks are only half full, which makes them quicker.
+func (e *gpuExecutor) llGridFor(packets int) llGrid {
+	blocks := min(max(min(quick.CeilDiv(packets, llWorkers/2), fewBlocks), quick.CeilDiv(packets, llWorkers)), mostLLBlocks(e.comm.Geometry()))
+	return llGrid{blocks, min(quick.CeilDiv(packets, blocks), llWorkers)}
+}
+
+// llLaunch gives a launch its grid, in which each block has one more warp to compare the call. ragged says that some call is.
+func (e *gpuExecutor) llLaunch(launch gpu.Launch, g llGrid, ragged bool) gpu.Launch {
+	launch.Blocks, launch.Threads = g.blocks, (g.workers+1)*warpThreads
+	if ragged {
+		launch.SharedBytes = g.workers * e.comm.Size() * llStageBytes
+	}
+	return launch
+}
+
+// packets counts those of a shard.
+func (l *llCall) packets() int { return quick.CeilDiv(int(l.shardBytes), packetBytes) }
 
 // llCallOf describes a rank's part in a call, but for the addresses.
 func llCallOf(c *call, rank, ranks int) llCall {
@@ -112,19 +136,15 @@ func llCallOf(c *call, rank, ranks int) llCall {
 	return l
 }
 
-func (l *llCall) ragged() bool {
-	return (uint64(l.dst|l.src)|uint64(l.shardBytes|l.wholeBytes))%wordBytes != 0
-}
-
 // A gpuLLCall is all that the LL kernels need of a call.
 type gpuLLCall struct {
 	llCall
 	scalar uint64
 	// These are for a launch that it has to itself.
-	fingerprint     channel.Fingerprint
-	blocks, threads int
-	roomy           bool
-	// plain serves only a call that is alone, is not ragged, has no scalar and makes no offer.
+	fingerprint channel.Fingerprint
+	llGrid
+	roomy bool
+	// plain serves only a call that is alone, is not ragged and has no scalar.
 	plain, general *gpu.Kernel
 	// digest has what ranks compare of a call in a batch.
 	digest digest
@@ -133,9 +153,7 @@ type gpuLLCall struct {
 // describeLL leaves out the addresses and the scalar.
 func (e *gpuExecutor) describeLL(c *call) gpuLLCall {
 	l := gpuLLCall{llCall: llCallOf(c, e.comm.Rank(), e.comm.Size()), plain: e.ll.of(c), general: e.llBatch.of(c)}
-	shard := int(l.shardBytes)
-	l.blocks = min(max(min(quick.CeilDiv(shard, pieceBytes), fewBlocks), quick.CeilDiv(shard, llPassBytes)), mostLLBlocks(e.comm.Geometry()))
-	l.threads = (min(quick.CeilDiv(shard, l.blocks*packetBytes), llWorkers) + 1) * warpThreads
+	l.llGrid = e.llGridFor(l.packets())
 	description := c.describe(l.blocks)
 	l.fingerprint, l.roomy = description.Fingerprint(), e.roomy(l.blocks)
 	c.addTo(&l.digest)
@@ -145,6 +163,7 @@ func (e *gpuExecutor) describeLL(c *call) gpuLLCall {
 // bind adds what describeLL leaves out.
 func (l *gpuLLCall) bind(c *call) {
 	l.dst, l.src, l.scalar, l.scalarKind = c.dst.Ptr(), c.src.Ptr(), c.scalar.Value, c.scalar.Kind
+	l.ragged = (uint64(l.dst|l.src)|uint64(l.shardBytes|l.wholeBytes))%wordBytes != 0
 }
 
 // enqueueLL launches l on the buffers of c, or adds it to the batch.
@@ -157,29 +176,11 @@ func (g *Group) enqueueLL(ctx context.Context, l *gpuLLCall, c *call) error {
 }
 
 func (e *gpuExecutor) runLL(l *gpuLLCall, launch gpu.Launch) error {
-	launch.Blocks, launch.Threads = l.blocks, l.threads
-	if l.ragged() || l.scalarKind != private.NoScalar {
-		return e.comm.Launch(l.general, launch, gpu.Arg(new(e.batchOf(l, 0))))
+	launch = e.llLaunch(launch, l.llGrid, l.ragged)
+	if l.ragged || l.scalarKind != private.NoScalar {
+		args := llBatchArgs{comm: e.handle(), fingerprint: l.fingerprint, count: 1, compares: true, roomy: l.roomy}
+		args.calls[0], args.scalars[0] = l.llCall, l.scalar
+		return e.comm.Launch(l.general, launch, gpu.Arg(&args))
 	}
 	return e.comm.Launch(l.plain, launch, gpu.Arg(&llArgs{e.handle(), l.fingerprint, l.llCall, l.roomy}))
-}
-
-// batchOf returns the argument of the general kernel for one call.
-func (e *gpuExecutor) batchOf(l *gpuLLCall, offers gpu.Ptr) llBatchArgs {
-	return llBatchArgs{
-		comm: e.handle(), fingerprint: l.fingerprint, offers: offers, count: 1, compares: offers == 0, roomy: l.roomy,
-		calls: [batchCalls]llCall{l.llCall}, scalars: [batchCalls]uint64{l.scalar},
-	}
-}
-
-// runLongLL is for a call that zero copy would serve better, and so may make an offer.
-func (e *gpuExecutor) runLongLL(c *call, launch gpu.Launch) error {
-	l := e.describeLL(c)
-	l.bind(c)
-	if !c.offers {
-		return e.runLL(&l, launch)
-	}
-	args := e.batchOf(&l, e.offersFor(c))
-	launch.Blocks, launch.Threads = l.blocks, l.threads
-	return e.launchStaged(c, l.general, &args.fingerprint, launch, gpu.Arg(&args))
 }

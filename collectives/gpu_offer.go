@@ -39,9 +39,7 @@ type offer struct {
 }
 
 const (
-	// LL beats an offer and the zero-copy kernel until it has this much to send in a turn.
-	llBesideOfferBytes = 2 << 20
-	// Staging through slots beats them until it has this much to send.
+	// Staging through slots beats an offer and the zero-copy kernel until it has this much to send.
 	slotsBesideOfferBytes = 1 << 20
 	// From a buffer of this size on, one more launch adds a few percent at most.
 	awaitPeersBytes = 24 << 20
@@ -76,13 +74,12 @@ func (g *Group) findOffer(ctx context.Context, c *call, held *ibchan.Hold, mine 
 // stagingBeatsOffer reports whether a call is too short to gain from an offer.
 func (j *job) stagingBeatsOffer(c *call) bool {
 	q := query{job: j, entry: c.entry, shard: c.shard}
-	sent := q.toEachPeer(c.algorithm) * (q.ranks - 1)
-	return sent <= slotsBesideOfferBytes || c.kernel == &llKernel && sent <= llBesideOfferBytes
+	return q.toEachPeer(c.algorithm)*(q.ranks-1) <= slotsBesideOfferBytes
 }
 
-// canOffer reports whether a call is a built-in one that stages, between ranks that have room for offers.
+// canOffer reports whether a call is a built-in one that stages in slots, between ranks that have room for offers.
 func (j *job) canOffer(c *call) bool {
-	return j.hasLL() && j.ranks > 1 && c.algorithm != Auto && c.protocol() != channel.ZeroCopy
+	return j.hasLL() && j.ranks > 1 && c.algorithm != Auto && c.protocol() == channel.Simple
 }
 
 // prepareOffer sets c.offers if the call can try the zero-copy kernel. A long call that cannot makes an empty offer, since
@@ -96,7 +93,7 @@ func (g *Group) prepareOffer(ctx context.Context, c *call) (err error) {
 	if c.offers {
 		o.tiling = g.zeroCopyTiling(c.collective, c.shard)
 	} else {
-		if max(c.dst.Len(), c.src.Len()) < awaitPeersBytes || g.geometry.Channels <= fewBlocks || c.kernel == &llKernel || !g.canOffer(c) {
+		if max(c.dst.Len(), c.src.Len()) < awaitPeersBytes || g.geometry.Channels <= fewBlocks || !g.canOffer(c) {
 			return nil
 		}
 		*o, c.offers = offer{}, true

@@ -32,7 +32,10 @@ type gpuJob struct {
 	gates   gpu.Ptr `cuda:"u32*"`
 	scratch gpu.Ptr
 	// offers is set if the rank has offered its buffers.
-	offers gpu.Ptr `cuda:"const struct Offers*"`
+	offers      gpu.Ptr             `cuda:"const struct Offers*"`
+	fanoutRings [abi.LLRanks]uint64 // by rank
+	// fanoutChannel is that of this rank's own fanout, or -1.
+	fanoutChannel int32
 	// Every block takes fullRounds tiles of the longest chunk, and the first lastTiles blocks one more.
 	fullRounds, lastTiles       uint32
 	peerEnds                    [3]uint32
@@ -103,6 +106,8 @@ func (e *gpuExecutor) upload(p *Program, c *code) (*gpuProgram, error) {
 		g.job.gates = e.gates.Ptr
 	}
 	copy(g.job.warpGroups[:], c.groups)
+	copy(g.job.fanoutRings[:], private.Of(e.comm).Network().FanoutRings)
+	g.job.fanoutChannel = int32(p.fanoutChannel())
 	return g, g.assignWarps(p, e.comm.Device().SharedBytes())
 }
 

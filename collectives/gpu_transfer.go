@@ -61,16 +61,23 @@ func (e *gpuExecutor) runTransfers(call *channel.Call, vc abi.VC, s *schedule, l
 	if sends < 0 {
 		sends = len(s.flows)
 	}
-	args.assignFlows(e.weights, sends)
 	if args.table, err = e.place(e.entries, args.words[:], launch.Stream); err != nil {
 		return err
 	}
 	// A peer's call may have more blocks than fit beside the early ones. But blocks start in order, and this call needs only the first.
 	args.roomy = blocks < min(fewBlocks, e.comm.Geometry().Channels) && e.roomy(blocks)
 	launch.Blocks, launch.Threads = blocks, transferThreads
-	if launch.MappedPeers && int(args.groups) == flows && e.hasSoleTransfers() {
-		return e.comm.Launch(e.transferMapped, launch, gpu.Arg(&args))
+	if launch.MappedPeers && flows > 0 && e.hasSoleTransfers() {
+		warps := transferWarps
+		if vc == abi.VCCollective && blocks < e.comm.Geometry().Channels {
+			warps-- // Comparing takes as long as a short transfer, so it gets a warp of its own.
+		}
+		args.assignFlows(e.weights, sends, warps)
+		if int(args.groups) == flows {
+			return e.comm.Launch(e.transferMapped, launch, gpu.Arg(&args))
+		}
 	}
+	args.assignFlows(e.weights, sends, transferWarps)
 	// The rounding keeps the shapes of launches few.
 	launch.SharedBytes = quick.RoundUp(flows*positionBytes, 1<<10)
 	return e.comm.Launch(e.transfer, launch, gpu.Arg(&args))
@@ -148,12 +155,13 @@ func channelsOf(bytes int, g ibchan.Geometry) int {
 const flowWeight = 512 << 10
 
 // assignFlows gives the flows that send half of the warps, and those that receive the other half. No group does both.
-func (a *transferArgs) assignFlows(weights []int, sends int) {
+func (a *transferArgs) assignFlows(weights []int, sends, warps int) {
+	a.groups = 0
 	if sends > 0 && sends < len(weights) {
-		a.addGroups(weights[:sends], transferWarps/2, transferGroups/2)
+		a.addGroups(weights[:sends], warps/2, transferGroups/2)
 		weights = weights[sends:]
 	}
-	a.addGroups(weights, transferWarps-int(a.firstWarp[a.groups]), transferGroups-int(a.groups))
+	a.addGroups(weights, warps-int(a.firstWarp[a.groups]), transferGroups-int(a.groups))
 }
 
 // addGroups deals out warps in proportion to the flows' weights, in up to so many groups. Flows that earn no

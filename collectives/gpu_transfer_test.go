@@ -10,7 +10,7 @@ import (
 
 func TestFlowsGetWarpsByTheirWeights(t *testing.T) {
 	var a transferArgs
-	a.assignFlows([]int{600, 100, 100, 10, 10, 780}, 3)
+	a.assignFlows([]int{600, 100, 100, 10, 10, 780}, 3, transferWarps)
 	require.Equal(t, []uint32{0, 1, 2, 3, 6}, a.firstFlow[:a.groups+1])
 	require.Equal(t, []uint8{0, 6, 7, 8, 16}, a.firstWarp[:a.groups+1])
 }
@@ -25,7 +25,7 @@ func TestEveryFlowAndWarpHasOneGroup(t *testing.T) {
 		}
 		sends := random.IntN(len(weights) + 1)
 		var a transferArgs
-		a.assignFlows(weights, sends)
+		a.assignFlows(weights, sends, transferWarps)
 
 		flows, warps := a.firstFlow[:a.groups+1], a.firstWarp[:a.groups+1]
 		require.Equal(t, []int{len(weights), transferWarps}, []int{int(flows[a.groups]), int(warps[a.groups])}, weights)

@@ -39,7 +39,7 @@ type (
 )
 
 type gpuOperand struct {
-	chunk uint32 // or the part of a slot
+	chunk uint32 // or the part of a slot, or the channel of a fanout ring
 	rank  uint32 // or the lane that has the slot's end
 	place gpuPlace
 }
@@ -96,7 +96,7 @@ const (
 	cachedInstructions, cachedLanes = 16, 64
 )
 
-// A gpuPlace is a plan.Place, or none in a lane that has no such operand.
+// A gpuPlace is a plan.Place or a fanout ring, or none in a lane that has no such operand.
 type gpuPlace uint8
 
 const (
@@ -107,6 +107,7 @@ const (
 	placeSlot       = gpuPlace(plan.Slot + 1)
 	placePeerInput  = gpuPlace(plan.PeerInput + 1)
 	placePeerOutput = gpuPlace(plan.PeerOutput + 1)
+	placeFanout     = placePeerOutput + 1
 )
 
 type gpuAction uint8

@@ -88,7 +88,7 @@ func (j *job) balances(c *call) bool {
 		(j.fewest < j.most || j.rails != nil) && c.shard >= j.geometry.SlotBytes()
 }
 
-// loadBuiltin sets the call's program, unless it has one. It makes only this rank's part of the
+// loadBuiltin sets the call's program, unless it has one. Mostly it makes only this rank's part of the
 // plan, since the whole may be large. Tests prove the whole.
 func (g *Group) loadBuiltin(ctx context.Context, c *call) error {
 	if c.program != nil {
@@ -107,7 +107,11 @@ func (g *Group) loadBuiltin(ctx context.Context, c *call) error {
 	if c.algorithm == ZeroCopy {
 		job.Hosts = g.mappedHosts()
 	}
-	stated, err := plan.BuiltinNeeds(op+"/"+c.algorithm.String(), job, g.comm.Rank())
+	name := op + "/" + c.algorithm.String()
+	stated, err := plan.BuiltinNeeds(name, job, g.comm.Rank())
+	if err == nil && g.fansOut {
+		stated.Part, err = plan.Builtin(name, job) // Only the peers' steps show which of their slots are fanouts.
+	}
 	if err != nil {
 		return g.invalid(op, err)
 	}
@@ -166,6 +170,9 @@ func (g *Group) load(ctx context.Context, op string, p *plan.Plan, n needs, stat
 		return nil, err
 	}
 	l := lowering{Program: program, rank: rank, size: g.comm.Size(), mapped: g.mapped(), stated: stated}
+	if g.fansOut {
+		l.fanouts = fanoutsOf(p, rank)
+	}
 	program.mappedPeers = slices.DeleteFunc(peers, func(peer int) bool { return !l.mapped[peer] })
 	program.mapsAll = len(program.mappedPeers) == len(peers)
 	if err := l.lower(p); err != nil {

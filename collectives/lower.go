@@ -75,7 +75,8 @@ type lowering struct {
 	rank, size int
 	mapped     map[int]bool
 	// stated has the weights and the shards of moves.
-	stated plan.Needs
+	stated  plan.Needs
+	fanouts fanouts
 }
 
 // lower gives the program the rank's groups.
@@ -161,11 +162,13 @@ func (l *lowering) move(s *step, p *plan.Move, at plan.MoveRef) error {
 			source.Chunk = s.from[source.end].parts
 			s.from[source.end].parts++
 			s.from[source.end].wide = source.wide
+			source.fansOut = l.fanouts.usesRing(at.Ref, o.Rank)
 		} else if o.Place > plan.Slot && !l.mapped[o.Rank] {
 			return l.get(s, &m, o, targets)
 		}
 		m.sources = append(m.sources, source)
 	}
+	var ring []operand // The fanout ring takes the place of all slots.
 	for _, o := range targets {
 		target := operand{Operand: o, wide: l.width > 1 && m.action == plan.Accumulate}
 		if byNIC := !l.mapped[o.Rank]; byNIC && (o.Place == plan.PeerOutput || p.Action == plan.Post) {
@@ -180,9 +183,14 @@ func (l *lowering) move(s *step, p *plan.Move, at plan.MoveRef) error {
 			to := s.sender(o.Rank)
 			target.end, target.Chunk = s.senderAt(o.Rank), to.parts
 			to.use, to.parts, to.extent, to.wide = useSlot, to.parts+1, m.extent, target.wide
+			if l.fanouts.usesRing(at.Ref, l.rank) {
+				ring = []operand{{Operand: plan.Peer(l.rank), wide: target.wide, fansOut: true}}
+				continue
+			}
 		}
 		m.targets = append(m.targets, target)
 	}
+	m.targets = append(m.targets, ring...)
 	m.multicast = p.Targets[0].Place == plan.AllOutputs && len(m.targets) == l.size
 	if len(m.targets) > 0 {
 		s.moves = append(s.moves, m)

@@ -11,12 +11,10 @@ import (
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
 
-// Between them, the two lengths take every kernel that can stand in for zero copy.
 func TestOrdinaryMemoryGoesZeroCopyIfAllRanksOfferIt(t *testing.T) {
 	t.Setenv("NCCL_GRAPH_REGISTER", "1") // An arena is virtual memory.
 	t.Run("gpu-goroutines", func(t *testing.T) { testOffers(t, ranktest.Job{Ranks: 3}, 1<<20+48) })
 	t.Run("gpu-processes", func(t *testing.T) { testOffers(t, ranktest.Job{Ranks: 3, Processes: true}, 1<<20+48) })
-	t.Run("gpu-ll", func(t *testing.T) { testOffers(t, ranktest.Job{Ranks: 4}, 700<<10) })
 }
 
 func TestLongCallWaitsForALatePeerWithOneBlock(t *testing.T) {

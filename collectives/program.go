@@ -156,4 +156,6 @@ type operand struct {
 	end int
 	// wide says that it holds a partial result of a Wide plan, whose size goes by the call's width.
 	wide bool
+	// fansOut says that a slot stands for one of the fanout ring of Rank, which may be this one.
+	fansOut bool
 }

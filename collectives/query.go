@@ -21,7 +21,9 @@ type job struct {
 	// hostsMapped says that the ranks of each host map each other, and allMapped that all ranks do.
 	hostsMapped, allMapped, onGPU bool
 	// sockets says that the NICs are the tcp NIC.
-	sockets  bool
+	sockets bool
+	// fansOut says that the ranks have fanout rings.
+	fansOut  bool
 	geometry ibchan.Geometry
 	// sharedBytes is the shared memory of a block on this rank's GPU. Ranks may differ in
 	// it, so no algorithm may be chosen by it.
@@ -38,6 +40,7 @@ func jobOf(comm *ibchan.Comm) job {
 	}
 	j := newJob(t.Hosts, comm.Geometry(), nic)
 	j.rails, j.allMapped, j.hostsMapped, j.sockets = network.Rails, t.Mapped, network.HostsMapped, network.TCP && !t.Mapped
+	j.fansOut = network.FanoutRings != nil
 	if device := comm.Device(); device != nil {
 		j.onGPU, j.sharedBytes = true, device.SharedBytes()
 	}
@@ -89,10 +92,12 @@ const (
 	pairBytes    = 8 << 20   // between two GPUs
 	// lendingPairBytes take so long on a socket that a second hop does not show.
 	lendingPairBytes = 256 << 10
-	// llBesideZeroCopyBytes is sent to each peer.
-	llBesideZeroCopyBytes = 128 << 10
+	// LL beats zero copy until it has this much to send to each peer, or to all.
+	llBesideZeroCopyBytes, allLLBesideZeroCopyBytes = 512 << 10, 1536 << 10
 	// llPasses is how often the blocks of an LL kernel may go round before slots and their fences cost less.
 	llPasses = 4
+	// allLLBytes is the most that every rank sends by LL in a turn. Beyond it slots are quicker, and so is an offer.
+	allLLBytes = 3 << 20
 )
 
 func always(query) bool { return true }
@@ -152,6 +157,9 @@ func (q query) fitsChain() bool { return q.geometry.SlotBytes() >= reduce.MaxWid
 // fitsHierarchical reports whether one step can take all ranks of a host, which a GPU limits.
 func (q query) fitsHierarchical() bool { return !q.onGPU || q.most < smallJob }
 
+// fitsDirectKernel leaves an allgather to the executor if that can use fanout rings.
+func (q query) fitsDirectKernel(Algorithm) bool { return q.small() && (q.reduces || !q.fansOut) }
+
 // hasLL reports whether the job's links have buffers for LL packets.
 func (j *job) hasLL() bool { return j.onGPU && j.allMapped && j.ranks <= abi.LLRanks }
 
@@ -175,13 +183,16 @@ func (q query) fitsLL(a Algorithm) bool {
 	most := min(llPasses*llPassBytes*mostLLBlocks(q.geometry), q.geometry.Channels*q.geometry.SlotBytes())
 	if a == TwoShot && q.collective.HasRoot() {
 		most *= max(q.ranks/2, 1) // A pass has fewer packets than an allreduce's, but two hops by slots cost as much.
+	} else if !q.collective.HasRoot() {
+		most = min(most, allLLBytes/max(q.ranks-1, 1))
 	}
 	return q.hasLL() && q.shard > 0 && q.toEachPeer(a) <= most
 }
 
 // llBeatsZeroCopy reports whether a call is so short that LL costs less than two peer barriers.
 func (q query) llBeatsZeroCopy(a Algorithm) bool {
-	return q.fitsLL(a) && q.toEachPeer(a) <= llBesideZeroCopyBytes
+	sent := q.toEachPeer(a)
+	return q.fitsLL(a) && sent <= llBesideZeroCopyBytes && sent*(q.ranks-1) <= allLLBesideZeroCopyBytes
 }
 
 // fitsZeroCopyKernel reports whether each block has its shared memory, and an LL packet for its

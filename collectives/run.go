@@ -66,10 +66,8 @@ func (g *Group) runNew(ctx context.Context, request *llRequest, c *call) error {
 		return g.invalid(op, err)
 	}
 	switch {
-	case c.kernel == &hostLLKernel || c.kernel == &llKernel && g.stagingBeatsOffer(c):
+	case c.kernel == &hostLLKernel || c.kernel == &llKernel:
 		return g.runKnown(ctx, g.remember(request, c), c)
-	case c.kernel == &llKernel && g.inBatch():
-		return g.enqueueLL(ctx, new(g.gpu.describeLL(c)), c)
 	case c.kernel.planned:
 		if err := g.loadBuiltin(ctx, c); err != nil {
 			return err

@@ -116,12 +116,9 @@ type kernel struct {
 }
 
 var (
-	llKernel = kernel{
-		protocol: channel.LL, serves: query.fitsLL,
-		launch: func(_ context.Context, e *engine, c call, l gpu.Launch) error { return e.gpu.runLongLL(&c, l) },
-	}
+	llKernel     = kernel{protocol: channel.LL, serves: query.fitsLL}
 	directKernel = kernel{
-		protocol: channel.Simple, serves: func(q query, _ Algorithm) bool { return q.small() },
+		protocol: channel.Simple, serves: query.fitsDirectKernel,
 		launch: func(_ context.Context, e *engine, c call, l gpu.Launch) error { return e.gpu.runDirect(&c, l) },
 	}
 	zeroCopyKernel = kernel{

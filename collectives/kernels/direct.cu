@@ -73,7 +73,9 @@ struct RankReduction {
   bool aligned;
 
   __device__ Address source(u32 r) const {
-    return r == rank ? Address{const_cast<char*>(own), Cache::stream()} : Address{slots[r], Cache::keep()};
+    // Streaming the slots took a third longer for 8 ranks of unaligned int8.
+    return r == rank ? Address{const_cast<char*>(own), Cache::stream()}
+                     : Address{slots[r], aligned ? Cache::stream() : Cache::keep()};
   }
 
   template <class Write>
@@ -137,7 +139,7 @@ __device__ inline void all_gather(const DirectArgs& args) {
         each_peer(comm, [&](u32 peer) {
           each_piece(worker, step.bytes, [&](u32 pos, u32 bytes) {
             char* dst = args.dst + peer * args.shard_bytes + step.offset + pos;
-            warp_copy(dst, Cache::stream(), step.slots[peer] + pos, Cache::keep(), bytes);
+            warp_copy(dst, Cache::stream(), step.slots[peer] + pos, Cache::stream(), bytes);
           });
         });
       });

@@ -197,10 +197,11 @@ __device__ inline void execute(const Job& job) {
   if (all_offered(job.offers)) return;
   if (job.roomy && job.brief) admit_next();
   meter.start(job.comm);
+  if (job.fanout_channel >= 0 && warp + 1 == warps) await_fanout_ring(job);
   u32 group = 0;
 #pragma unroll
   for (u32 g = 1; g < kMaxGroups; ++g) group += g < job.groups && warp >= job.warp_groups[g].first_warp;
-  __syncthreads();  // The caches, the barriers and the flags before any warp uses them.
+  __syncthreads();  // The caches, the barriers, the flags and the fanout ring before any warp uses them.
 
   const WarpGroup& warp_group = job.warp_groups[group];
   Stage* const stages = memories[group].stages;
@@ -217,8 +218,10 @@ __device__ inline void execute(const Job& job) {
   } else {
     // The last warp is one of its own, or else the last group's poster, which has the least to do at first.
     if (warp + 1 == warps) ProgressFlags::set(agree_on(job, flags) ? flags.agreed : flags.failed, kWithAll);
-    if (index == warp_group.workers + 1) post(job, flags, Stages(stages), group);
-    if (job.gates != nullptr && lane_id() == 0) detail::heed_host(job.comm);
+    if (index == warp_group.workers + 1) {
+      post(job, flags, Stages(stages), group);
+      if (job.gates != nullptr && lane_id() == 0) detail::heed_host(job.comm, gridDim.x * job.groups);
+    }
   }
   const WarpGroup& last = job.warp_groups[job.groups - 1];
   const u32 workers = last.first_warp + last.workers - kControlWarps * (job.groups - 1);

@@ -16,6 +16,7 @@ constexpr int kDirectThreads = 640;
 constexpr int kPacketBytes = 512;
 constexpr int kLLWorkers = 16;
 constexpr int kLLPassBytes = 8192;
+constexpr int kLLStageBytes = 528;
 constexpr int kExecutorWarps = 20;
 constexpr int kGroupBytes = 21504;
 constexpr int kFlowThreads = 128;
@@ -80,11 +81,12 @@ struct LLCall {
   LLTurn turns[2];
   unsigned char loads;
   unsigned char stores;
+  unsigned short first_worker;
   bool two_shot;
   unsigned char own_shard;
-  unsigned char first_block;
   Op op;
   ScalarKind scalar_kind;
+  bool ragged;
 };
 
 struct LLArgs {
@@ -97,7 +99,6 @@ struct LLArgs {
 struct LLBatchArgs {
   Comm comm;
   Fingerprint fingerprint;
-  const struct Offers* offers;
   unsigned int count;
   bool compares;
   bool roomy;
@@ -176,6 +177,8 @@ struct Job {
   u32* gates;
   char* scratch;
   const struct Offers* offers;
+  unsigned long long fanout_rings[8];
+  int fanout_channel;
   unsigned int full_rounds;
   unsigned int last_tiles;
   unsigned int peer_ends[3];
@@ -309,6 +312,7 @@ enum class Place : unsigned char {
   kSlot = 4,
   kPeerInput = 5,
   kPeerOutput = 6,
+  kFanout = 7,
 };
 
 struct Operand {
@@ -395,23 +399,23 @@ static_assert(offsetof(LLCall, whole_bytes) == 20, "offset");
 static_assert(offsetof(LLCall, turns) == 24, "offset");
 static_assert(offsetof(LLCall, loads) == 28, "offset");
 static_assert(offsetof(LLCall, stores) == 29, "offset");
-static_assert(offsetof(LLCall, two_shot) == 30, "offset");
-static_assert(offsetof(LLCall, own_shard) == 31, "offset");
-static_assert(offsetof(LLCall, first_block) == 32, "offset");
-static_assert(offsetof(LLCall, op) == 33, "offset");
-static_assert(offsetof(LLCall, scalar_kind) == 34, "offset");
+static_assert(offsetof(LLCall, first_worker) == 30, "offset");
+static_assert(offsetof(LLCall, two_shot) == 32, "offset");
+static_assert(offsetof(LLCall, own_shard) == 33, "offset");
+static_assert(offsetof(LLCall, op) == 34, "offset");
+static_assert(offsetof(LLCall, scalar_kind) == 35, "offset");
+static_assert(offsetof(LLCall, ragged) == 36, "offset");
 static_assert(sizeof(LLArgs) == 168, "size");
 static_assert(offsetof(LLArgs, fingerprint) == 64, "offset");
 static_assert(offsetof(LLArgs, call) == 120, "offset");
 static_assert(offsetof(LLArgs, roomy) == 160, "offset");
-static_assert(sizeof(LLBatchArgs) == 1672, "size");
+static_assert(sizeof(LLBatchArgs) == 1664, "size");
 static_assert(offsetof(LLBatchArgs, fingerprint) == 64, "offset");
-static_assert(offsetof(LLBatchArgs, offers) == 120, "offset");
-static_assert(offsetof(LLBatchArgs, count) == 128, "offset");
-static_assert(offsetof(LLBatchArgs, compares) == 132, "offset");
-static_assert(offsetof(LLBatchArgs, roomy) == 133, "offset");
-static_assert(offsetof(LLBatchArgs, calls) == 136, "offset");
-static_assert(offsetof(LLBatchArgs, scalars) == 1416, "offset");
+static_assert(offsetof(LLBatchArgs, count) == 120, "offset");
+static_assert(offsetof(LLBatchArgs, compares) == 124, "offset");
+static_assert(offsetof(LLBatchArgs, roomy) == 125, "offset");
+static_assert(offsetof(LLBatchArgs, calls) == 128, "offset");
+static_assert(offsetof(LLBatchArgs, scalars) == 1408, "offset");
 static_assert(sizeof(BufferAddresses) == 128, "size");
 static_assert(offsetof(BufferAddresses, outputs) == 64, "offset");
 static_assert(sizeof(OfferArgs) == 256, "size");
@@ -444,7 +448,7 @@ static_assert(offsetof(WarpGroup, workers) == 29, "offset");
 static_assert(offsetof(WarpGroup, direction) == 30, "offset");
 static_assert(offsetof(WarpGroup, watched) == 31, "offset");
 static_assert(offsetof(WarpGroup, keeps_ends) == 32, "offset");
-static_assert(sizeof(Job) == 520, "size");
+static_assert(sizeof(Job) == 584, "size");
 static_assert(offsetof(Job, call) == 64, "offset");
 static_assert(offsetof(Job, input) == 120, "offset");
 static_assert(offsetof(Job, output) == 168, "offset");
@@ -455,23 +459,25 @@ static_assert(offsetof(Job, peers) == 272, "offset");
 static_assert(offsetof(Job, gates) == 280, "offset");
 static_assert(offsetof(Job, scratch) == 288, "offset");
 static_assert(offsetof(Job, offers) == 296, "offset");
-static_assert(offsetof(Job, full_rounds) == 304, "offset");
-static_assert(offsetof(Job, last_tiles) == 308, "offset");
-static_assert(offsetof(Job, peer_ends) == 312, "offset");
-static_assert(offsetof(Job, groups) == 324, "offset");
-static_assert(offsetof(Job, channels) == 328, "offset");
-static_assert(offsetof(Job, lag) == 332, "offset");
-static_assert(offsetof(Job, scratch_chunks) == 336, "offset");
-static_assert(offsetof(Job, scratch_depth) == 340, "offset");
-static_assert(offsetof(Job, misalignment) == 344, "offset");
-static_assert(offsetof(Job, op) == 348, "offset");
-static_assert(offsetof(Job, one_way) == 349, "offset");
-static_assert(offsetof(Job, logs) == 350, "offset");
-static_assert(offsetof(Job, rotates) == 351, "offset");
-static_assert(offsetof(Job, roomy) == 352, "offset");
-static_assert(offsetof(Job, brief) == 353, "offset");
-static_assert(offsetof(Job, warp_groups) == 356, "offset");
-static_assert(offsetof(Job, scalar) == 504, "offset");
+static_assert(offsetof(Job, fanout_rings) == 304, "offset");
+static_assert(offsetof(Job, fanout_channel) == 368, "offset");
+static_assert(offsetof(Job, full_rounds) == 372, "offset");
+static_assert(offsetof(Job, last_tiles) == 376, "offset");
+static_assert(offsetof(Job, peer_ends) == 380, "offset");
+static_assert(offsetof(Job, groups) == 392, "offset");
+static_assert(offsetof(Job, channels) == 396, "offset");
+static_assert(offsetof(Job, lag) == 400, "offset");
+static_assert(offsetof(Job, scratch_chunks) == 404, "offset");
+static_assert(offsetof(Job, scratch_depth) == 408, "offset");
+static_assert(offsetof(Job, misalignment) == 412, "offset");
+static_assert(offsetof(Job, op) == 416, "offset");
+static_assert(offsetof(Job, one_way) == 417, "offset");
+static_assert(offsetof(Job, logs) == 418, "offset");
+static_assert(offsetof(Job, rotates) == 419, "offset");
+static_assert(offsetof(Job, roomy) == 420, "offset");
+static_assert(offsetof(Job, brief) == 421, "offset");
+static_assert(offsetof(Job, warp_groups) == 424, "offset");
+static_assert(offsetof(Job, scalar) == 568, "offset");
 static_assert(sizeof(RelayArgs) == 2232, "size");
 static_assert(offsetof(RelayArgs, call) == 64, "offset");
 static_assert(offsetof(RelayArgs, dst) == 120, "offset");

@@ -4,6 +4,7 @@
 // The last warp of block 0 compares the call meanwhile.
 #include "ll_packet.cuh"
 #include "mean.cuh"
+#include "unaligned.cuh"
 
 namespace ibchan::kernels {
 
@@ -14,80 +15,72 @@ __device__ inline int left(const LLCall& call, u32 pos, u32 offset) {
   return min(static_cast<int>(call.shard_bytes - pos), static_cast<int>(call.whole_bytes - offset));
 }
 
-__device__ inline bool is_word(const char* p, int n) {
-  return n >= static_cast<int>(sizeof(Word)) && reinterpret_cast<u64>(p) % sizeof(Word) == 0;
-}
-
-// These touch nothing beyond n bytes, at any alignment. Each narrow access costs L2 as much as a wide one.
-
-__device__ __noinline__ Word load_part(const char* p, int n) {
-  Word w;
-  if (n >= static_cast<int>(2 * sizeof w)) {
-    const u32 before = misalignment(p);
-    const uint4* around = reinterpret_cast<const uint4*>(p - before);
-    const uint4 word = shifted(__ldcg(around), __ldcg(around + 1), before);
-    memcpy(&w, &word, sizeof w);
-    return w;
-  }
-  unsigned char bytes[sizeof w] = {};
-#pragma unroll
-  for (int i = 0; i < sizeof bytes; ++i) {
-    if (i < n) bytes[i] = load<unsigned char>(p + i, {});
-  }
-  memcpy(&w, bytes, sizeof w);
-  return w;
-}
-
-__device__ __noinline__ void store_part(char* p, int n, Word w) {
-  u32 quarters[5] = {};
-  memcpy(quarters, &w, sizeof w);
-  n = min(n, static_cast<int>(sizeof w));
-  // The bytes from head to tail are aligned 32-bit words.
-  const int head = -reinterpret_cast<u64>(p) % sizeof(u32), tail = head + max(n - head, 0) / 4 * 4;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (head + 4 * i < tail)
-      store(p + head + 4 * i, __funnelshift_r(quarters[i], quarters[i + 1], 8 * head), {});
-  }
-#pragma unroll
-  for (int i = 0; i < sizeof w; ++i) {
-    if (i < n && (i < head || i >= tail))
-      store(p + i, static_cast<unsigned char>(quarters[i / 4] >> i % 4 * 8), {});
-  }
-}
-
-// Deals a buffer's shards to a set of ranks. For the word at pos of each, it calls whole(wanted, rank,
-// address). If the call is ragged, it calls part(rank, address, bytes) too for a word that is cut short or
-// not aligned.
-template <bool kRagged, class Whole, class Part>
-__device__ inline void each_word(const LLCall& call, u32 ranks, const char* buffer, u32 pos, Whole whole,
-                                 Part part) {
+// Deals a buffer's shards to a set of ranks, and calls f(wanted, rank, address) for the word at pos of each.
+template <class F>
+__device__ inline void each_word(const LLCall& call, u32 ranks, const char* buffer, u32 pos, F f) {
   u32 offset = pos, end = pos < call.shard_bytes ? call.whole_bytes : 0;
   each_rank(ranks, [&](int rank, u32 member) {
     asm volatile("" : "+r"(offset));  // Or each rank's addresses would take registers for the whole call.
-    char* p = const_cast<char*>(buffer) + offset;
-    const bool wanted = member && offset < end, partial = kRagged && !is_word(p, left(call, pos, offset));
-    whole(wanted && !partial, rank, p);
-    if (wanted && partial) part(rank, p, left(call, pos, offset));
+    f(member && offset < end, rank, const_cast<char*>(buffer) + offset);
     offset += member * call.shard_bytes;
   });
 }
 
-template <bool kRagged>
-__device__ inline void load_words(const LLCall& call, u32 pos, Word (&words)[kRanks]) {
-  each_word<kRagged>(
-      call, call.loads, call.src, pos,
-      [&](bool wanted, int rank, char* p) { load_if(wanted, p, words[rank]); },
-      [&](int rank, char* p, int n) { words[rank] = load_part(p, n); });
-}
+// A warp's packets of a ragged call pass through shared memory, which has a stage for each rank.
+class RaggedPackets {
+ public:
+  __device__ RaggedPackets(const Comm& comm, const LLCall& call, u32 pos) : call_(call), pos_(pos) {
+    extern __shared__ uint4 shared[];
+    stages_ = shared + threadIdx.x / kWarp * comm.size * kStageWords;
+  }
 
-template <bool kRagged>
-__device__ inline void store_words(const LLCall& call, u32 pos, const Word (&words)[kRanks]) {
-  each_word<kRagged>(
-      call, call.stores, call.dst, pos,
-      [&](bool wanted, int rank, char* p) { store_if(wanted, p, words[rank]); },
-      [&](int rank, char* p, int n) { store_part(p, n, words[rank]); });
-}
+  __device__ void load(Word (&words)[kRanks]) const {
+    each_stage(call_.loads, [&](uint4* stage, u32 offset, u32 bytes) {
+      stage_in(stage, call_.src + offset, Cache::keep().policy, bytes);
+    });
+    await_stages();
+    const uint4* stage = stages_ + lane_id();
+    u32 shift = misalignment(call_.src);
+    each_rank(call_.loads, [&](int rank, u32 member) {
+      if (!member) return;
+      const uint4 word = shifted(stage[0], stage[1], shift % sizeof word);
+      memcpy(&words[rank], &word, sizeof word);
+      stage += kStageWords, shift += call_.shard_bytes;
+    });
+    __syncwarp();  // These reads before the stages are next written.
+  }
+
+  __device__ void store(const Word (&words)[kRanks]) const {
+    uint4* stage = stages_ + lane_id();
+    each_rank(call_.stores, [&](int rank, u32 member) {
+      if (member) *reinterpret_cast<Word*>(stage) = words[rank];
+      stage += member * kStageWords;
+    });
+    __syncwarp();  // Each lane's words before the others' reads.
+    each_stage(call_.stores, [&](uint4* stage, u32 offset, u32 bytes) {
+      stage_out(call_.dst + offset, Cache::keep(), stage, bytes);
+    });
+    __syncwarp();  // Those reads before the stages are next written.
+  }
+
+ private:
+  static constexpr u32 kStageWords = kLLStageBytes / sizeof(uint4);
+
+  // Calls f(stage, offset, bytes) for as many shards as a set has ranks, but for those that end before pos.
+  template <class F>
+  __device__ void each_stage(u32 ranks, F f) const {
+#pragma unroll 1
+    for (int shard = 0; shard < __popc(ranks); ++shard) {
+      const u32 offset = shard * call_.shard_bytes + pos_;
+      const int bytes = min(left(call_, pos_, offset), static_cast<int>(kPacketBytes));
+      if (bytes > 0) f(stages_ + shard * kStageWords, offset, bytes);
+    }
+  }
+
+  const LLCall& call_;
+  const u32 pos_;
+  uint4* stages_;
+};
 
 template <class Element>
 __device__ inline Word reduce(Op op, u32 ranks, const Word (&words)[kRanks]) {
@@ -123,7 +116,7 @@ __device__ inline void prefetch_packets(const LLCall& call, u32 pos) {
 }
 
 // Takes the packet at packet_pos of each shard through the call's turns.
-template <class Element, bool kRagged>
+template <class Element, bool kGeneral>
 __device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, const u64* scalar, Meter& meter,
                                        LLExchange& packets, u32 packet_pos, u32 next_pos, bool last_call) {
   const u32 pos = packet_pos + lane_id() * sizeof(Word);
@@ -132,9 +125,14 @@ __device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, con
 #pragma unroll
     for (Word& w : words) w = own;
   };
-  load_words<kRagged>(call, pos, words);
+  if (kGeneral && call.ragged) {
+    RaggedPackets(comm, call, packet_pos).load(words);
+  } else {
+    each_word(call, call.loads, call.src, pos,
+              [&](bool wanted, int rank, char* p) { load_if(wanted, p, words[rank]); });
+  }
   if (__any_sync(kAllLanes, failed(comm))) return false;
-  if constexpr (kRagged && !is_bytes<Element>) {
+  if constexpr (kGeneral && !is_bytes<Element>) {
     if (call.scalar_kind != ScalarKind::kNoScalar) {
       const Factor<Element> factor({*scalar, call.scalar_kind});
       each_rank(call.loads, [&](int rank, u32) { words[rank] = factor.times(words[rank]); });
@@ -162,13 +160,19 @@ __device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, con
     }
     if (!call.two_shot) break;
   }
-  store_words<kRagged>(call, pos, words);
+  if (kGeneral && call.ragged) {
+    RaggedPackets(comm, call, packet_pos).store(words);
+  } else {
+    each_word(call, call.stores, call.dst, pos,
+              [&](bool wanted, int rank, char* p) { store_if(wanted, p, words[rank]); });
+  }
   return true;
 }
 
-// A block's share of a call: so many bytes of each shard from first on, and again after every stride.
+// A block's share of a call: so many bytes of each shard from first on, and again after every stride. first
+// is negative if the call starts at a later warp of the block.
 struct BlockShare {
-  u32 first, bytes, stride;
+  int first, bytes, stride;
 };
 
 // Tallies what a block sends each peer, a lane to a peer, as one post for each turn of a pass.
@@ -177,12 +181,12 @@ __device__ inline void count(const Comm& comm, const LLCall& call, BlockShare sh
   if (peer >= comm.size || peer == comm.rank) return;
   const int shards[] = {call.loads == 1 ? 0 : __popc(call.loads & (1u << peer) - 1), call.own_shard};
   u32 bytes = 0, posts = 0;
-  for (u32 pos = share.first; pos < call.shard_bytes; pos += share.stride) {
+  for (int start = share.first; start < static_cast<int>(call.shard_bytes); start += share.stride) {
+    const int pos = max(start, 0);
 #pragma unroll
     for (int turn = 0; turn < 2; ++turn) {
       if (!(call.turns[turn].to >> peer & 1)) continue;
-      bytes +=
-          min(max(left(call, pos, shards[turn] * call.shard_bytes + pos), 0), static_cast<int>(share.bytes));
+      bytes += min(max(left(call, pos, shards[turn] * call.shard_bytes + pos), 0), start + share.bytes - pos);
       ++posts;
     }
   }
@@ -191,21 +195,18 @@ __device__ inline void count(const Comm& comm, const LLCall& call, BlockShare sh
 
 // Runs calls side by side. Unless compares is set, an earlier launch has compared them with the peers'. If
 // roomy is set, the next kernel may start before the peers' blocks have.
-template <class Element, bool kRagged>
+template <class Element, bool kGeneral>
 __device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, const LLCall* calls,
-                          const u64* scalars, u32 call_count, bool compares, bool roomy,
-                          const Offers* offers) {
+                          const u64* scalars, u32 call_count, bool compares, bool roomy) {
   __shared__ Meter meter;
   // The shuffle tells the compiler that a warp's lanes stay together.
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), workers = blockDim.x / kWarp - 1;
   const auto share_of = [&](const LLCall& call) {
-    const u32 bytes = workers * kPacketBytes;
-    u32 block = blockIdx.x;
-    if (kRagged) block += (block < call.first_block ? gridDim.x : 0) - call.first_block;
-    return BlockShare{block * bytes, bytes, gridDim.x * bytes};
+    const int bytes = workers * kPacketBytes, stride = gridDim.x * bytes;
+    const int first = blockIdx.x * bytes - (kGeneral ? call.first_worker * kPacketBytes : 0);
+    return BlockShare{kGeneral && first <= -bytes ? first + stride : first, bytes, stride};
   };
   enter(comm);
-  if (all_offered(offers)) return;
   meter.begin(comm, blockDim.x - 1);
   bool ok = true;
   if (warp < workers) {
@@ -214,10 +215,12 @@ __device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, cons
     for (u32 i = 0; i < call_count; ++i) {
       const LLCall& call = calls[i];
       const BlockShare share = share_of(call);
+      const int first = share.first + warp * kPacketBytes;
 #pragma unroll 1
-      for (u32 pos = share.first + warp * kPacketBytes; ok && pos < call.shard_bytes; pos += share.stride) {
-        ok = exchange_packet<Element, kRagged>(comm, call, scalars + i, meter, packets, pos,
-                                               pos + share.stride, i + 1 == call_count);
+      for (u32 pos = kGeneral && first < 0 ? first + share.stride : first; ok && pos < call.shard_bytes;
+           pos += share.stride) {
+        ok = exchange_packet<Element, kGeneral>(comm, call, scalars + i, meter, packets, pos,
+                                                pos + share.stride, i + 1 == call_count);
       }
     }
     packets.save();
@@ -236,16 +239,15 @@ __device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, cons
   meter.end(comm, fingerprint, gridDim.x, workers, ok);
 }
 
-// A call is ragged if some address or length is no multiple of a word. Those go to the kernels for batches,
-// as do calls with offers or scalars, since their code would slow the others. Ranks need not agree on which
-// they run.
+// The general kernels, which are for batches, also take the calls that are ragged or have scalars,
+// since their code would slow the others. Ranks need not agree on which they run.
 #define LL_KERNEL(name, Element)                                                                        \
   IBCHAN_KERNEL(ll_##name, kMaxThreads, LLArgs) {                                                       \
-    ll<Element, false>(args.comm, args.fingerprint, &args.call, nullptr, 1, true, args.roomy, nullptr); \
+    ll<Element, false>(args.comm, args.fingerprint, &args.call, nullptr, 1, true, args.roomy);          \
   }                                                                                                     \
   IBCHAN_KERNEL(ll_batch_##name, kMaxThreads, LLBatchArgs) {                                            \
     ll<Element, true>(args.comm, args.fingerprint, args.calls, args.scalars, args.count, args.compares, \
-                      args.roomy, args.offers);                                                         \
+                      args.roomy);                                                                      \
   }
 
 LL_KERNEL(bytes, Bytes)

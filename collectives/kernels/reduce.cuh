@@ -3,10 +3,9 @@
 
 #include "element.cuh"
 #include "mean.cuh"
+#include "unaligned.cuh"
 
 namespace ibchan::kernels {
-
-constexpr u32 kRowBytes = kWarp * sizeof(uint4);
 
 struct alignas(16) Address {
   char* pointer;
@@ -216,31 +215,6 @@ __device__ inline void reduce_words(Worker& worker, const Reduction& job, u32 en
   });
 }
 
-// The calling warp starts to copy the aligned words that hold some bytes to shared memory. It reads nothing
-// beyond those bytes.
-__device__ inline void stage_in(uint4* stage, const char* src, u64 policy, u32 bytes) {
-  const u32 before = misalignment(src), end = before + bytes;
-#pragma unroll 1
-  for (u32 pos = lane_id() * sizeof(uint4); pos < end; pos += kRowBytes) {
-    const u32 shared = __cvta_generic_to_shared(stage) + pos;
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared),
-                 "l"(src - before + pos), "r"(min(end - pos, u32{sizeof(uint4)})), "l"(policy)
-                 : "memory");
-  }
-}
-
-// The calling warp writes the first bytes of shared memory to any address, in aligned words but for the
-// edges.
-__device__ inline void stage_out(char* dst, Cache cache, const uint4* stage, u32 bytes) {
-  const u32 head = min(-misalignment(dst) % u32{sizeof(uint4)}, bytes),
-            words = (bytes - head) / sizeof(uint4);
-#pragma unroll 1
-  for (u32 i = lane_id(); i < words; i += kWarp)
-    store(dst + head + i * sizeof(uint4), shifted(stage[i], stage[i + 1], head), cache);
-  const u32 edge = lane_id() < head ? lane_id() : lane_id() + words * sizeof(uint4);
-  if (edge < bytes) store(dst + edge, reinterpret_cast<const unsigned char*>(stage)[edge], cache);
-}
-
 // Reduces [begin, bytes) at any alignment, and so serves tails too. Operands and results are shifted into
 // place as they leave shared memory.
 template <class F, class Reduction>
@@ -261,8 +235,7 @@ __device__ inline void reduce_unaligned(Worker& worker, const Reduction& job, u3
           const Address source = job.source(r + i);
           stage_in(stages + i * kStageWords, source.pointer + pos, source.cache.policy, bytes);
         }
-        asm volatile("cp.async.wait_all;" ::: "memory");
-        __syncwarp();  // Each lane's copies before the others' reads.
+        await_stages();
       }
       const uint4* stage = stages + r % kStages * kStageWords + lane_id();
       const u32 shift = misalignment(job.source(r).pointer + pos);

@@ -1,7 +1,7 @@
 // An instruction's lanes, with all worked out that is the same in every round of a call.
 #pragma once
 
-#include "kernel.cuh"
+#include "fanout.cuh"
 
 namespace ibchan::kernels {
 
@@ -44,9 +44,9 @@ __device__ inline T whole(const T& record) {
 
 struct alignas(16) Resolved {
   // An operand is in the slot of the lane that its kind names, or else one of these.
-  static constexpr u32 kBuffer = kWarp, kScratch = kWarp + 1, kLost = kWarp + 2;
+  static constexpr u32 kBuffer = kWarp, kScratch = kWarp + 1, kFanout = kWarp + 2, kLost = kWarp + 3;
 
-  u64 source, target;  // An address in a buffer, or an offset.
+  u64 source, target;  // An address in a buffer or a fanout ring, or an offset.
   u64 move_bytes, from_bytes, to_bytes;
   Move move;
   u32 before_last;  // The bytes of the slot to fill that come before its last part.
@@ -59,9 +59,11 @@ static_assert(sizeof(Resolved) == 64);
 
 __device__ inline u64 resolve(const Job& job, const Operand& o, unsigned char& kind) {
   const u64 stride = job.tiling.stride;
-  kind = o.place == Place::kScratch ? Resolved::kScratch
-         : o.place == Place::kSlot  ? o.rank
-                                    : Resolved::kBuffer;
+  kind = o.place == Place::kScratch  ? Resolved::kScratch
+         : o.place == Place::kFanout ? Resolved::kFanout
+         : o.place == Place::kSlot   ? o.rank
+                                     : Resolved::kBuffer;
+  if (o.place == Place::kFanout) return fanout_ring(job, o.rank, o.chunk);
   if (o.place == Place::kSlot) return o.chunk * stride;
   if (o.place == Place::kScratch)
     return (u64{blockIdx.x} * job.scratch_depth * job.scratch_chunks + o.chunk) * stride;

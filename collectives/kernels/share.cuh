@@ -45,6 +45,11 @@ class Share {
   bool has_header_, header_alone_;
 };
 
+// Copies a piece. Only a slot that has been filled will be read again.
+__device__ inline void copy_piece(Group group, char* dst, const char* src, u32 bytes, bool fills_slot) {
+  copy(group, dst, fills_slot ? Cache::keep() : Cache::stream(), src, Cache::stream(), bytes);
+}
+
 __device__ inline Group group_of(const TransferArgs& args, u32 number) {
   const u32 first = args.first_warp[number];
   return Group(first * kWarp, (args.first_warp[number + 1] - first) * kWarp, 1 + number);

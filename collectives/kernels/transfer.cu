@@ -32,7 +32,11 @@ class HeldEnd : detail::Held<Cursor> {
   __device__ void release(u32 bytes, bool receives) {
     Cursor& cursor = this->cursor_;
     this->group_.sync();  // The group's accesses to the slot before the leader's release.
-    if (this->group_.leader()) receives&& cursor.mapped() ? cursor.publish_relaxed() : cursor.publish(bytes);
+    if (this->group_.leader() && receives && cursor.mapped()) {
+      cursor.publish_relaxed();
+    } else if (this->group_.leader()) {
+      cursor.publish(bytes);
+    }
     cursor.advance();
   }
 
@@ -68,8 +72,9 @@ __device__ inline void carry(const TransferArgs& args, Meter& meter, Group group
       if (kReceives && piece.header != 0 && !check_header(args.comm, flow.peer, slot, t.bytes)) return;
       if (!kReceives && piece.header != 0 && group.leader()) store(slot, t.bytes, Cache::keep());
       char *ours = t.data + piece.offset, *ring = slot + piece.header;
-      meter.time(args.comm, Meter::kCopying,
-                 [&] { copy(group, kReceives ? ours : ring, kReceives ? ring : ours, piece.bytes); });
+      meter.time(args.comm, Meter::kCopying, [&] {
+        copy_piece(group, kReceives ? ours : ring, kReceives ? ring : ours, piece.bytes, !kReceives);
+      });
       end.release(piece.header + piece.bytes, kReceives);
     }
   }
@@ -84,8 +89,9 @@ __device__ inline void copy_within(const TransferArgs& args, Meter& meter, Group
     Piece piece;
 #pragma unroll 1
     for (u64 tile = 0; (piece = share.piece(tile)).exists(); ++tile) {
-      meter.time(args.comm, Meter::kCopying,
-                 [&] { copy(group, to.data + piece.offset, from.data + piece.offset, piece.bytes); });
+      meter.time(args.comm, Meter::kCopying, [&] {
+        copy_piece(group, to.data + piece.offset, from.data + piece.offset, piece.bytes, false);
+      });
     }
   }
   group.sync();  // Every thread has read the choice before the leader makes the next.

@@ -68,8 +68,9 @@ __device__ inline bool carry_sole(const Comm& comm, Meter& meter, Group group, c
       return check_header(comm, t.flow.peer, slot, t.ours.bytes);
     }
     const char* from = own ? t.source + piece.offset : receives ? slot + piece.header : ours;
-    meter.time(comm, Meter::kCopying,
-               [&] { copy(group, receives ? ours : slot + piece.header, from, piece.bytes); });
+    meter.time(comm, Meter::kCopying, [&] {
+      copy_piece(group, receives ? ours : slot + piece.header, from, piece.bytes, !receives);
+    });
     // The group must be done with the slot and the endpoint before the leader writes to them.
     group.sync();
     if (group.leader() && !own) cursor.publish(piece.header + piece.bytes);
@@ -89,6 +90,7 @@ IBCHAN_KERNEL(transfer_mapped, kTransferThreads, TransferArgs) {
   const Share share(comm, t.ours.bytes, t.flow.peer != comm.rank);
   const Piece first = share.piece(0);
   const bool compares = comm.vc == IBCHAN_VC_COLLECTIVE && blockIdx.x == 0;
+  const bool carries = warp < args.first_warp[args.groups];
   if (threadIdx.x == 0) compared = !compares;
   // The store before any thread's load. The vote keeps the compiler from putting off the work above.
   const bool busy = __syncthreads_or(first.exists());
@@ -96,12 +98,12 @@ IBCHAN_KERNEL(transfer_mapped, kTransferThreads, TransferArgs) {
   if (args.roomy) admit_next();
   meter.start(comm);
   bool ok = true;
-  // The last group receives, so it holds up no peer.
+  // The last warp is in no group or else receives, so it holds up no peer.
   if (compares && warp + 1 == kTransferWarps) {
     ok = detail::agree_among_mapped(comm, args.call);
     compared = true;
   }
-  if (busy) ok &= carry_sole(comm, meter, group, t, share, first, compared);
+  if (busy && carries) ok &= carry_sole(comm, meter, group, t, share, first, compared);
   meter.end(comm, args.call, gridDim.x, kTransferWarps, ok);
 }
 

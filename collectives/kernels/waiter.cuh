@@ -133,10 +133,12 @@ class Waiter {
     Stage& stage = claim();
     Work& work = stage.work[lane.move.position];
     const bool moves = lane.move.action != Action::kNone;
-    Address address = stage.sources[me] = locate(lane.source, lane.source_kind, from_.slot(), round, offset);
+    Address address = stage.sources[me] =
+        locate(lane.source, lane.source_kind, {from_.slot(), Cache::stream()}, round, offset);
     address = shuffle(address, lane.move.first_source);
     if (moves) work.source = address;
-    address = stage.targets[me] = locate(lane.target, lane.target_kind, to_.slot(), round, offset);
+    address = stage.targets[me] =
+        locate(lane.target, lane.target_kind, {to_.slot(), Cache::keep()}, round, offset);
     address = shuffle(address, lane.move.first_target + lane.move.turn);
     if (moves) {
       work.target = address;
@@ -205,14 +207,16 @@ class Waiter {
   }
 
   // All lanes call this. slot is that of the lane's own end.
-  __device__ Address locate(u64 base, u32 kind, char* slot, u32 round, u64 offset) const {
-    slot = shuffle(slot, kind);
+  __device__ Address locate(u64 base, u32 kind, Address slot, u32 round, u64 offset) const {
+    char* start = shuffle(slot.pointer, kind);
     if (kind == Resolved::kBuffer) return {reinterpret_cast<char*>(base + offset), Cache::stream()};
     if (kind == Resolved::kScratch) {
-      slot = job_.scratch +
-             u64{detail::modulo(round, job_.scratch_depth)} * job_.scratch_chunks * job_.tiling.stride;
+      start = job_.scratch +
+              u64{detail::modulo(round, job_.scratch_depth)} * job_.scratch_chunks * job_.tiling.stride;
+    } else if (kind == Resolved::kFanout) {
+      start = reinterpret_cast<char*>(detail::modulo(round, job_.comm.depth) * job_.comm.slot_bytes);
     }
-    return {slot + base, Cache::keep()};
+    return {start + base, kind < kWarp ? slot.cache : Cache::keep()};
   }
 
   const Job& job_;

@@ -2,7 +2,7 @@
 // from all inputs, or writes it to all outputs, or both in one pass.
 //
 // Each block passes a barrier with the same block of every peer before it touches their buffers, and again
-// when it is done.
+// when it is done. If the ranks have offered their buffers, that was the first barrier.
 #include "ll_packet.cuh"
 #include "offer.cuh"
 #include "reduce.cuh"
@@ -101,7 +101,7 @@ __device__ inline bool run_barriers(const ZeroCopyArgs& args, Group group, Parts
   const Comm& comm = args.comm;
   const detail::Place lane = {lane_id(), static_cast<int>(blockIdx.x)};
   LLExchange packets(comm, blockIdx.x);
-  const u32 began = detail::nanoseconds();
+  const bool offered = args.offers != nullptr;
   bool ok = !failed(comm);
   char *source = nullptr, *target = nullptr;
   if (ok && lane.peer < comm.size) {
@@ -115,19 +115,17 @@ __device__ inline bool run_barriers(const ZeroCopyArgs& args, Group group, Parts
   for (int barrier = 0; barrier < 2; ++barrier) {
     const bool entering = barrier == 0;
     if (!entering) {
-      group.sync();  // The workers' accesses before the fence.
-      admit_next();  // The first barrier has shown that the peers' blocks have started.
+      group.sync();                // The workers' accesses before the fence.
+      if (!offered) admit_next();  // The first barrier has shown that the peers' blocks have started.
     }
-    detail::fence();  // Earlier accesses to the buffers before the peers hear of them.
-    ok = __all_sync(kAllLanes, ok) && peer_barrier(args, packets);
+    if (!entering || !offered) {
+      detail::fence();  // Earlier accesses to the buffers before the peers hear of them.
+      ok = __all_sync(kAllLanes, ok) && peer_barrier(args, packets);
+    }
     // The parts, and what the barrier acquired, before the workers' accesses.
     if (entering && !group.all(ok)) return false;
   }
   packets.save();
-  // No peer can abort and go on in less time, so a short call is spared the trip to the host.
-  constexpr u32 kAbortNanos = 50'000;
-  if (ok && lane.peer == 0 && static_cast<u32>(detail::nanoseconds()) - began > kAbortNanos)
-    ok = detail::heed_host(comm);
   if (ok && packets.is_peer(lane.peer)) detail::add(&detail::tally(comm, lane)->posts, 1);
   return ok;
 }
@@ -150,8 +148,8 @@ __device__ inline bool work(const ZeroCopyArgs& args, Group group, const Parts& 
       move<Element>(args, worker, {parts, origin, at, cache, size, targets, bytes, divisor, parts.aligned});
     }
   });
-  group.sync();  // Those accesses before the second peer barrier.
-  return true;
+  group.sync();  // Those accesses before the second peer barrier, and before the host is asked.
+  return threadIdx.x != 0 || detail::heed_host(args.comm, gridDim.x);
 }
 
 template <class Element>

@@ -205,8 +205,12 @@ type State struct {
 	Blocks uint64
 	// Rotations rises by LaunchTickets with each launch whose first channel depends on how many came before.
 	Rotations uint64
-	_         [Line - 16]byte
-	LL        [LLPackets]LLState
+	// Readers counts the threads of a launch that have ended their reads of peers' buffers, and returns to zero with the last.
+	Readers uint32
+	// Looked has when a wait for a peer last read the host's flags. Peers share the words in turn.
+	Looked [16]uint32
+	_      [Line - 84]byte
+	LL     [LLPackets]LLState
 }
 
 // Tally counts what has happened on one channel to one peer.

@@ -69,7 +69,7 @@ const MaxTuningBytes = 32 << 20
 // Hold stands for an *ibchan.Hold, which this package cannot name.
 type Hold interface{ Release() }
 
-// Network is what collectives choose by, beside the public topology. It is the same on all ranks.
+// Network is what collectives choose by, beside the public topology. It is the same on all ranks, but for addresses.
 type Network struct {
 	// Rails has each rank's rail if the fabric joins only the NICs of one rail, and is otherwise nil. Ranks with equal
 	// numbers can reach each other by RDMA, but for a pair that is cut. The numbers count from 0 in order of first
@@ -77,6 +77,8 @@ type Network struct {
 	Rails []int
 	// TCP says that the job's NICs are sockets, and HostsMapped that the ranks of each host all map each other.
 	TCP, HostsMapped bool
+	// FanoutRings has, by rank, the address at which this rank maps its fanout rings. It is nil if the job has none.
+	FanoutRings []uint64
 }
 
 // ErrCallFailed marks the cause of an Abort that the library makes, and the program has not asked for.

@@ -16,7 +16,8 @@ import (
 const (
 	beaconKey      = 1 << 32
 	multicastKey   = beaconKey + 1
-	firstWindowKey = beaconKey + 2
+	fanoutKey      = beaconKey + 2
+	firstWindowKey = beaconKey + 3
 )
 
 // listen starts the server with a page on offer, by which peers learn that they

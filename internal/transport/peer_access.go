@@ -54,12 +54,10 @@ func (ls *Links) judgePeerAccess(peer int) peerVerdict {
 		return v
 	}
 	// Of a GPU that is hidden from this process, CUDA does not say whether NVLink reaches it.
-	visible, _ := gpu.Devices()
-	i := slices.IndexFunc(visible, func(d *gpu.Device) bool { return d.UUID() == ls.cfg.GPUs[peer] })
-	if i < 0 || visible[i] == own {
+	theirs := ls.visibleGPU(peer)
+	if theirs == nil || theirs == own {
 		return v
 	}
-	theirs := visible[i]
 	if can, _ := own.CanAccess(theirs); !can || (*cuda.Device)(own).MayHaveNVLink((*cuda.Device)(theirs)) {
 		return v
 	}
@@ -68,6 +66,15 @@ func (ls *Links) judgePeerAccess(peer int) peerVerdict {
 		v.OnlySlow = settings.Peer.Setting == ""
 	}
 	return v
+}
+
+// visibleGPU returns a rank's GPU, or nil if that is hidden from this process.
+func (ls *Links) visibleGPU(rank int) *gpu.Device {
+	visible, _ := gpu.Devices()
+	if i := slices.IndexFunc(visible, func(d *gpu.Device) bool { return d.UUID() == ls.cfg.GPUs[rank] }); i >= 0 {
+		return visible[i]
+	}
+	return nil
 }
 
 // countLocalGPUs returns how many of this machine's GPUs the communicator uses.

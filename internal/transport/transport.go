@@ -105,6 +105,7 @@ type Links struct {
 	topology    Topology
 	hostsMapped bool
 	gpuPaths    gpuPaths
+	fanoutRings []uint64
 	// granule is the unit of size of multicast objects.
 	granule   int
 	late      lateLinks
@@ -136,8 +137,14 @@ func (ls *Links) Connect(ctx context.Context, cfg Config) error {
 	if err := ls.linkFirst(ctx); err != nil {
 		return err
 	}
+	if err := ls.mapFanoutRings(ctx); err != nil {
+		return err
+	}
 	if err := ls.cfg.Mesh.Barrier(ctx); err != nil {
 		return err
+	}
+	if ls.server != nil {
+		ls.server.Withdraw(fanoutKey)
 	}
 	ls.cfg.EndPhase("barrier")
 	err := ls.settleMulticast(ctx)

@@ -118,7 +118,13 @@ __device__ __noinline__ inline u32 report_stall(u64 state_at, u64 status_at, u32
 // Returns the fault if the communicator has failed or the peer has left.
 __device__ __noinline__ inline u32 look_for_fault(u64 state, u64 status, u32 peer) {
   const ibchan_status* host = at<ibchan_status>(status);
-  if (load_relaxed(&at<ibchan_state>(state)->failed) != 0 || load_relaxed(&host->failed) != 0) return kHeard;
+  ibchan_state* own = at<ibchan_state>(state);
+  if (load_relaxed(&own->failed) != 0) return kHeard;
+  // Reads of the host's memory go one by one, and a thousand waits would queue for long after their data had
+  // come. So only one reads in each 65 us, and the others hear of a fault from it.
+  const u32 now = nanoseconds() >> 16;
+  if (atomicExch(&own->looked[peer % (sizeof own->looked / sizeof now)], now) == now) return 0;
+  if (load_relaxed(&host->failed) != 0) return kHeard;
   // The acquire puts what the peer delivered before it left before the wait's last poll.
   const bool gone = load_acquire(&reinterpret_cast<const ibchan_peer_status*>(host + 1)[peer].gone) != 0;
   return gone ? u32{IBCHAN_FAULT_PEER_LEFT} : 0;
@@ -135,9 +141,11 @@ __device__ inline Patience review(u64 state, u64 status, u64 timeout_nanos, u32 
   return {start, waited == 0 ? 0 : report_stall(state, status, stall, waited)};
 }
 
-// Fails the communicator if the host has. A kernel that has read peers' buffers in place ends with this,
-// since a peer that aborts may overwrite its own after its last signal.
-__device__ inline bool heed_host(const Comm& comm) {
+// Fails the communicator if the host has, since a peer that aborts may overwrite its buffers after its last
+// signal. So many threads of a launch each call this behind some of its reads of those. Only the last of them
+// asks the host, for the reason above.
+__device__ inline bool heed_host(const Comm& comm, u32 callers) {
+  if (count_up(&at<ibchan_state>(comm.state)->readers, callers) + 1 != callers) return true;
   if (load_relaxed(&at<ibchan_status>(comm.status)->failed) == 0) return true;
   fail(comm, kHeard, {-1, -1});
   return false;

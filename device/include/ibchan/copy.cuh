@@ -5,8 +5,8 @@
 
 namespace ibchan {
 
-// Whether memory is worth keeping in L2. Rings are; a message, touched once, would only push them out. Any
-// thread may make one.
+// Whether memory is worth keeping in L2. A slot is, until it has been read. A message, touched once, would
+// only push the slots out. Any thread may make one.
 struct Cache {
   u64 policy;  // The operand of an instruction with .L2::cache_hint.
 
@@ -142,24 +142,36 @@ __device__ inline void copy_shifted(const char* src, Cache cache, u32 bytes, Tar
   }
 }
 
-// Copies the first 16 bytes and the last 32 one by one, whether or not words have copied some of them.
-template <class Targets>
-__device__ inline void copy_edges(const char* src, Cache cache, u32 bytes, Targets targets) {
-  const u32 head = lane_id(), tail = bytes - 1 - lane_id();
-  const bool has_tail = lane_id() < bytes, has_head = has_tail && head < sizeof(uint4);
-  const unsigned char first = has_head ? load<unsigned char>(src + head, cache) : 0;
-  const unsigned char last = has_tail ? load<unsigned char>(src + tail, cache) : 0;
-  targets([&](char* dst, Cache dst_cache) {
-    if (has_head) store(dst + head, first, dst_cache);
-    if (has_tail) store(dst + tail, last, dst_cache);
-  });
-}
+// The first 16 bytes of a copy and the last 32, which go one by one, whether or not words have copied some
+// of them. If they are loaded ahead of the words, the two waits overlap.
+class Edges {
+ public:
+  __device__ Edges(const char* src, Cache cache, u32 bytes) : bytes_(bytes) {
+    if (has_head()) head_ = load<unsigned char>(src + lane_id(), cache);
+    if (has_tail()) tail_ = load<unsigned char>(src + (bytes - 1 - lane_id()), cache);
+  }
+
+  template <class Targets>
+  __device__ void write(Targets targets) const {
+    targets([&](char* dst, Cache cache) {
+      if (has_head()) store(dst + lane_id(), head_, cache);
+      if (has_tail()) store(dst + (bytes_ - 1 - lane_id()), tail_, cache);
+    });
+  }
+
+ private:
+  __device__ bool has_tail() const { return lane_id() < bytes_; }
+  __device__ bool has_head() const { return has_tail() && lane_id() < sizeof(uint4); }
+
+  const u32 bytes_;
+  unsigned char head_ = 0, tail_ = 0;
+};
 
 // Copies any number of bytes between aligned addresses.
 template <class Targets>
 __device__ inline void copy_aligned(const char* src, Cache cache, u32 bytes, Targets targets) {
   copy_words(src, cache, bytes - bytes % sizeof(uint4), targets);
-  if (bytes % sizeof(uint4) != 0) copy_edges(src, cache, bytes, targets);
+  if (bytes % sizeof(uint4) != 0) Edges(src, cache, bytes).write(targets);
 }
 
 // Not a generic lambda, which NVRTC takes for host code unless it has -default-device.
@@ -181,8 +193,9 @@ template <class Targets>
 __device__ inline void warp_broadcast(const char* src, Cache cache, u32 bytes, const char* other,
                                       Targets targets) {
   if ((misalignment(src) | misalignment(other)) == 0) return detail::copy_aligned(src, cache, bytes, targets);
+  const detail::Edges edges(src, cache, bytes);
   detail::copy_shifted(src, cache, bytes, targets);
-  detail::copy_edges(src, cache, bytes, targets);
+  edges.write(targets);
 }
 
 // The calling warp copies between ranges that do not overlap.
@@ -191,10 +204,15 @@ __device__ inline void warp_copy(char* dst, Cache dst_cache, const char* src, Ca
 }
 
 // All threads of the group copy between ranges that do not overlap.
-__device__ inline void copy(Group group, char* dst, const char* src, u64 bytes) {
+__device__ inline void copy(Group group, char* dst, Cache dst_cache, const char* src, Cache src_cache,
+                            u64 bytes) {
   for (u64 pos = u64{kCopyBytes} * group.warp(); pos < bytes; pos += u64{kCopyBytes} * group.warps()) {
-    warp_copy(dst + pos, Cache::keep(), src + pos, Cache::keep(), min(bytes - pos, u64{kCopyBytes}));
+    warp_copy(dst + pos, dst_cache, src + pos, src_cache, min(bytes - pos, u64{kCopyBytes}));
   }
+}
+
+__device__ inline void copy(Group group, char* dst, const char* src, u64 bytes) {
+  copy(group, dst, Cache::keep(), src, Cache::keep(), bytes);
 }
 
 }  // namespace ibchan

@@ -146,7 +146,9 @@ struct ibchan_state {
   unsigned char padding_72[56];
   unsigned long long blocks;
   unsigned long long rotations;
-  unsigned char padding_144[112];
+  unsigned int readers;
+  unsigned int looked[16];
+  unsigned char padding_212[44];
   struct ibchan_ll_state ll[512];
 };
 
@@ -331,7 +333,9 @@ static_assert(offsetof(struct ibchan_state, last) == 8, "offset");
 static_assert(offsetof(struct ibchan_state, padding_72) == 72, "offset");
 static_assert(offsetof(struct ibchan_state, blocks) == 128, "offset");
 static_assert(offsetof(struct ibchan_state, rotations) == 136, "offset");
-static_assert(offsetof(struct ibchan_state, padding_144) == 144, "offset");
+static_assert(offsetof(struct ibchan_state, readers) == 144, "offset");
+static_assert(offsetof(struct ibchan_state, looked) == 148, "offset");
+static_assert(offsetof(struct ibchan_state, padding_212) == 212, "offset");
 static_assert(offsetof(struct ibchan_state, ll) == 256, "offset");
 static_assert(sizeof(struct ibchan_tally) == 32, "size");
 static_assert(offsetof(struct ibchan_tally, posts) == 8, "offset");

@@ -76,6 +76,13 @@ __device__ inline void add(u64* p, u64 n) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(p), "l"(n));
 }
 
+// Adds one modulo n, and returns the old value. It is a release and an acquire among the kernel's blocks.
+__device__ inline u32 count_up(u32* p, u32 n) {
+  u32 old;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(old) : "l"(p), "r"(n - 1) : "memory");
+  return old;
+}
+
 // A release that only other blocks of the same kernel acquire.
 __device__ inline void store_release_gpu(u32* p, u32 v) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(p), "r"(v) : "memory");
