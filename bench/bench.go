@@ -82,6 +82,7 @@ type runner struct {
 	closers  []io.Closer        // windows, and what a model has made
 	endpoint *transfer.Endpoint // nil unless the sweep moves pages
 	peer     peer               // nil unless that is another library
+	cLibrary *ncclPeer          // nil unless ibchan is called through its C library
 	ours     *entrant
 	// theirs is the peer, once for each of its settings. They have one workload.
 	theirs []*entrant
@@ -99,6 +100,9 @@ func (r *runner) run(ctx context.Context) (*Report, error) {
 	}
 	if r.Peer == NCCL && r.comm.Device() == nil {
 		return nil, badOptions("NCCL needs GPU memory")
+	}
+	if r.CLibrary != "" && r.comm.Device() == nil {
+		return nil, badOptions("the C library needs GPU memory")
 	}
 	if r.Peer == MPI && r.comm.Device() != nil {
 		return nil, badOptions("MPI needs host memory")
@@ -138,7 +142,7 @@ func (r *runner) run(ctx context.Context) (*Report, error) {
 		r.printHeader()
 		err = r.sweep(ctx)
 	}
-	if err == nil {
+	if err == nil && r.cLibrary == nil {
 		err = r.count(ctx)
 	}
 	if err == nil && r.ShowMemory {
@@ -187,14 +191,25 @@ func (r *runner) close(ctx context.Context, err error) error {
 	if err == nil {
 		err = r.barrier(ctx)
 	}
-	if err == nil && r.peer != nil {
-		err = r.peer.close(ctx)
+	var libraries []peer
+	if r.peer != nil {
+		libraries = append(libraries, r.peer)
+	}
+	if r.cLibrary != nil {
+		libraries = append(libraries, r.cLibrary)
+	}
+	for i := 0; i < len(libraries) && err == nil; i++ {
+		err = libraries[i].close(ctx)
 	}
 	if err != nil {
 		r.abort(err)
 	}
-	if r.peer != nil && r.peer.abort() {
-		return err // Freeing would wait for its kernels, or pull the buffers from under it.
+	stuck := false
+	for _, library := range libraries {
+		stuck = library.abort() || stuck
+	}
+	if stuck {
+		return err // Freeing would wait for the library's kernels, or pull the buffers from under it.
 	}
 	if r.endpoint != nil {
 		err = cmp.Or(err, r.endpoint.Close())

@@ -57,6 +57,9 @@ func (r *runner) hello() (h hello, err error) {
 	if r.Wire != 0 {
 		h.Options += ", wire " + r.wireName()
 	}
+	if r.CLibrary != "" {
+		h.Options += ", through the C library"
+	}
 	if r.Collective == DispatchCombine {
 		h.Options += fmt.Sprintf(", top %d of %d", r.topK(), r.experts())
 	}
@@ -151,7 +154,7 @@ func (r *runner) meet(ctx context.Context) error {
 		Memory: memory, Hardware: list(distinct(hardware)), Sharing: mostSharers,
 		Transport: path.Transport, NIC: path.NIC, Rings: path.Rings, Doorbell: path.Doorbell, Modelled: path.Modelled,
 		Geometry: Geometry(r.comm.Geometry()), Iters: r.Iters, Replays: r.Replays, Rounds: r.Rounds, Rows: []Row{},
-		Average: r.Average, Blocking: r.Blocking, NullStream: r.NullStream, Wire: r.wireName(),
+		Average: r.Average, Blocking: r.Blocking, NullStream: r.NullStream, Wire: r.wireName(), CLibrary: r.CLibrary != "",
 	}
 	if r.report.Groups, err = r.meetGroups(ctx); err != nil {
 		return err

@@ -7,7 +7,7 @@ import (
 )
 
 // countsNICs reports whether the communicator's counters see traffic of the sweep's through a NIC.
-func (r *runner) countsNICs() bool { return r.report.NIC != "none" && !r.paged() }
+func (r *runner) countsNICs() bool { return r.report.NIC != "none" && !r.paged() && r.CLibrary == "" }
 
 // nicBytes makes one more call, and returns the bytes that all ranks sent through NICs for it.
 // It returns nil if the job uses no NIC.

@@ -83,6 +83,9 @@ func (r *runner) open(ctx context.Context) (err error) {
 	if r.Wire != 0 {
 		enter = func(comm *ibchan.Comm) (*entrant, error) { return r.enterMixed(ctx, comm, device.stream) }
 	}
+	if r.CLibrary != "" {
+		enter = func(*ibchan.Comm) (*entrant, error) { return r.enterCLibrary(ctx, device.stream) }
+	}
 	if r.ours, err = enter(r.comm); err != nil {
 		return err
 	}
@@ -124,8 +127,12 @@ func (r *runner) enterGroup(ctx context.Context, comm *ibchan.Comm, stream gpu.S
 		return nil, err
 	}
 	run, err := r.groupSide(ctx, b, group)
-	inPlace := r.Collective != SendRecv && r.Collective != Barrier && !b.uneven && (r.Plan == nil || r.Plan.InPlace)
-	return &entrant{work: b, timed: run, checked: run, inPlace: inPlace, method: r.methods(b, group)}, err
+	return &entrant{work: b, timed: run, checked: run, inPlace: r.inPlace(b), method: r.methods(b, group)}, err
+}
+
+// inPlace reports whether the sweep's calls can run so.
+func (r *runner) inPlace(b *blockwise) bool {
+	return r.Collective != SendRecv && r.Collective != Barrier && !b.uneven && (r.Plan == nil || r.Plan.InPlace)
 }
 
 // windowWorkload returns the buffers of an entrant of ibchan's.

@@ -86,6 +86,10 @@ type Options struct {
 	// Plan, if set, runs in place of a built-in algorithm.
 	Plan *plan.Plan
 
+	// CLibrary, if set, is the path of libibchan_nccl.so. ibchan is then called through it, just as NCCL is called, on a
+	// communicator that only variables configure. It needs GPU memory.
+	CLibrary string
+
 	// Peer, if set, runs in turns with ibchan.
 	Peer Peer
 	// PeerAlgorithm is for [NCCL]. The default is [PeerBest].
@@ -226,6 +230,9 @@ func (o Options) validate(ranks int) error {
 		return err
 	}
 	if err := o.validateWire(); err != nil {
+		return err
+	}
+	if err := o.validateCLibrary(c); err != nil {
 		return err
 	}
 	if err := o.validatePeerAlgorithm(c); err != nil {

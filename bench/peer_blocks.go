@@ -22,7 +22,7 @@ const (
 // Each limit takes a communicator. NCCL's limit for a single call would not do: sends and receives
 // have none, it keeps the calls of a group from being aggregated, and it cannot add channels.
 type blockLimit struct {
-	most int
+	most int // 0 sets no limit
 	// exact makes most the minimum too. Otherwise NCCL chooses by size.
 	exact bool
 	// variable names the one that overrides the limit, if any does.

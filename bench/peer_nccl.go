@@ -14,8 +14,9 @@ import (
 	"github.com/ibchan/ibchan/internal/benchutil/nccl"
 )
 
-// An ncclPeer is NCCL's communicators, one for each limit on its blocks.
+// An ncclPeer is NCCL's communicators, one for each limit on its blocks, or the one of ibchan's C library.
 type ncclPeer struct {
+	name    string
 	ours    *ibchan.Comm
 	timeout time.Duration
 	lib     *nccl.Library
@@ -30,12 +31,19 @@ type ncclPeer struct {
 
 const abortTime = 5 * time.Second
 
+func (r *runner) newNCCLPeer(name string, lib *nccl.Library) *ncclPeer {
+	return &ncclPeer{name: name, ours: r.comm, timeout: cmp.Or(r.Timeout, defaultTimeout), lib: lib}
+}
+
+// inPlaceInNCCL leaves out all-to-all, whose grouped receives would overwrite what has yet to be sent.
+func (r *runner) inPlaceInNCCL(b *blockwise) bool { return r.Collective != AllToAll && r.inPlace(b) }
+
 func (r *runner) enterNCCL(ctx context.Context, stream gpu.Stream) ([]*entrant, error) {
 	lib, err := nccl.Open()
 	if err != nil {
 		return nil, err
 	}
-	p := &ncclPeer{ours: r.comm, timeout: cmp.Or(r.Timeout, defaultTimeout), lib: lib}
+	p := r.newNCCLPeer("NCCL", lib)
 	r.peer = p
 	for _, limit := range r.limits {
 		if err := p.connect(ctx, limit); err != nil {
@@ -52,8 +60,7 @@ func (r *runner) enterNCCL(ctx context.Context, stream gpu.Stream) ([]*entrant, 
 	if err != nil {
 		return nil, err
 	}
-	// Grouped receives would overwrite what has yet to be sent.
-	inPlace := r.Collective != AllToAll && r.ours.inPlace
+	inPlace := r.inPlaceInNCCL(b)
 	var entrants []*entrant
 	for i, comm := range p.connected() {
 		for _, name := range r.peerSettings() {
@@ -169,7 +176,7 @@ func sendRecvSide(comm *nccl.Comm, b *blockwise, stream gpu.StreamHandle) side {
 }
 
 func (p *ncclPeer) watch(ctx context.Context, f func() error) error {
-	late := fmt.Errorf("NCCL did not finish in %v: raise the timeout, or set NCCL_DEBUG=WARN to hear its side", p.timeout)
+	late := fmt.Errorf("%s did not finish in %v: raise the timeout, or set NCCL_DEBUG=WARN to hear its side", p.name, p.timeout)
 	running, err := oversee(ctx, f, p.timeout, late, func() (err error) {
 		for _, comm := range p.connected() {
 			err = errors.Join(err, comm.Err())

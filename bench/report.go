@@ -21,8 +21,10 @@ type Report struct {
 	// Algorithm is the one that was asked for, such as "auto", or "plan" and the name of one. Earlier reports have none.
 	Algorithm string `json:"algorithm,omitempty"`
 	// Wire, if set, is the type in which ibchan sent the rows' elements.
-	Wire  string `json:"wire,omitempty"`
-	Ranks int    `json:"ranks"`
+	Wire string `json:"wire,omitempty"`
+	// CLibrary says that ibchan was called through its C library. The report then has no counters.
+	CLibrary bool `json:"c_library,omitempty"`
+	Ranks    int  `json:"ranks"`
 	// Groups, if above 0, counts the communicators of [Options.Parent] that ran this sweep at once.
 	Groups    int `json:"groups,omitempty"`
 	Processes int `json:"processes"`
@@ -218,6 +220,7 @@ func (r *Report) timingNotes() (notes [][2]string) {
 	}
 	note(r.Pages > 0, "pages", fmt.Sprintf("%d scattered in each request; a size and a time are those of one page, and the algorithm is their path", r.Pages))
 	note(r.Wire != "", "wire", "ibchan sends "+r.Wire+", rounded stochastically, and adds in float32")
+	note(r.CLibrary, "interface", "ibchan is called through its C library, which does not say what algorithm it chooses")
 	note(r.Hidden > 0, "tokens", fmt.Sprintf("of %d elements; a size is a rank's input", r.Hidden))
 	note(r.Experts > 0, "experts", fmt.Sprintf("each token names %d of %d at random; a time is that of a dispatch and a combine", r.TopK, r.Experts))
 	note(r.AggIters > 1, "groups", fmt.Sprintf("each of those is a group of %d calls; a time is that of one call", r.AggIters))

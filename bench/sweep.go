@@ -201,6 +201,8 @@ func (r *runner) turn(ctx context.Context, side side, isPeer bool, batches ...ba
 	case err != nil:
 	case isPeer && r.peer != nil:
 		err = r.peer.watch(ctx, run)
+	case !isPeer && r.cLibrary != nil:
+		err = r.cLibrary.watch(ctx, run)
 	default:
 		err = run()
 	}

@@ -90,6 +90,8 @@ func (o TuneOptions) Validate(ranks int) error {
 		return badOptions("%s cannot be tuned, since no rule serves it", o.Collective)
 	case o.Algorithm != collectives.Auto || o.Plan != nil || o.Peer != "":
 		return badOptions("a search takes no algorithm, single plan or peer")
+	case o.CLibrary != "":
+		return badOptions("the C library takes no algorithm, so it cannot be tuned")
 	case o.Wire != 0:
 		return badOptions("calls with --wire cannot be tuned, since no rule serves them")
 	case o.PlansOnly && len(o.Plans) == 0:

@@ -93,6 +93,7 @@ A flag for the path, the algorithm or the geometry comes before its variable, su
 	f.StringVar((*string)(&o.Peer), "vs", "", "compare with a `peer`: nccl, mpi, or ibrc beside --transport ibgda")
 	f.StringVar((*string)(&o.PeerAlgorithm), "peer-algo", "", "NCCL's `setting`: default, ring, pat, or the best of them at each size (default best)")
 	f.Var((*blocks)(&o.PeerBlocks), "peer-blocks", "blocks in NCCL's kernels: a number, or the best that fits at each size (default best, or --channels if given)")
+	f.StringVar(&o.CLibrary, "c-library", "", "call ibchan through its C library, this `FILE`, as NCCL is called")
 	f.StringArrayVarP(&b.outputs, "output_file", "J", nil, "write the report to `FILE`, a .json or .csv; give it twice for both")
 	f.StringVar(&b.plot, "plot", "", "draw the sweep in `FILE`, a .png or .svg")
 	f.IntVar(&b.flaps, "flaps", 0, "try failover: rank 0 takes a port for down up to this many times during the sweep, which spoils its times")
@@ -164,6 +165,18 @@ func typeNames() string {
 	return strings.Join(names, ", ")
 }
 
+// checkCLibrary refuses the flags that configure a communicator, since they do not reach the one that the C library makes.
+func (b *benchmark) checkCLibrary(given func(flag string) bool) error {
+	flags := []string{
+		"hosts", "transport", "nic", "model", "doorbell", "rings", "flaps", "trace",
+		"channels", "channel-bytes", "depth", "qps", "queue-depth", "proxies",
+	}
+	if i := slices.IndexFunc(flags, given); i >= 0 && b.options.CLibrary != "" {
+		return fmt.Errorf("--%s does not reach the C library, which only variables configure", flags[i])
+	}
+	return nil
+}
+
 // resolve checks the arguments and the flags, and works out what they imply.
 func (b *benchmark) resolve(args []string, given func(flag string) bool) (err error) {
 	o, c := &b.options, &b.config
@@ -193,7 +206,10 @@ func (b *benchmark) resolve(args []string, given func(flag string) bool) (err er
 	if err := b.resolvePath(); err != nil {
 		return err
 	}
-	needsGPU := o.Peer == bench.NCCL || c.GPU != "" || c.Rings == ibchan.GPUMemory
+	if err := b.checkCLibrary(given); err != nil {
+		return err
+	}
+	needsGPU := o.Peer == bench.NCCL || o.CLibrary != "" || c.GPU != "" || c.Rings == ibchan.GPUMemory
 	if needsGPU && c.Memory == "" {
 		c.Memory = ibchan.GPUMemory
 	}
@@ -232,7 +248,7 @@ func (b *benchmark) resolve(args []string, given func(flag string) bool) (err er
 	}
 	switch {
 	case needsGPU && c.Memory == ibchan.HostMemory:
-		return errors.New("--vs nccl, --gpu and --rings gpu need --memory gpu")
+		return errors.New("--vs nccl, --c-library, --gpu and --rings gpu need --memory gpu")
 	case b.inProcess && b.ranks == 0 && b.size() > 1:
 		return errors.New("--in-process and --nic sim cannot span a launcher's processes: use --ranks with no launcher")
 	case b.flaps < 0:

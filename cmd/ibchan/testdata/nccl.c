@@ -7,7 +7,7 @@
 
 #include "../../../internal/benchutil/nccl/abi.h"
 
-// A communicator is the address of its flag here, at its most blocks.
+// A communicator is the address of its flag here, at its most blocks, or at 0 if they have no limit.
 static atomic_int aborted[65];
 static int own;
 static size_t allocated;
@@ -18,7 +18,7 @@ int ncclGetUniqueId(nccl_id* id) { return id->bytes[127] = 42, 0; }
 int ncclCommInitRankConfig(void** comm, int size, nccl_id id, int rank, nccl_config* config) {
   fprintf(stderr, "rank %d of %d on %s: id %d, %s%d blocks\n", rank, size, getenv("NCCL_HOSTID"),
           id.bytes[127], config->minCTAs == config->maxCTAs ? "" : "up to ", config->maxCTAs);
-  return own = rank, *comm = &aborted[config->maxCTAs], 0;
+  return own = rank, *comm = &aborted[config->maxCTAs == NCCL_ABI_UNSET ? 0 : config->maxCTAs], 0;
 }
 
 static int blocks(void* comm) { return (atomic_int*)comm - aborted; }
@@ -86,6 +86,10 @@ int ncclCommWindowRegister(void* comm, void* data, size_t bytes, void** window, 
   return fprintf(stderr, "%d registers %p with %d\n", own, data, blocks(comm)), *window = data, 0;
 }
 int ncclCommWindowDeregister(void* comm, void* window) { return 0; }
+
+#ifdef AS_IBCHAN
+int ibchanGetCounters(void) { return 0; }
+#endif
 
 const char* ncclGetErrorString(int result) { return "failed"; }
 const char* ncclGetLastError(void* comm) { return ""; }

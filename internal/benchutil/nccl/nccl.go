@@ -13,6 +13,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/dtype"
+	"github.com/ibchan/ibchan/internal/fault"
 )
 
 // An ID tells the ranks of a new communicator where to meet.
@@ -89,3 +90,11 @@ func (v Version) String() string { return fmt.Sprintf("%d.%d.%d", v/10000, v/100
 
 // Open loads $IBCHAN_LIBNCCL, or else libnccl.so.2, for the life of the process.
 func Open() (*Library, error) { return open(cmp.Or(os.Getenv("IBCHAN_LIBNCCL"), "libnccl.so.2")) }
+
+// OpenIbchan loads ibchan's C library, which has NCCL's interface. It refuses any other as an invalid argument.
+func OpenIbchan(path string) (*Library, error) {
+	if err := checkIbchan(path); err != nil {
+		return nil, fault.New(fault.ErrInvalid, "load the C library: %w", err)
+	}
+	return open(path)
+}

@@ -45,6 +45,14 @@ func open(path string) (*Library, error) {
 	return l, nil
 }
 
+func checkIbchan(path string) error {
+	lib, err := dl.Open(path, dl.Local)
+	if err == nil && lib.Symbol("ibchanGetCounters") == nil {
+		return fmt.Errorf("%s is not the libibchan_nccl.so that `make capi` builds", path)
+	}
+	return err
+}
+
 func (l *Library) check(call string, result C.int) error {
 	if result == C.NCCL_ABI_SUCCESS {
 		return nil
@@ -79,9 +87,9 @@ func (l *Library) Connect(id ID, rank, size, blocks int) (*Comm, error) {
 	return l.connect(id, rank, size, C.int(blocks), C.int(blocks))
 }
 
-// ConnectUpTo is like Connect, but NCCL chooses each kernel's blocks, up to the given number.
+// ConnectUpTo is like Connect, but NCCL chooses each kernel's blocks, up to the given number if that is not 0.
 func (l *Library) ConnectUpTo(id ID, rank, size, blocks int) (*Comm, error) {
-	return l.connect(id, rank, size, C.NCCL_ABI_UNSET, C.int(blocks))
+	return l.connect(id, rank, size, C.NCCL_ABI_UNSET, cmp.Or(C.int(blocks), C.NCCL_ABI_UNSET))
 }
 
 func (l *Library) connect(id ID, rank, size int, minBlocks, maxBlocks C.int) (*Comm, error) {

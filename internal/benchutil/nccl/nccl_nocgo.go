@@ -17,6 +17,7 @@ type Library struct{ Version Version }
 type Comm struct{}
 
 func open(string) (*Library, error)                             { return nil, errNoCgo }
+func checkIbchan(string) error                                  { return errNoCgo }
 func (*Library) NewID() (ID, error)                             { return ID{}, errNoCgo }
 func (*Library) Connect(ID, int, int, int) (*Comm, error)       { return nil, errNoCgo }
 func (*Library) ConnectUpTo(ID, int, int, int) (*Comm, error)   { return nil, errNoCgo }

@@ -45,19 +45,24 @@ func connectSection(ctx context.Context) (string, []byte, error) {
 		line("ms", millis) + line("MiB of GPU memory a rank", mib), nil, nil
 }
 
+// sharedGPU returns the variables of a job whose ranks share this host's GPU.
+func sharedGPU() []string {
+	env := []string{"NCCL_IB_DISABLE=1"}
+	for name, value := range nccl.SharedGPU {
+		env = append(env, name+"="+value)
+	}
+	return env
+}
+
 func timeStart(ctx context.Context, library string) (s start, err error) {
 	self, err := os.Executable()
 	if err != nil {
 		return s, err
 	}
-	env := []string{"NCCL_IB_DISABLE=1"}
-	for name, value := range nccl.SharedGPU {
-		env = append(env, name+"="+value)
-	}
 	var out bytes.Buffer
 	if err := launch.Run(ctx, launch.Job{
 		Ranks: connectRanks, Path: self, Args: []string{"-connect", library}, Stdout: &out, Stderr: os.Stderr,
-		Env: env,
+		Env: sharedGPU(),
 	}); err != nil {
 		return s, fmt.Errorf("%s: %w", library, err)
 	}

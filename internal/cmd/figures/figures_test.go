@@ -196,3 +196,31 @@ func TestExchangeMovesAllItsBytes(t *testing.T) {
 	require.NoError(t, near.Close())
 	require.Equal(t, []int{n, 3}, []int{int(got), len(rest)})
 }
+
+// fakeTorchrun has NCCL take 2 and 8 times as long as ibchan, for one collective of one case.
+const fakeTorchrun = `#!/bin/sh
+for file; do :; done
+case "$6 $LD_PRELOAD" in
+"ibchan /"*/libibchan_nccl.so) set 1 10 ;;
+"nccl /absent/libnccl.so.2") set 2 80 ;;
+*) exit 1 ;;
+esac
+cat >"$file" <<END
+{"hardware": "a box", "library": "library $1", "rows": [
+	{"case": "3,int8,odd", "collective": "all_reduce", "bytes": 1024, "time_us": $1},
+	{"case": "3,int8,odd", "collective": "all_reduce", "bytes": 2048, "time_us": $2}]}
+END
+`
+
+func TestPyTorchsJobsArePaired(t *testing.T) {
+	read := setUp(t, fakeTorchrun, "<!-- some -->\n<!-- /some -->\n")
+	*torchrun = *command
+	t.Setenv("IBCHAN_LIBNCCL", "/absent/libnccl.so.2")
+	require.NoError(t, section{"some", pytorchSection}.remake(t.Context()))
+	require.Contains(t, read(), "| | 2 ranks, float32, eager | 3 ranks, int8, odd |")
+	require.Contains(t, plain(read()), "| all_reduce |  | 4.00 (2.00) |  |  |  |\n")
+	require.Contains(t, plain(read()), "On a box, against library 2. With 3 ranks, all_reduce takes 1.0 µs at 1 KiB (peer 2.0) and 10.0 µs at 2 KiB (peer 80.0).")
+
+	t.Setenv("IBCHAN_LIBNCCL", "/absent/other.so")
+	require.ErrorContains(t, section{"some", pytorchSection}.remake(t.Context()), "on nccl: exit status 1")
+}

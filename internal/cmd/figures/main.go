@@ -29,13 +29,15 @@ func sections() (all []section) {
 	for _, s := range surveys {
 		all = append(all, section{s.name, s.make})
 	}
+	all = append(all, section{"gpu-pytorch", pytorchSection})
 	return append(all, section{"host-shaped", shapedSection}, section{"gpu-signal", signalSection}, section{"gpu-connect", connectSection})
 }
 
 var (
-	command = flag.String("ibchan", "bin/ibchan", "the command")
-	docs    = flag.String("docs", "docs", "the folder of performance.md")
-	library = flag.String("connect", "", "act as a rank that times this library's start")
+	command  = flag.String("ibchan", "bin/ibchan", "the command")
+	docs     = flag.String("docs", "docs", "the folder of performance.md")
+	torchrun = flag.String("torchrun", "torchrun", "PyTorch's launcher")
+	library  = flag.String("connect", "", "act as a rank that times this library's start")
 )
 
 func main() {

@@ -16,6 +16,7 @@ import (
 type survey struct {
 	name, flags string
 	// A job is a number of ranks on this host or, if rate is set, a layout of shaped hosts that share its GPU.
+	// Flags of its own may follow a number.
 	jobs        []string
 	rate        string
 	collectives []string
@@ -27,6 +28,9 @@ const (
 	surveyHostFlags = "--memory host --vs mpi -b 1K -f 4 -n 500 --round-bytes 32M"
 	surveyTCPFlags  = surveyHostFlags + " -e 64M --nic tcp"
 	surveyGPUFlags  = "--memory gpu --vs nccl -T 10 -b 1K -f 4"
+	surveyFewFlags  = "--memory gpu --vs nccl -T 10 -e 256M --round-bytes 256M"
+	surveyCFlags    = surveyFewFlags + " -b 4K -f 16 --c-library " + cLibrary
+	cLibrary        = "lib/libibchan_nccl.so"
 )
 
 var (
@@ -45,6 +49,9 @@ var (
 		{name: "gpu-unaligned", flags: surveyGPUFlags + " -e 256M --round-bytes 256M -d bfloat16 -u 1", jobs: []string{"3"}, collectives: surveyed[:3]},
 		{name: "gpu-windows", flags: surveyGPUFlags + " -e 1G -n 50 --round-bytes 1G -R 2", jobs: gpuJobs, collectives: surveyed[:3]},
 		{name: "gpu-captured", flags: surveyGPUFlags + " -e 256M --round-bytes 256M -G 2", jobs: gpuJobs, collectives: surveyed[:3]},
+		{name: "gpu-int8", flags: surveyFewFlags + " -b 1001 -f 7 -d int8 -u 1", jobs: []string{"3", "8"}, collectives: surveyed[:5]},
+		{name: "gpu-c-library", flags: surveyCFlags, jobs: []string{"2", "4 -d bfloat16"}, collectives: onOneHost},
+		{name: "gpu-c-modes", flags: surveyCFlags, jobs: []string{"3 -G 2", "4 -e 64K -m 32", "8 -R 2"}, collectives: []string{"all_reduce"}},
 		{name: "gpu-shaped", flags: "--memory gpu --vs nccl -b 4K -e 64M -f 4 --round-bytes 32M -T 10", jobs: shapedJobs, rate: "10gbit", collectives: surveyed},
 	}
 )
@@ -53,7 +60,7 @@ var (
 func (s survey) commandLine(job string) (env, launcher, args []string) {
 	args = strings.Fields(s.flags)
 	if s.rate == "" {
-		return nil, nil, append(args, "--ranks", job)
+		return nil, nil, append(args, strings.Fields("--ranks "+job)...)
 	}
 	// The rig names the interface.
 	for _, name := range slices.Sorted(maps.Keys(nccl.SharedGPU)) {

@@ -39,10 +39,17 @@ func (t *table) String() string {
 	return text.String()
 }
 
-// jobTitle names a number of ranks, or a layout of hosts such as 2x4.
+// jobTitle names a number of ranks, or a layout of hosts such as 2x4, with any flags that follow.
 func jobTitle(job string) string {
 	if strings.Contains(job, "x") {
 		return job
+	}
+	return jobRanks(job)
+}
+
+func jobRanks(job string) string {
+	if ranks, flags, ok := strings.Cut(job, " "); ok {
+		return ranks + " ranks and " + code(flags)
 	}
 	return job + " ranks"
 }
@@ -81,7 +88,7 @@ func caption(r *bench.Report, collective, job string, floors ...float64) string 
 		}
 		times = append(times, fmt.Sprintf("%s µs at %s (%s)", micros(row.Micros), bytesize.Format(row.Bytes), others))
 	}
-	return fmt.Sprintf("\nOn %s, against %s. With %s ranks, %s takes %s.\n", r.Hardware, r.Peer, job, code(collective), strings.Join(times, " and "))
+	return fmt.Sprintf("\nOn %s, against %s. With %s, %s takes %s.\n", r.Hardware, r.Peer, jobRanks(job), code(collective), strings.Join(times, " and "))
 }
 
 func micros(t float64) string {
