@@ -44,7 +44,7 @@ run: build
 
 # These remake the sweeps' tables and plots in docs/performance.md, and print the docs' other figures.
 # They need an idle host: the first with Open MPI, UCX and the RDMA guest, and the second with one GPU, MPS, nvcc,
-# PyTorch, and NCCL in $IBCHAN_LIBNCCL and $NCCL_HOME.
+# PyTorch, and NCCL in $IBCHAN_LIBNCCL and $NCCL_HOME. The tables take the C library from lib, whatever LIB is.
 # For a host without Go, make the programs elsewhere, copy bin and lib, and add `-o bench-programs -o bare-kernels`.
 bench: bench-programs
 	bin/figures host

@@ -20,7 +20,7 @@ import (
 
 // frozenReports returns reports as sweeps wrote them, by file. Users keep such files, so never
 // change one: a new field takes a new file. Their times mean nothing, and in posed_settings
-// and peer_blocks stand-ins played the settings of NCCL. In timing one played the GPU.
+// and peer_blocks stand-ins played the settings of NCCL. In timing and c_library one played the GPU.
 func frozenReports(t *testing.T) map[string][]byte {
 	paths, err := filepath.Glob("testdata/version*/*.json")
 	require.NoError(t, err)

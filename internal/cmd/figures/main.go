@@ -29,8 +29,8 @@ func sections() (all []section) {
 	for _, s := range surveys {
 		all = append(all, section{s.name, s.make})
 	}
-	all = append(all, section{"gpu-pytorch", pytorchSection})
-	return append(all, section{"host-shaped", shapedSection}, section{"gpu-signal", signalSection}, section{"gpu-connect", connectSection})
+	return append(all, section{"host-shaped", shapedSection}, section{"gpu-signal", signalSection},
+		section{"gpu-connect", connectSection}, section{"gpu-pytorch", pytorchSection})
 }
 
 var (
