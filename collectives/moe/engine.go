@@ -10,7 +10,6 @@ import (
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/collectives/internal/custom"
-	"github.com/ibchan/ibchan/gpu"
 )
 
 // An engine is what a Dispatcher or an AllToAll shares with its copies.
@@ -83,13 +82,10 @@ func (e *engine) openWindows(ctx context.Context, s site, tail int) (err error) 
 type site struct {
 	// FarOnHost says that some NIC wants host memory. NearOnHost says that one may refuse even to register GPU memory.
 	FarOnHost, NearOnHost bool
-	// sharers counts the ranks on this one's GPU.
-	sharers int
 }
 
 // An introduction is what a rank tells the others as an engine is made.
 type introduction struct {
-	GPU gpu.UUID
 	// Unmapped says that the rank does not map some other of its host.
 	Unmapped bool
 	Site     site
@@ -97,9 +93,6 @@ type introduction struct {
 
 func (e *engine) introduce() introduction {
 	var mine introduction
-	if device := e.comm.Device(); device != nil {
-		mine.GPU = device.UUID()
-	}
 	for _, p := range e.comm.Paths() {
 		if p.Transport == ibchan.NVL {
 			continue
@@ -128,9 +121,6 @@ func (e *engine) survey(ctx context.Context, j *job) (s site, _ error) {
 		}
 		j.mapped = j.mapped && !theirs.Unmapped
 		s.FarOnHost, s.NearOnHost = s.FarOnHost || theirs.Site.FarOnHost, s.NearOnHost || theirs.Site.NearOnHost
-		if theirs.GPU == mine.GPU {
-			s.sharers++
-		}
 	}
 	return s, nil
 }

@@ -109,7 +109,7 @@ type gpuExecutor struct {
 func newGPUExecutor(ctx context.Context, e *engine, s site) (*gpuExecutor, error) {
 	x := &gpuExecutor{engine: e}
 	// Loading can wait for running kernels, so it comes before the barriers below.
-	if err := x.load(s.sharers); err != nil {
+	if err := x.load(); err != nil {
 		return nil, custom.Fail(e.comm, fmt.Errorf("loading the kernels: %w", err))
 	}
 	// The tables lie in a window, so that they last as long as it does. A first pass finds their size.
@@ -139,7 +139,8 @@ func largest(ctx context.Context, comm *ibchan.Comm, mine int) (int, error) {
 	return mine, err
 }
 
-func (x *gpuExecutor) load(sharers int) error {
+func (x *gpuExecutor) load() error {
+	sharers := custom.Sharers(x.comm)
 	module, err := x.comm.Device().Load(image)
 	load := func(name string, blocks, threads, sharedBytes int) (k kernel) {
 		resident := 0

@@ -65,7 +65,7 @@ type gpuExecutor struct {
 // newGPUExecutor adds to call what it has chosen.
 func newGPUExecutor(ctx context.Context, comm *ibchan.Comm, cfg Config, s shape, call *channel.Call) (_ *gpuExecutor, err error) {
 	share := max(comm.Multiprocessors(), 1)
-	e := &gpuExecutor{comm: comm, sharers: comm.Device().Multiprocessors() / share}
+	e := &gpuExecutor{comm: comm, sharers: custom.Sharers(comm)}
 	e.args = gpuArgs{
 		comm: comm.Handle(), hidden: float32(cfg.Hidden),
 		tokenBytes: uint32(s.tokenBytes), pieces: uint32(s.pieces), workers: uint32(s.workers),

@@ -71,6 +71,11 @@ func DefaultStream(comm *ibchan.Comm) gpu.Stream {
 	return comm.Device().Stream(0)
 }
 
+// Sharers returns how many times a rank's share of multiprocessors fits into its GPU.
+func Sharers(comm *ibchan.Comm) int {
+	return comm.Device().Multiprocessors() / max(comm.Multiprocessors(), 1)
+}
+
 // LoadKernel loads one kernel of an image on the rank's GPU.
 func LoadKernel(comm *ibchan.Comm, image []byte, name string) (*gpu.Kernel, error) {
 	module, err := comm.Device().Load(image)

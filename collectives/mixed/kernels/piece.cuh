@@ -2,6 +2,7 @@
 // twin in Go.
 #pragma once
 
+#include "../../kernels/bfloat16.cuh"
 #include "layout.cuh"
 
 namespace ibchan::kernels {
@@ -25,8 +26,8 @@ struct Quad<float> {
 
   __device__ static Quad of(const u32 (&bits)[kQuad]) { return {{bits[0], bits[1], bits[2], bits[3]}}; }
 
-  __device__ u32 bits(u32 i) const {
-    return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+  __device__ float value(u32 i) const {
+    return __uint_as_float(i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w);
   }
 };
 
@@ -46,9 +47,9 @@ struct Quad<BFloat16> {
     return {{bits[0] | bits[1] << 16, bits[2] | bits[3] << 16}};
   }
 
-  __device__ u32 bits(u32 i) const {
+  __device__ float value(u32 i) const {
     const u32 word = i < 2 ? words.x : words.y;
-    return i % 2 == 0 ? word << 16 : word & 0xffff0000;
+    return i % 2 == 0 ? bfloat16::widen_low(word) : bfloat16::widen_high(word);
   }
 };
 
@@ -104,7 +105,7 @@ class Piece {
     for (u32 row = 0; row < kRows; ++row) {
 #pragma unroll
       for (u32 i = 0; i < kQuad; ++i) {
-        if (has(row, i)) to[row * kRowElements + i] = Quad<float>::of(sums_[row]).bits(i);
+        if (has(row, i)) to[row * kRowElements + i] = __float_as_uint(sums_[row][i]);
       }
     }
   }
@@ -197,7 +198,7 @@ class Piece {
 
   template <class T>
   __device__ void add(const Rows<T>& rows) {
-    each([&](float& sum, u32 row, u32 i) { sum = __fadd_rn(sum, __uint_as_float(rows.quads[row].bits(i))); });
+    each([&](float& sum, u32 row, u32 i) { sum = __fadd_rn(sum, rows.quads[row].value(i)); });
   }
 
   template <class T>

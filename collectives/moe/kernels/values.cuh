@@ -1,9 +1,9 @@
 // Conversions of the eight bfloat16 in a word. They round as host_values.go does.
 #pragma once
 
-#include <cuda_bf16.h>
 #include <cuda_fp8.h>
 
+#include "../../kernels/bfloat16.cuh"
 #include "layout.cuh"
 
 namespace ibchan::kernels {
@@ -19,16 +19,13 @@ __device__ inline Values widen(uint4 word) {
   Values v;
 #pragma unroll
   for (int i = 0; i < kWordValues; ++i) {
-    v.at[i] = __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000);
+    v.at[i] = i % 2 == 0 ? bfloat16::widen_low(pairs[i / 2]) : bfloat16::widen_high(pairs[i / 2]);
   }
   return v;
 }
 
 __device__ inline uint4 narrow(const Values& v) {
-  const auto pair = [&](int i) {
-    const __nv_bfloat162_raw raw = __floats2bfloat162_rn(v.at[i], v.at[i + 1]);
-    return raw.x | u32{raw.y} << 16;
-  };
+  const auto pair = [&](int i) { return bfloat16::narrow(v.at[i], v.at[i + 1]); };
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 

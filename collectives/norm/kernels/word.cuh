@@ -2,6 +2,7 @@
 // denormals, and gives a NaN every bit but the sign, as the host does.
 #pragma once
 
+#include "../../kernels/bfloat16.cuh"
 #include "layout.cuh"
 
 namespace ibchan::kernels {
@@ -20,22 +21,12 @@ struct BFloat16 {
   static constexpr int kPerPart = 2;
 
   __device__ static void widen(u32 part, float* x) {
-    x[0] = __uint_as_float(part << 16);
-    x[1] = __uint_as_float(part & 0xffff0000);
+    x[0] = bfloat16::widen_low(part);
+    x[1] = bfloat16::widen_high(part);
   }
 
-  __device__ static u32 narrow(const float* x) {
-    u32 part;
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(part) : "f"(x[0]), "f"(x[1]));
-    return part;
-  }
-
-  // There is no addition before sm_90.
-  __device__ static u32 add(u32 a, u32 b) {
-    constexpr u32 kOnes = 0x3f803f80;
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(kOnes), "r"(b));
-    return a;
-  }
+  __device__ static u32 narrow(const float* x) { return bfloat16::narrow(x[0], x[1]); }
+  __device__ static u32 add(u32 a, u32 b) { return bfloat16::add_pairs(a, b); }
 };
 
 struct Float16 {
