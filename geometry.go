@@ -91,7 +91,7 @@ func defaultsFor(ranks int, mapped bool, multiprocessors int) geometryDefaults {
 // shape returns that of a link with one lane for each channel.
 func (cfg *Config) shape() abi.Shape {
 	g := cfg.Geometry
-	s := abi.Shape{Channels: g.Channels, ChannelBytes: g.ChannelBytes, Lanes: 1, VCs: abi.VCs}
+	s := abi.Shape{Channels: g.Channels, ChannelBytes: g.ChannelBytes, Depth: g.Depth, Lanes: 1, VCs: abi.VCs}
 	if cfg.options().NoUserChannels {
 		s.VCs = int(abi.VCUser)
 	}

@@ -143,7 +143,7 @@ func TestIBGDAFailedCreditsLoseNothing(t *testing.T) {
 		cfg := small
 		cfg.Geometry.QueueDepth = 4
 		d := newDuet(t, ranktest.Job{Path: path, Ranks: 2, Config: cfg}, sim.Config{}, n)
-		d.play(t, []step{slots(ranktest.Send, 0, 5)}, []step{slots(ranktest.Recv, 0, 1)})
+		d.play(t, []step{slots(ranktest.Send, 0, 1), slots(ranktest.Send, 1, 3), slots(ranktest.Send, 4, 1)}, []step{slots(ranktest.Recv, 0, 1)})
 		require.NoError(t, d.sender.Close())
 
 		completions, arrived := d.model.Stats().CQEs, d.fabric.Stats().FetchAdds

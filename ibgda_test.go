@@ -94,12 +94,12 @@ type medley struct {
 
 // newMedley goes on until puts and signals, which share a lane, have taken so many requests.
 func newMedley(requests uint64) (m medley) {
-	random, seen := rand.New(rand.NewPCG(1, 2)), 0
+	random, seen, lengths := rand.New(rand.NewPCG(1, 2)), 0, uint64(0)
 	signalled := func() {
 		m.requests.CompareSwaps++
 		m.received, seen = append(m.received, step{Verb: ranktest.Wait, Offset: seen, Bytes: m.bytes - seen}), m.bytes
 	}
-	for m.requests.sum()-2*m.credits < requests {
+	for m.requests.sum()-2*m.credits-lengths < requests {
 		s := step{Offset: m.bytes, Bytes: []int{0, 0, 1 + random.IntN(28), 28, 29, 29 + random.IntN(100)}[random.IntN(6)]}
 		m.bytes += s.Bytes + 1
 		switch kind := random.IntN(64); {
@@ -120,6 +120,10 @@ func newMedley(requests uint64) (m medley) {
 			s.Verb = ranktest.Send
 			m.received = append(m.received, step{Verb: ranktest.Recv, Offset: s.Offset, Bytes: s.Bytes})
 			for left := s.Bytes; left > 0; left -= slotBytes {
+				if left == s.Bytes || left < slotBytes {
+					m.requests.addWrite(16)
+					lengths++
+				}
 				m.requests.addWrite(min(left, slotBytes))
 				m.requests.CompareSwaps++
 				m.credits++

@@ -44,26 +44,6 @@ func TestWrongLabelFailsBothRanks(t *testing.T) {
 	}
 }
 
-func TestWrongLengthFailsBothRanksOnNVL(t *testing.T) {
-	slot := small.Geometry.ChannelBytes / depth
-	for _, c := range [][2]int{{8, 9}, {9, 8}, {slot - 1, slot}, {slot, 1}, {slot + 1, slot + 2}} {
-		for _, forwards := range []bool{false, true} {
-			ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 2, Config: small})
-			to, _ := ranks[0].Ends(t, 1, 0)
-			back, from := ranks[1].Ends(t, 0, 0)
-			require.NoError(t, to.Send(t.Context(), make([]byte, c[0])))
-			got := ranktest.Sentinels(c[1])
-			if forwards {
-				ranktest.RequireError(t, from.Forward(t.Context(), back, c[1], nil), ibchan.ErrMismatch, "length differs")
-			} else {
-				ranktest.RequireError(t, from.Recv(t.Context(), got), ibchan.ErrMismatch, "length differs")
-			}
-			require.Equal(t, ranktest.Sentinels(c[1])[c[1]-1], got[c[1]-1])
-			ranktest.RequireError(t, ranks[0].Failure(t), ibchan.ErrMismatch, "length differs")
-		}
-	}
-}
-
 func TestCallFindsAMessageThatNobodyReceived(t *testing.T) {
 	ranktest.Each(t, ranktest.HostPaths, func(t *testing.T, path ranktest.Path) {
 		ranks := ranktest.Start(t, ranktest.Job{Path: path, Ranks: 2, Config: small})

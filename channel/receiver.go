@@ -12,13 +12,14 @@ type Receiver endpoint.Receiver
 
 func (r *Receiver) impl() *endpoint.Receiver { return (*endpoint.Receiver)(r) }
 
-// Recv fills p with the next message, which must have p's length. From a peer on nvl, a slot of another length
-// fails the communicator. A NIC carries no length, so to check on every path use [Receiver.Expect].
+// Recv fills p with the next message, which must have p's length. Another length fails the communicator
+// with ibchan.ErrMismatch.
 func (r *Receiver) Recv(ctx context.Context, p []byte) error { return r.impl().Recv(ctx, p) }
 
 // Forward receives a message of n bytes and sends it on, slot by slot, with no
 // copy in between. transform fills out from in, the part of the message that
 // starts at offset, and keeps neither; if it is nil, the message goes unchanged.
+// The length is checked as in Recv.
 func (r *Receiver) Forward(ctx context.Context, to *Sender, n int, transform func(out, in []byte, offset int)) error {
 	return r.impl().Forward(ctx, to.impl(), n, transform)
 }

@@ -34,18 +34,26 @@ type args struct {
 	bytes, rounds, offset int
 }
 
-// load returns a function that launches the named kernel. All ranks call it.
-func load(t *testing.T, r ranktest.Rank, name string) func(blocks int, a args) error {
+func kernelOf(t *testing.T, r ranktest.Rank, name string) *gpu.Kernel {
 	t.Helper()
 	module, err := r.Device().Load(image)
 	require.NoError(t, err)
 	kernel, err := module.Kernel(name)
 	require.NoError(t, err)
+	return kernel
+}
+
+func launchOn(r ranktest.Rank, kernel *gpu.Kernel, blocks int, a args) error {
+	a.comm = r.Handle()
+	return r.Launch(kernel, gpu.Launch{Blocks: blocks, Threads: 192, Stream: r.Stream}, gpu.Arg(&a))
+}
+
+// load returns a function that launches the named kernel. All ranks call it.
+func load(t *testing.T, r ranktest.Rank, name string) func(blocks int, a args) error {
+	t.Helper()
+	kernel := kernelOf(t, r, name)
 	r.Barrier(t)
-	return func(blocks int, a args) error {
-		a.comm = r.Handle()
-		return r.Launch(kernel, gpu.Launch{Blocks: blocks, Threads: 192, Stream: r.Stream}, gpu.Arg(&a))
-	}
+	return func(blocks int, a args) error { return launchOn(r, kernel, blocks, a) }
 }
 
 func at(a ranktest.Arena, offset int) gpu.Ptr { return a.Buffer(offset, 0, ibchan.Uint8).Ptr() }

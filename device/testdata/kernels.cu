@@ -51,6 +51,25 @@ KERNEL(chain) {
   }
 }
 
+// Rank 0 fills slots in place, and rank 1 receives them as one message. Then rank 0 sends a message, and rank
+// 1 reads it in place.
+KERNEL(in_place) {
+  const Group group = Group::block();
+  Sender to(args.comm, group, next(args), 0);
+  Receiver from(args.comm, group, next(args), 0);
+  const bool sends = args.comm.rank == 0;
+  if (!sends && !from.recv(args.dst, args.bytes)) return;
+  for (u64 offset = 0; offset < args.bytes; offset += args.comm.slot_bytes) {
+    const u32 n = min(args.bytes - offset, u64{args.comm.slot_bytes});
+    char* dst = sends ? to.acquire() : args.dst + args.bytes + offset;
+    const char* src = sends ? args.src + offset : from.acquire();
+    if (dst == nullptr || src == nullptr) return;
+    ibchan::copy(group, dst, src, n);
+    sends ? to.release(n) : from.release();
+  }
+  if (sends) to.send(args.src, args.bytes);
+}
+
 // Two ranks take turns to put a block stamped with the round. dst counts the words that were right.
 KERNEL(ping_pong) {
   const Group group = Group::block();

@@ -191,6 +191,17 @@ type Label struct {
 	Type  [8]byte
 }
 
+// A Length lets the receiver of a user's message check it. The sender of a slot writes one if the slot
+// opens a message or is not full. A ring has one Length for each slot at each end: see [LengthInbox] and [LengthOutbox].
+//
+//abigen:export
+type Length struct {
+	// Slot numbers the slot. Any other number means that the slot came without a Length.
+	Slot uint64
+	// Bytes counts those of the message, from this slot on.
+	Bytes uint64
+}
+
 // State is what a communicator's kernels share across launches.
 //
 //abigen:export

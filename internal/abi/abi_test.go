@@ -14,13 +14,14 @@ import (
 )
 
 var shapes = []abi.Shape{
-	{Channels: 1, ChannelBytes: 32, Lanes: 1, VCs: 3},
-	{Channels: 3, ChannelBytes: 192, Lanes: 5, VCs: 3},
+	{Channels: 1, ChannelBytes: 32, Depth: 2, Lanes: 1, VCs: 3},
+	{Channels: 3, ChannelBytes: 192, Depth: 12, Lanes: 5, VCs: 3},
+	{Channels: 2, ChannelBytes: 16 << 10, Depth: 1024, Lanes: 2, VCs: 3},
 	{Channels: 8, ChannelBytes: 64, Lanes: 1, VCs: 2, LL: true},
 	// Their counters end just short of 64 KiB, and just past it.
 	{Channels: 169, ChannelBytes: 64, Lanes: 1, VCs: 1},
 	{Channels: 127, ChannelBytes: 64, Lanes: 2, VCs: 1},
-	{Channels: 4096, ChannelBytes: 256 << 10, Lanes: 4, VCs: 3},
+	{Channels: 4096, ChannelBytes: 256 << 10, Depth: 4, Lanes: 4, VCs: 3},
 }
 
 const here, there = 1 << 40, 1 << 44
@@ -58,12 +59,17 @@ func TestRangesAreApartAndInTheirRegions(t *testing.T) {
 			vc, ch := ring/s.Channels, ring%s.Channels
 			send, recv := row[abi.Column(ch, 0)][vc], row[abi.Column(ch, 1)][vc]
 			lines(send.Counter, 1)
-			lines(recv.Counter, s.Lanes)
+			lines(recv.Counter, s.Lanes-1)
+			add(recv.Counter+uint64(s.Lanes-1)*abi.Line, 8, 0, control)
+			for index := uint64(0); vc == int(abi.VCUser) && index < uint64(s.Depth); index++ {
+				add(abi.LengthInbox(recv.Counter, recv.Lanes, index), abi.LengthBytes, 0, control)
+				add(abi.LengthOutbox(send.Counter, index), abi.LengthBytes, 0, control)
+			}
 			lines(recv.Signal, 1)
 			add(recv.Ring, uint64(s.ChannelBytes), control, control+rings)
 			add(send.Ring, uint64(s.ChannelBytes), control+rings, control+2*rings)
 		}
-		slices.SortFunc(spans, func(a, b span) int { return cmp.Compare(a.start, b.start) })
+		slices.SortFunc(spans, func(a, b span) int { return cmp.Or(cmp.Compare(a.start, b.start), cmp.Compare(a.end, b.end)) })
 		for i := 1; i < len(spans); i++ {
 			require.LessOrEqual(t, spans[i-1].end, spans[i].start, "%+v", s)
 		}

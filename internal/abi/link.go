@@ -24,9 +24,22 @@ const (
 // LabelBytes is the size of a label, which opens its slot.
 const LabelBytes = int(unsafe.Sizeof(Label{}))
 
+// LengthBytes is the size of a [Length].
+const LengthBytes = uint64(unsafe.Sizeof(Length{}))
+
+// LengthInbox returns where the receiver keeps the [Length] of a slot, given the slot's index in the ring and the address of
+// lane 0's DATA_READY. The Lengths follow the last lane's counter, so that a mapped peer's first few cost no cache miss.
+func LengthInbox(dataReady uint64, lanes uint32, index uint64) uint64 {
+	return dataReady + uint64(lanes-1)*Line + (index+1)*LengthBytes
+}
+
+// LengthOutbox returns where the sender's NIC reads that Length. These come before the sender's SLOT_FREE.
+func LengthOutbox(slotFree, index uint64) uint64 { return slotFree - (index+1)*LengthBytes }
+
 // The control block that a rank keeps for each peer opens with these. Each
 // ring's counters follow, a Line each: SLOT_FREE, the signal counter, and
-// DATA_READY for each lane. The words of [Shape.LaneProbe] come last.
+// DATA_READY for each lane. Those of a user's ring lie between its Lengths.
+// The words of [Shape.LaneProbe] come last.
 const (
 	// Probe is a word for the round trip to a mapped peer at connect.
 	Probe = 0
@@ -41,7 +54,7 @@ const (
 // A Shape sizes the memory that a rank keeps for one peer: the control block,
 // the rings that the peer fills, and, if a NIC joins them, the staging rings.
 type Shape struct {
-	Channels, ChannelBytes, Lanes int
+	Channels, ChannelBytes, Depth, Lanes int
 	// VCs is how many of the virtual channels exist, from the first on.
 	VCs int
 	// LL puts [LLPackets] in the control block.
@@ -68,7 +81,17 @@ func (s Shape) counters() uint64 {
 	return llPackets
 }
 
-func (s Shape) slotFree(ring int) uint64  { return s.counters() + uint64(ring*(2+s.Lanes)*Line) }
+func (s Shape) firstUserRing() int { return int(VCUser) * s.Channels }
+
+func (s Shape) slotFree(ring int) uint64 {
+	offset := s.counters() + uint64(ring*(2+s.Lanes)*Line)
+	if earlier := ring - s.firstUserRing(); earlier >= 0 {
+		lengths := (uint64(s.Depth)*LengthBytes + Line - 1) / Line * Line
+		offset += uint64(2*earlier+1) * lengths
+	}
+	return offset
+}
+
 func (s Shape) signal(ring int) uint64    { return s.slotFree(ring) + Line }
 func (s Shape) dataReady(ring int) uint64 { return s.slotFree(ring) + 2*Line }
 
@@ -95,6 +118,11 @@ func (s Shape) Control(origin uint64) []byte {
 		put(s.signal(ring), origin)
 		for n := origin; n != origin+uint64(s.Lanes); n++ {
 			put(s.dataReady(ring)+n%uint64(s.Lanes)*Line, n)
+		}
+	}
+	for ring := s.firstUserRing(); ring < s.rings(); ring++ {
+		for index := range uint64(s.Depth) {
+			put(LengthInbox(s.dataReady(ring), uint32(s.Lanes), index), origin-1)
 		}
 	}
 	return block

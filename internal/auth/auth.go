@@ -32,7 +32,7 @@ import (
 
 // Version is that of the wire protocol: all that ranks send each other or share in
 // memory. Every kind of rendezvous compares it first.
-const Version = 2
+const Version = 3
 
 const (
 	// The line end makes a text server answer at once, not wait for more.

@@ -77,6 +77,8 @@ type End struct {
 	slots *atomic.Uint64
 	// unstarted is set while the end is in a [Batch], and is that batch's.
 	unstarted *int
+	// postedLengths has a bit for each of a sender's latest slots, which is set if its [abi.Length] took a descriptor.
+	postedLengths uint32
 }
 
 // The alias keeps the embedded field out of the API.
@@ -149,9 +151,8 @@ func (e *End) check(ctx context.Context, op string) error {
 	return e.set.self.Word.Err()
 }
 
-func (e *End) slotOffset() uint64 {
-	return quick.Mod(e.state.Slot, uint64(e.set.geometry.Depth)) * uint64(e.set.geometry.SlotBytes)
-}
+func (e *End) slotIndex() uint64  { return quick.Mod(e.state.Slot, uint64(e.set.geometry.Depth)) }
+func (e *End) slotOffset() uint64 { return e.slotIndex() * uint64(e.set.geometry.SlotBytes) }
 
 func (e *End) slot(n int) []byte { return abi.Bytes(e.state.Ring+e.slotOffset(), n) }
 func (e *End) slotLane() uint32  { return uint32(quick.Mod(e.state.Slot, uint64(e.state.Lanes))) }
@@ -169,27 +170,32 @@ func (e *End) nic(lane uint32) int { return int(lane % e.state.NICs) }
 // batchBytes is the size from which a write gains nothing by waiting for others.
 const batchBytes = 32 << 10
 
-// post follows awaitQueue, which has made sure of a free entry. Only a closed pool then refuses
-// the descriptor, and the next call reports that. old is the value of the peer's counter before the signal.
+// post enqueues a descriptor, and has a proxy start it unless more will soon follow.
 func (e *End) post(d *proxy.Descriptor, old uint64) {
-	if e.queue != nil {
+	e.enqueue(d, old)
+	switch {
+	case e.assisted:
+		e.set.self.Pool.Wake()
+	case e.queue == nil:
+	case e.unstarted != nil:
+		*e.unstarted += int(d.Bytes) + 1
+	case d.Bytes >= batchBytes || !e.set.agreement.owner.isTaken():
+		// A collective soon waits or ends, and its small posts then leave together.
+		e.set.self.Pool.Offload()
+	}
+}
+
+// enqueue follows awaitQueue, which has made sure of a free entry. Only a closed pool then refuses
+// the descriptor, and the next call reports that. old is the value of the peer's counter before the signal.
+func (e *End) enqueue(d *proxy.Descriptor, old uint64) {
+	switch {
+	case e.queue != nil:
 		e.queue.TryPost(d)
-		if e.unstarted != nil {
-			*e.unstarted += int(d.Bytes) + 1
-		} else if d.Bytes >= batchBytes || !e.set.agreement.owner.isTaken() {
-			// A collective soon waits or ends, and its small posts then leave together.
-			e.set.self.Pool.Offload()
-		}
-	} else {
-		if d.Lane&proxy.Read == 0 {
-			e.direct.Post((*abi.Descriptor)(d), old, e.posted)
-		} else {
-			d.Lane &^= proxy.Read
-			e.direct.PostRead((*abi.Descriptor)(d), e.posted)
-		}
-		if e.assisted {
-			e.set.self.Pool.Wake()
-		}
+	case d.Lane&proxy.Read == 0:
+		e.direct.Post((*abi.Descriptor)(d), old, e.posted)
+	default:
+		d.Lane &^= proxy.Read
+		e.direct.PostRead((*abi.Descriptor)(d), e.posted)
 	}
 	e.posted++
 }

@@ -35,16 +35,12 @@ func (r *Receiver) RecvPart(ctx context.Context, p []byte, whole int, next []byt
 		return err
 	}
 	defer memory.Release()
-	for len(p) > 0 {
-		slot, err := r.Acquire(ctx, min(len(p), r.set.geometry.SlotBytes))
+	for offset := 0; offset < len(p); offset += r.set.geometry.SlotBytes {
+		slot, err := r.acquirePart(ctx, offset, len(p))
 		if err != nil {
 			return err
 		}
-		if r.notesLengths() && r.lengthDiffers(len(slot)) {
-			return r.failSlotLength("recv", len(slot))
-		}
-		reduce.CopyBefore(p[:len(slot)], r.Collect(slot), reduce.ForOutput(whole), next) // If p was lent and holds the data, this returns at once.
-		p = p[len(slot):]
+		reduce.CopyBefore(p[offset:][:len(slot)], r.Collect(slot), reduce.ForOutput(whole), next) // If p was lent and holds the data, this returns at once.
 		r.Release()
 	}
 	return nil
@@ -69,12 +65,9 @@ func (r *Receiver) Forward(ctx context.Context, to *Sender, n int, transform fun
 	defer to.owner.leave()
 
 	for offset := 0; offset < n; offset += r.set.geometry.SlotBytes {
-		in, err := r.Acquire(ctx, min(n-offset, r.set.geometry.SlotBytes))
+		in, err := r.acquirePart(ctx, offset, n)
 		if err != nil {
 			return err
-		}
-		if r.notesLengths() && r.lengthDiffers(len(in)) {
-			return r.failSlotLength(op, len(in))
 		}
 		out, err := to.Acquire(ctx, len(in))
 		if err != nil {
@@ -85,7 +78,8 @@ func (r *Receiver) Forward(ctx context.Context, to *Sender, n int, transform fun
 		} else {
 			transform(out, in, offset)
 		}
-		to.Release(len(out))
+		to.sendLength(n-offset, offset == 0)
+		to.publish(len(out))
 		r.Release()
 	}
 	return nil
@@ -121,6 +115,15 @@ func (r *Receiver) Acquire(ctx context.Context, n int) ([]byte, error) {
 		r.set.self.Pool.Offload()
 	}
 	return r.slot(n), r.await(ctx, op, r.dataReady(), r.state.Slot+1, abi.AwaitedData)
+}
+
+// acquirePart acquires the slot at an offset in a message of n bytes.
+func (r *Receiver) acquirePart(ctx context.Context, offset, n int) ([]byte, error) {
+	slot, err := r.Acquire(ctx, min(n-offset, r.set.geometry.SlotBytes))
+	if err != nil {
+		return nil, err
+	}
+	return slot, r.checkLength(offset, n)
 }
 
 // Release hands the slot back to the peer.

@@ -36,17 +36,17 @@ func (s *Sender) send(ctx context.Context, p, lendable []byte) error {
 		return err
 	}
 	defer memory.Release()
-	for len(p) > 0 {
-		n := min(len(p), s.set.geometry.SlotBytes)
+	for offset := 0; offset < len(p); offset += s.set.geometry.SlotBytes {
+		n := min(len(p)-offset, s.set.geometry.SlotBytes)
 		slot, err := s.Acquire(ctx, n)
 		if err != nil {
 			return err
 		}
 		if !s.lend(lendable) {
-			s.fill(slot, p[:n])
+			s.fill(slot, p[offset:][:n])
 		}
-		p = p[n:]
-		s.Release(n)
+		s.sendLength(len(p)-offset, offset == 0)
+		s.publish(n)
 	}
 	return nil
 }
@@ -58,14 +58,13 @@ func (s *Sender) Acquire(ctx context.Context, n int) ([]byte, error) {
 	if err := s.check(ctx, op); err != nil {
 		return nil, err
 	}
-	depth := s.set.geometry.Depth
-	if err := s.awaitCached(ctx, op, s.state.Counter, s.state.Slot+1-uint64(depth), &s.state.Freed, abi.AwaitedSlot); err != nil {
+	if err := s.awaitCached(ctx, op, s.state.Counter, s.state.Slot+1-uint64(s.set.geometry.Depth), &s.state.Freed, abi.AwaitedSlot); err != nil {
 		return nil, err
 	}
 	if s.mapped() && reduce.ForPeer(n) == reduce.Streamed {
 		s.cache.observe(s.slot(n))
 	}
-	if err := s.awaitQueue(ctx, op, depth); err != nil {
+	if err := s.awaitQueue(ctx, op, s.queueLimit()); err != nil {
 		return nil, err
 	}
 	if s.loans != nil {
@@ -77,12 +76,14 @@ func (s *Sender) Acquire(ctx context.Context, n int) ([]byte, error) {
 // fill copies src to where the peer, or this rank's NIC, will read it.
 func (s *Sender) fill(dst, src []byte) { reduce.Copy(dst, src, s.Stores(len(src))) }
 
-// Release hands the filled slot to the peer.
+// Release hands the peer a slot that has been filled in place.
 func (s *Sender) Release(n int) {
+	s.sendLength(n, false)
+	s.publish(n)
+}
+
+func (s *Sender) publish(n int) {
 	if s.mapped() {
-		if s.notesLengths() {
-			s.noteLength(n)
-		}
 		s.advance()
 		abi.Publish(abi.Counter(s.state.PeerCounter), s.state.Slot) // The store orders the payload before DATA_READY.
 		s.tally.Count(uint64(n))
@@ -127,9 +128,10 @@ func (s *Sender) Post(ctx context.Context, src Range) error {
 	}
 	defer src.window.Users.Release()
 	rank := s.set.self.Rank
+	s.sendLength(src.n, false)
 	if s.mapped() {
 		s.fill(slot, abi.Bytes(src.addr(rank), src.n))
-		s.Release(src.n)
+		s.publish(src.n)
 	} else {
 		s.postSlot(src.addr(rank), s.windowKeys(src, s.slotLane()).Local, src.n)
 	}

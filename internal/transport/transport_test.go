@@ -58,7 +58,7 @@ func TestBestAllowedPathCarriesAMessage(t *testing.T) {
 				ranks.Go(func() error {
 					return ls.Connect(ctx, Config{
 						Mesh: mesh, Roster: roster, Placement: *roster.Placement(rank), QPsPerConnection: 1,
-						Shape:  abi.Shape{Channels: 1, ChannelBytes: 32, Lanes: 1, VCs: abi.VCs},
+						Shape:  abi.Shape{Channels: 1, ChannelBytes: 32, Depth: 2, Lanes: 1, VCs: abi.VCs},
 						UseNVL: true, NICTransport: IBRC, Fabrics: Fabrics(nics),
 						Memory: memory, EndPhase: func(string) {}, Logger: slog.New(slog.DiscardHandler),
 					})

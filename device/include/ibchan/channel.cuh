@@ -10,6 +10,7 @@
 
 #include <ibchan/copy.cuh>
 #include <ibchan/held.cuh>
+#include <ibchan/length.cuh>
 
 namespace ibchan {
 
@@ -26,7 +27,7 @@ struct Label {
 };
 
 // The sending end of a channel, for all threads of one group.
-class Sender : detail::Held<detail::SendCursor> {
+class Sender : detail::Held<detail::LengthSendCursor> {
  public:
   __device__ Sender(const Comm& comm, Group group, int peer, int channel)
       : Held(comm, group, peer, channel) {}
@@ -36,11 +37,15 @@ class Sender : detail::Held<detail::SendCursor> {
   __device__ char* acquire() { return Held::acquire(); }
 
   // Sends the first bytes of the acquired slot.
-  __device__ void release(u32 bytes) { Held::release(bytes); }
+  __device__ void release(u32 bytes) {
+    send_length(bytes, false);
+    Held::release(bytes);
+  }
 
   // Sends a label.
   __device__ bool announce(Label label) {
     return each_slot(sizeof label, [&](char* slot, u64, u32) {
+      send_length(sizeof label, false);
       if (group_.leader()) *reinterpret_cast<Label*>(slot) = label;
       if (group_.leader()) cursor_.count_label(detail::kToPeer);
       return true;
@@ -51,6 +56,7 @@ class Sender : detail::Held<detail::SendCursor> {
   // ring is full. When it returns, src may be reused.
   __device__ bool send(const void* src, u64 bytes) {
     return each_slot(bytes, [&](char* slot, u64 offset, u32 n) {
+      send_length(bytes - offset, offset == 0);
       copy(group_, slot, static_cast<const char*>(src) + offset, n);
       return true;
     });
@@ -102,6 +108,15 @@ class Sender : detail::Held<detail::SendCursor> {
   }
 
  private:
+  friend class Receiver;
+
+  __device__ void send_length(u64 rest, bool opens) {
+    if (group_.leader()) cursor_.send_length(rest, opens);
+  }
+
+  // Sends the acquired slot, whose length has been sent.
+  __device__ void publish(u32 bytes) { Held::release(bytes); }
+
   __device__ static bool fits(const Window& w, u64 offset, u64 bytes) {
     return offset <= w.bytes && bytes <= w.bytes - offset;
   }
@@ -150,7 +165,7 @@ class Sender : detail::Held<detail::SendCursor> {
 };
 
 // The receiving end of a channel, for all threads of one group.
-class Receiver : detail::Held<detail::RecvCursor> {
+class Receiver : detail::Held<detail::LengthRecvCursor> {
  public:
   __device__ Receiver(const Comm& comm, Group group, int peer, int channel)
       : Held(comm, group, peer, channel) {}
@@ -177,23 +192,28 @@ class Receiver : detail::Held<detail::RecvCursor> {
     });
   }
 
-  // Receives a message of the length that the peer sent.
+  // Receives a message. If the peer sent another length, it fails the communicator, and dst may hold
+  // anything.
   __device__ bool recv(void* dst, u64 bytes) {
     return each_slot(bytes, [&](char* slot, u64 offset, u32 n) {
+      const ibchan_length length = cursor_.load_length();
       copy(group_, static_cast<char*>(dst) + offset, slot, n);
-      return true;
+      return cursor_.check_length(length, offset, bytes);
     });
   }
 
   // Receives a message and sends it on, slot by slot, through transform(out, in, offset, bytes), which all
-  // threads call, and which keeps neither pointer. The same group must hold both ends.
+  // threads call, and which keeps neither pointer. The same group must hold both ends. The length is checked
+  // as in recv.
   template <class Transform>
   __device__ bool forward(Sender& to, u64 bytes, Transform transform) {
     return each_slot(bytes, [&](const char* in, u64 offset, u32 n) {
+      const ibchan_length length = cursor_.load_length();
       char* out = to.acquire();
-      if (out == nullptr) return false;
+      if (out == nullptr || !cursor_.check_length(length, offset, bytes)) return false;
+      to.send_length(bytes - offset, offset == 0);
       transform(out, in, offset, n);
-      to.release(n);
+      to.publish(n);
       return true;
     });
   }

@@ -116,6 +116,11 @@ struct ibchan_descriptor {
   unsigned long long stamp;
 };
 
+struct ibchan_length {
+  unsigned long long slot;
+  unsigned long long bytes;
+};
+
 struct ibchan_fingerprint {
   unsigned long long count;
   unsigned int sequence;
@@ -311,6 +316,8 @@ static_assert(offsetof(struct ibchan_descriptor, remote_key) == 44, "offset");
 static_assert(offsetof(struct ibchan_descriptor, signal_key) == 48, "offset");
 static_assert(offsetof(struct ibchan_descriptor, lane) == 52, "offset");
 static_assert(offsetof(struct ibchan_descriptor, stamp) == 56, "offset");
+static_assert(sizeof(struct ibchan_length) == 16, "size");
+static_assert(offsetof(struct ibchan_length, bytes) == 8, "offset");
 static_assert(sizeof(struct ibchan_fingerprint) == 56, "size");
 static_assert(offsetof(struct ibchan_fingerprint, sequence) == 8, "offset");
 static_assert(offsetof(struct ibchan_fingerprint, root) == 12, "offset");

@@ -19,7 +19,7 @@ import (
 var wireDeclarations = map[string][]string{
 	"internal/auth":      {"magic", "greeting", "proof", "Claim", "clientRole", "serverRole"},
 	"internal/bootstrap": {"wire.go", "rankInfo", "Failure", "rendezvousPurpose", "linkPurpose", "fullMeshRanks", "maxBacklog", "ticketBytes", "entryBytes"},
-	"internal/abi":       {"link.go", "ll.go", "Line", "SmallJob", "CountBits", "FingerprintBuffer", "HashFactor"},
+	"internal/abi":       {"link.go", "ll.go", "Line", "SmallJob", "CountBits", "FingerprintBuffer", "Length", "HashFactor"},
 	"internal/watchdog":  {"reply"},
 	"ib/tcp":             {"wire.go"},
 	"transfer":           {"wire.go"},
