@@ -69,7 +69,8 @@ func freeBytes(t *testing.T, d *gpu.Device) int {
 func makeCopyContext(t *testing.T, d *gpu.Device) {
 	memory, err := (*cuda.Device)(d).AllocMapped(1)
 	require.NoError(t, err)
-	require.NotZero(t, memory.Isolate())
+	_, err = memory.Isolate()
+	require.NoError(t, err)
 	require.NoError(t, memory.Close())
 }
 

@@ -9,7 +9,7 @@
 //
 // Send, Recv, Forward and [Step] move messages through the channel's ring of
 // Depth slots. A message takes whole slots, so both ends must give the same
-// length. A sender waits only while the ring is full, and only a running receive
+// length, which Recv and Forward check. A sender waits only while the ring is full, and only a running receive
 // empties it: ranks that all send more than a ring holds before any of them
 // receives wait for each other. Alternate between the two a slot at a time, or
 // receive on another goroutine.

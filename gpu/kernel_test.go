@@ -18,6 +18,7 @@ import (
 	"github.com/ibchan/ibchan/gpu/internal/foreign"
 	"github.com/ibchan/ibchan/internal/cuda"
 	"github.com/ibchan/ibchan/internal/testutil/gputest"
+	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
 
 type stampArg struct {
@@ -201,12 +202,26 @@ func TestCopiesReleaseASpinningKernel(t *testing.T) {
 	}
 }
 
-// Each of these stops the primary context's copies until the kernel ends.
+// eachIsolated runs a test with n bytes of each kind of memory, and its isolated copier.
+func eachIsolated(t *testing.T, d *gpu.Device, n int, test func(*testing.T, *gpu.Memory, cuda.Copier)) {
+	for name, alloc := range map[string]func(int) (*gpu.Memory, error){"cuMemMap": d.AllocShared, "cuMemAlloc": d.Alloc} {
+		t.Run(name, func(t *testing.T) {
+			m := own(alloc(n))(t)
+			copier := must(spanIn(m.Span).Isolate())(t)
+			defer copier.Wait()
+			test(t, m, copier)
+		})
+	}
+}
+
 func TestIsolatedCopiesPassWhatTheProgramDoes(t *testing.T) {
-	d := gputest.Require(t)
-	bulk, pinned, data := own(d.AllocShared(3<<20))(t), own(d.AllocPinned(1<<20))(t), noise(7, 2<<20)
-	copier, empty := spanIn(bulk.Span).Isolate(), kernel(t, d, "empty")
-	require.NotZero(t, copier)
+	eachIsolated(t, gputest.Require(t), 3<<20, testObstructions)
+}
+
+// Each obstruction stops the primary context's copies until the kernel ends.
+func testObstructions(t *testing.T, bulk *gpu.Memory, copier cuda.Copier) {
+	d := bulk.Device
+	pinned, data, empty := own(d.AllocPinned(1<<20))(t), noise(7, 2<<20), kernel(t, d, "empty")
 	plain, streams := own(d.Alloc(2<<20))(t), make([]gpu.Stream, 40)
 	for i := range streams {
 		streams[i] = own(d.NewStream())(t)
@@ -243,6 +258,7 @@ func TestIsolatedCopiesPassWhatTheProgramDoes(t *testing.T) {
 			require.NoError(t, copier.ReplaceWord(spanIn(s.flag), 0, binary.LittleEndian.Uint64(released)))
 			s.requireReleased(t)
 			require.NoError(t, <-obstructed)
+			copier.Wait()
 			for _, s := range streams {
 				require.NoError(t, s.Sync())
 			}
@@ -252,23 +268,51 @@ func TestIsolatedCopiesPassWhatTheProgramDoes(t *testing.T) {
 
 func TestIsolatedWritesChangeOnlyTheirBytes(t *testing.T) {
 	onBoth(t, func(t *testing.T, d *gpu.Device) {
-		want := noise(1, 1<<20+100)
-		m := own(d.AllocShared(len(want)))(t)
-		copier := spanIn(m.Span).Isolate()
-		require.NotZero(t, copier)
-		require.NoError(t, m.Write(want))
-		for i, n := range []int{1, 2, 3, 8, 61, 4096, 64<<10 - 2, 64<<10 - 1, 64 << 10, 1<<20 + 1, 1<<20 + 7} {
-			data := noise(byte(2+i), n)
-			copy(want[9+i:], data)
-			require.NoError(t, copier.Write(spanIn(m.Slice(9+i, n)), data))
-			requireHolds(t, want, m.Span)
-		}
-		for _, value := range []uint64{1<<32 - 2, 1<<32 - 1, 1 << 32} {
-			require.NoError(t, copier.ReplaceWord(spanIn(m.Slice(8, 8)), binary.LittleEndian.Uint64(want[8:]), value))
-			binary.LittleEndian.PutUint64(want[8:], value)
-			requireHolds(t, want, m.Span)
-		}
+		const size = 1<<20 + 100
+		eachIsolated(t, d, size, func(t *testing.T, m *gpu.Memory, copier cuda.Copier) {
+			want := noise(1, size)
+			require.NoError(t, m.Write(want))
+			for i, n := range []int{1, 2, 3, 8, 61, 4096, 64<<10 - 2, 64<<10 - 1, 64 << 10, 1<<20 + 1, 1<<20 + 7} {
+				data := noise(byte(2+i), n)
+				copy(want[9+i:], data)
+				require.NoError(t, copier.Write(spanIn(m.Slice(9+i, n)), data))
+				requireHolds(t, want, m.Span)
+			}
+			for _, value := range []uint64{1<<32 - 2, 1<<32 - 1, 1 << 32} {
+				require.NoError(t, copier.ReplaceWord(spanIn(m.Slice(8, 8)), binary.LittleEndian.Uint64(want[8:]), value))
+				binary.LittleEndian.PutUint64(want[8:], value)
+				requireHolds(t, want, m.Span)
+			}
+		})
 	})
+}
+
+func TestReadThatIsHeldUpIsLeftBehind(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 1}) {
+		return
+	}
+	want := noise(1, 1<<20+257)
+	m := own(must(gpu.Select("", 0))(t).Alloc(len(want)))(t)
+	copier, got := must(spanIn(m.Span).Isolate())(t), noise(2, len(want))
+	objects := gputest.Objects()
+	end := gputest.HoldUp()
+	require.NoError(t, errors.Join(copier.Write(spanIn(m.Span), want), copier.Read(got, spanIn(m.Span))))
+	require.True(t, bytes.Equal(want, got))
+	clear(got)
+
+	waited := ranktest.Go(func() error { copier.Wait(); return nil })
+	waited.RequireBlocked(t)
+	end()
+	require.NoError(t, waited.Next(t))
+	require.True(t, bytes.Equal(make([]byte, len(got)), got), "the late copy must not reach the caller's buffer")
+	require.Equal(t, objects, gputest.Objects(), "no graph may be left")
+
+	var err error
+	assert.Zero(t, testing.AllocsPerRun(100, func() {
+		err = errors.Join(err, copier.Write(spanIn(m.Span), want[:9]), copier.Read(got[:9], spanIn(m.Span)))
+	}))
+	require.NoError(t, err)
+	require.Equal(t, want[:9], got[:9])
 }
 
 func spanIn(s gpu.Span) cuda.Span {

@@ -2,6 +2,7 @@ package transfer_test
 
 import (
 	"context"
+	"errors"
 	"os"
 	"testing"
 	"time"
@@ -57,6 +58,73 @@ func TestPagesOnStandIn(t *testing.T) {
 	gputest.OpenGate(0)
 	require.NoError(t, q.Wait())
 	require.NoError(t, before.Sync())
+}
+
+// The free waits for the stream, which goes on only after the transfers.
+func TestTCPPassesAFreeThatWaits(t *testing.T) {
+	d := gputest.Require(t)
+	p, stream, spare := mallocPair(t, d), newStream(t, d), must(d.Alloc(4<<20))
+	refused := p.Remote.Read(t.Context(), p.Near.Region, transfer.Pages{Size: -1, Before: stream})
+	defer refused.ReleaseStream()
+	require.ErrorIs(t, refused.Wait(), transfer.ErrInvalid)
+	freeing := ranktest.Go(spare.Close)
+	requireHeld(t, stream)
+
+	moving := ranktest.Go(func() error { return exchangeHalves(t, p, gpu.Stream{}) })
+	require.NoError(t, moving.Next(t))
+	freeing.RequireBlocked(t)
+	refused.ReleaseStream()
+	require.NoError(t, freeing.Next(t))
+	p.Require(t)
+}
+
+func TestTCPPassesAContextThatIsHeldUp(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 1}) {
+		return
+	}
+	d := must(gpu.Select("", 0))
+	p, stream := mallocPair(t, d), newStream(t, d)
+	end := gputest.HoldUp()
+	defer end()
+	moving := ranktest.Go(func() error { return errors.Join(exchangeHalves(t, p, stream), stream.Sync()) })
+	require.NoError(t, moving.Next(t))
+	end()
+	p.Require(t)
+}
+
+func mallocPair(t *testing.T, d *gpu.Device) *transfertest.Pair {
+	cfg, malloc := withGPU(d, overTCP()), transfertest.OnGPU(t, d.Alloc, 16)
+	return transfertest.NewPair(t, transfertest.Listen(t, cfg), transfertest.Listen(t, cfg), malloc, malloc, 1<<20, "tcp")
+}
+
+// exchangeHalves writes the first half of the near memory, and then reads its second half. The stream may be zero.
+func exchangeHalves(t *testing.T, p *transfertest.Pair, stream gpu.Stream) error {
+	first, second := transfer.Layout{Indexes: []int{0}}, transfer.Layout{Indexes: []int{1}}
+	return errors.Join(
+		p.Write(t, transfer.Pages{Size: p.Near.Len() / 2, Local: first, Remote: first, After: stream}).Wait(),
+		p.Read(t, transfer.Pages{Size: p.Near.Len() / 2, Local: second, Remote: second, Before: stream}).Wait())
+}
+
+func TestRefusedContextIsAnError(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 1, OneContext: true}) {
+		return
+	}
+	d := must(gpu.Select("", 0))
+	e := transfertest.Listen(t, withGPU(d, overTCP()))
+	for _, alloc := range []func(int) (*gpu.Memory, error){d.Alloc, d.AllocShared} {
+		_, err := transfertest.OnGPU(t, alloc, 0)(e, 64, transfer.Writable)
+		require.ErrorContains(t, err, "need a second CUDA context on GPU 0")
+		require.ErrorContains(t, err, "cuCtxCreate")
+	}
+
+	// A job needs the context only for a window.
+	ranks := ranktest.Start(t, ranktest.Job{Path: ranktest.GPUTCP, Ranks: 2})
+	for _, err := range ranktest.All(ranks, func(r ranktest.Rank) error {
+		_, err := r.NewWindow(t.Context(), 64)
+		return err
+	}) {
+		require.ErrorContains(t, err, "need a second CUDA context on GPU 0")
+	}
 }
 
 const gpuBytes = 8 << 20

@@ -60,8 +60,15 @@ func (h *streamHold) endKernel() {
 			if h.chain.Running() {
 				return false
 			}
-			_, _ = h.memory.Close(), h.chain.Close() // Nobody is left to tell.
+			_ = h.memory.Close() // It only becomes a spare.
+			closeSoon(h.chain)
 			return true
 		})
 	})
+}
+
+// closeSoon does not wait for the driver, which destroys no event while another thread frees memory or loads a module.
+// That thread may be waiting for a stream that only the caller's next request can release.
+func closeSoon(e *cuda.Event) {
+	go e.Close() //nolint:errcheck // Nothing depends on its end.
 }

@@ -193,7 +193,7 @@ func (q *Request) finish(err error) {
 		op = "read"
 	}
 	if q.after != nil {
-		_ = q.after.Close() // Nothing depends on its end.
+		closeSoon(q.after)
 	}
 	q.err = q.remote.peer.failed(op, err)
 	close(q.done)

@@ -30,7 +30,7 @@ func TestStandInGPU(t *testing.T) {
 }
 
 // The stand-in counts a second context as another reference to the first.
-func TestOnlyMappedMemoryGetsASecondContext(t *testing.T) {
+func TestAllGPUMemorySharesOneSecondContext(t *testing.T) {
 	if !gputest.StandIn(t, gputest.Topology{Devices: 1}) {
 		return
 	}
@@ -47,7 +47,7 @@ func TestOnlyMappedMemoryGetsASecondContext(t *testing.T) {
 		require.NoError(t, errors.Join(err, memory.Close()))
 		contexts = append(contexts, gputest.Retained(0))
 	}
-	require.Equal(t, []int{1, 2, 2}, contexts)
+	require.Equal(t, []int{2, 2, 2}, contexts)
 }
 
 func TestGPU(t *testing.T) { ibtest.RunGPU(t, gputest.Require(t), twoNICs) }

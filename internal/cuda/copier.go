@@ -20,7 +20,10 @@ const (
 // frees memory or loads a module, the driver waits for the kernels and blocks the context's other calls. And work
 // that waits for a kernel on several streams blocks all of the context's hardware queues. If the kernel
 // is waiting for the copy, either is a deadlock. A copier from [Span.Isolate] has its own lock and queues.
-type Copier struct{ streams chan copyStream }
+type Copier struct {
+	streams chan copyStream
+	legacy  *legacyReader // nil unless the copier is isolated and the memory belongs to the primary context
+}
 
 // newCopier also returns scratchBytes of the device's memory, which are never freed, because freeing waits for running kernels.
 func newCopier(context cuContext, isolated bool, undo *undoList) (_ Copier, scratch Ptr, _ error) {
@@ -34,7 +37,7 @@ func newCopier(context cuContext, isolated bool, undo *undoList) (_ Copier, scra
 		return Copier{}, 0, err
 	}
 	undo.add(func() error { return context.free(memory) })
-	c := Copier{make(chan copyStream, copyStreamCount)}
+	c := Copier{streams: make(chan copyStream, copyStreamCount)}
 	for i := range copyStreamCount {
 		l := copyStream{context: context, bounce: bounce + Ptr(i*bounceBytes), isolated: isolated}
 		if l.stream, err = context.createStream(true); err != nil {
@@ -51,25 +54,31 @@ func newCopier(context cuContext, isolated bool, undo *undoList) (_ Copier, scra
 }
 
 // Isolate returns a copier for s in a second context, which the device keeps from the first call on. That takes about
-// 260 MiB of an H100.
-//
-// It returns the zero Copier if the driver refuses the context, or if s is not from cuMemMap. The driver makes
-// the copies of other memory in the context that allocated it.
-func (s Span) Isolate() Copier {
-	if pieces := s.AppendPieces(nil); len(pieces) == 0 || pieces[0].Legacy {
-		return Copier{}
-	}
+// 260 MiB of an H100. Call [Copier.Wait] before s is freed.
+func (s Span) Isolate() (Copier, error) {
 	d := s.Device
+	p, err := d.open()
+	if err != nil {
+		return Copier{}, err
+	}
 	d.isolating.Lock()
 	defer d.isolating.Unlock()
 	if d.isolated.streams == nil {
-		d.isolated, _ = d.newIsolatedCopier() // The primary context still works, and a later call tries again.
+		// A failure is not remembered, since a full device may recover.
+		if d.isolated, err = d.newIsolatedCopier(p); err != nil {
+			return Copier{}, fmt.Errorf("gpu: copies that kernels wait for need a second CUDA context on GPU %d, "+
+				"which takes about 260 MiB and, under MPS, a client's place: %w", d.ordinal, err)
+		}
 	}
-	return d.isolated
+	c := d.isolated
+	if pieces := s.AppendPieces(nil); len(pieces) == 0 || pieces[0].Legacy {
+		c.legacy, err = d.newLegacyReader(p)
+	}
+	return c, err
 }
 
-func (d *Device) newIsolatedCopier() (c Copier, err error) {
-	context, err := d.opened.Load().another(d.props.handle)
+func (d *Device) newIsolatedCopier(p *primary) (c Copier, err error) {
+	context, err := p.another(d.props.handle)
 	if err != nil {
 		return c, err
 	}
@@ -79,9 +88,22 @@ func (d *Device) newIsolatedCopier() (c Copier, err error) {
 	return c, err
 }
 
+// Wait returns once the driver has no copy of c left. After a Read that the program has held up, that takes until the
+// program's kernels end. No other method may run meanwhile.
+func (c Copier) Wait() {
+	if c.legacy != nil {
+		c.legacy.abandoned.Wait()
+	}
+}
+
 // Read copies the first len(dst) bytes of src to dst.
 func (c Copier) Read(dst []byte, src Span) error {
-	return c.run(src, Ptr(abi.Addr(dst)), len(dst), func(l copyStream) error { return l.read(dst, src.Ptr) })
+	return c.run(src, Ptr(abi.Addr(dst)), len(dst), func(l copyStream) error {
+		if c.legacy != nil {
+			return c.legacy.read(l, dst, src.Ptr)
+		}
+		return l.read(dst, src.Ptr)
+	})
 }
 
 // Write copies src to the start of dst. A kernel that polls dst meanwhile may see a part of a word.
@@ -96,7 +118,10 @@ func (c Copier) ReplaceWord(dst Span, old, value uint64) error {
 }
 
 func (c Copier) write(dst Span, src []byte, whole bool) error {
-	return c.run(dst, Ptr(abi.Addr(src)), len(src), func(l copyStream) error { return l.write(dst.Ptr, src, whole) })
+	return c.run(dst, Ptr(abi.Addr(src)), len(src), func(l copyStream) error {
+		l.legacy = c.legacy != nil
+		return l.write(dst.Ptr, src, whole)
+	})
 }
 
 // run makes a copy between the first n bytes of s and those at other, and keeps both from being freed.

@@ -30,6 +30,8 @@
   X(cuGetErrorString, , (CUresult, const char**)) \
   X(cuGraphAddEventRecordNode, , (CUgraphNode*, CUgraph, const CUgraphNode*, size_t, CUevent)) \
   X(cuGraphAddEventWaitNode, , (CUgraphNode*, CUgraph, const CUgraphNode*, size_t, CUevent)) \
+  X(cuGraphAddMemcpyNode, , (CUgraphNode*, CUgraph, const CUgraphNode*, size_t, const CUDA_MEMCPY3D*, CUcontext)) \
+  X(cuGraphCreate, , (CUgraph*, unsigned)) \
   X(cuGraphDestroy, , (CUgraph)) \
   X(cuGraphExecDestroy, , (CUgraphExec)) \
   X(cuGraphInstantiate, WithFlags, (CUgraphExec*, CUgraph, unsigned long long)) \

@@ -22,8 +22,9 @@ type Device struct {
 	opening sync.Mutex
 	opened  atomic.Pointer[primary]
 
-	isolating sync.Mutex
-	isolated  Copier
+	isolating   sync.Mutex
+	isolated    Copier
+	fetchKernel cuFunction // in the isolated copier's context
 
 	probing  sync.Mutex
 	probed   bool

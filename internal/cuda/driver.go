@@ -23,6 +23,8 @@ type copyStream struct {
 	bounce  Ptr
 	// isolated says that the context is not the primary one.
 	isolated bool
+	// legacy says that the memory to be written belongs to another context.
+	legacy bool
 }
 
 // launchArgs is a Launch that has been checked.

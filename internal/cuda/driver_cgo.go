@@ -161,7 +161,7 @@ func (p hostAddr) c() C.ibgpu_handle     { return C.ibgpu_handle(p) }
 func (p Ptr) c() C.CUdeviceptr           { return C.CUdeviceptr(p) }
 
 func (l copyStream) c() C.ibgpu_copy_stream {
-	return C.ibgpu_copy_stream{context: l.context.c(), stream: l.stream.c(), bounce: C.ibgpu_handle(l.bounce), size: bounceBytes, isolated: C.bool(l.isolated)}
+	return C.ibgpu_copy_stream{context: l.context.c(), stream: l.stream.c(), bounce: C.ibgpu_handle(l.bounce), size: bounceBytes, isolated: C.bool(l.isolated), legacy: C.bool(l.legacy)}
 }
 
 func (d cuDevice) canAccess(peer cuDevice) (bool, error) {
@@ -314,6 +314,14 @@ func (c cuContext) flush() error { return status(C.ibgpu_flush(c.c())) }
 
 func (l copyStream) read(dst []byte, src Ptr) error {
 	return status(C.ibgpu_read(l.c(), first(dst), src.c(), C.size_t(len(dst))))
+}
+
+func (l copyStream) fetch(src Ptr, n int) error {
+	return status(C.ibgpu_fetch(l.c(), src.c(), C.size_t(n)))
+}
+
+func (l copyStream) fetchByKernel(kernel cuFunction, src Ptr, n int) error {
+	return status(C.ibgpu_fetch_by_kernel(l.c(), kernel.c(), src.c(), C.size_t(n)))
 }
 
 func (l copyStream) write(dst Ptr, src []byte, whole bool) error {

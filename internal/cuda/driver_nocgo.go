@@ -15,9 +15,11 @@ func (cuDevice) hasPeerAtomics(cuDevice) (bool, error) { return false, errNoCgo 
 func (cuDevice) retain() (cuContext, error)            { return 0, errNoCgo }
 func (cuDevice) release() error                        { return errNoCgo }
 
-func (copyStream) read([]byte, Ptr) error        { return errNoCgo }
-func (copyStream) write(Ptr, []byte, bool) error { return errNoCgo }
-func (copyStream) copy(Ptr, Ptr, int) error      { return errNoCgo }
+func (copyStream) read([]byte, Ptr) error                   { return errNoCgo }
+func (copyStream) fetch(Ptr, int) error                     { return errNoCgo }
+func (copyStream) fetchByKernel(cuFunction, Ptr, int) error { return errNoCgo }
+func (copyStream) write(Ptr, []byte, bool) error            { return errNoCgo }
+func (copyStream) copy(Ptr, Ptr, int) error                 { return errNoCgo }
 
 func (cuContext) push() error                                        { return errNoCgo }
 func (cuContext) pop() error                                         { return errNoCgo }

@@ -71,7 +71,10 @@ func (t *Table) Register(mem ib.Buffer, access ib.Access) (ib.Region, error) {
 	}
 	var copier cuda.Copier
 	if mem.Host == nil && t.IsolatesCopies {
-		copier = driverSpan(mem.GPU).Isolate()
+		var err error
+		if copier, err = driverSpan(mem.GPU).Isolate(); err != nil {
+			return nil, fmt.Errorf("register: %w", err)
+		}
 	}
 
 	t.mu.Lock()
@@ -190,6 +193,7 @@ func (r *Region) revoke() {
 		if r.table.Revoked != nil {
 			r.table.Revoked(r)
 		}
+		r.copier.Wait()
 		r.held.Release()
 		// The keys go last, so that a concurrent Table.Close finds the region and waits.
 		r.table.regions.Delete(r.local)

@@ -50,13 +50,15 @@ type Topology struct {
 	NoNVLink, Coherent bool
 	// Fabric has the driver offer fabric handles, which NoIMEX then refuses. Without it the driver does not know of them.
 	Fabric, NoIMEX bool
+	// OneContext refuses any context but the primary one.
+	OneContext bool
 }
 
 // lacks names what the devices do not offer.
 func (t Topology) lacks() (names string) {
 	for name, lacked := range map[string]bool{
 		"gpudirect": t.NoGPUDirect, "dma-buf": t.NoDMABuf, "order": t.Unordered, "flush": t.NoFlush, "sm_90": t.Ampere, "isolation": t.Pageable,
-		"nvlink": t.NoNVLink, "pcie-to-host": t.Coherent, "fabric": !t.Fabric, "imex": t.NoIMEX,
+		"nvlink": t.NoNVLink, "pcie-to-host": t.Coherent, "fabric": !t.Fabric, "imex": t.NoIMEX, "contexts": t.OneContext,
 	} {
 		if lacked {
 			names += name + " "
@@ -92,7 +94,7 @@ func (t Topology) peers() string {
 }
 
 // StandIn runs the calling test again in a child process, whose CUDA driver is a stand-in that keeps device
-// memory on the host and runs no kernels but the self-test of multicast and those of package transfer.
+// memory on the host and runs no kernels but the self-test of multicast, the copier's and those of package transfer.
 // It returns true in the child and false in the parent, which fails
 // unless the test passed in the child:
 //

@@ -1,4 +1,4 @@
-// Captures and graphs. A graph runs nothing, and only keeps its user objects until its last copy is
+// Captures and graphs. A graph runs nothing but one upload, and keeps its user objects until its last copy is
 // destroyed.
 #include "standin.h"
 
@@ -8,10 +8,23 @@ typedef struct object {
   void* argument;
 } object;
 
+typedef struct {
+  size_t x, y, z, level;
+  int type;
+  char *host, *device, *array, *reserved;
+  size_t pitch, height;
+} volume;
+
+typedef struct {
+  volume src, dst;
+  size_t width, height, depth;
+} box;
+
 struct graph {
   uint64_t id;
   atomic_int copies;
   object* objects;
+  box upload;
 };
 
 static struct graph* capture_of(const stream* s) { return (uintptr_t)s > 2 ? s->capture : NULL; }
@@ -140,4 +153,28 @@ int cuGraphRemoveDependencies_v2(struct graph* graph, void** from, void** to, vo
 #endif
 
 int cuGraphUpload(void) { return 0; }
-int cuGraphLaunch(void) { return NOT_SUPPORTED; }
+
+int cuGraphCreate(struct graph** graph, unsigned flags) {
+  REQUIRE(*graph = malloc(sizeof **graph), OUT_OF_MEMORY);
+  **graph = (struct graph){.copies = 1};
+  standin_live++;
+  return 0;
+}
+
+// It takes only whole rows, by unified addresses.
+int cuGraphAddMemcpyNode(void** node, struct graph* graph, void** after, size_t count, const box* b,
+                         void* context) {
+  REQUIRE(context && b->width > 0 && b->width <= b->src.pitch && b->width <= b->dst.pitch, INVALID_VALUE);
+  REQUIRE(b->src.type == 4 && b->dst.type == 4 && b->depth == 1 && !graph->upload.width, NOT_SUPPORTED);
+  graph->upload = *b;
+  *node = graph;
+  return 0;
+}
+
+int cuGraphLaunch(const struct graph* graph, stream* s) {
+  const box* b = &graph->upload;
+  int result = b->width ? 0 : NOT_SUPPORTED;
+  for (size_t y = 0; y < b->height && !result; y++)
+    result = standin_upload(b->dst.device + y * b->dst.pitch, b->src.device + y * b->src.pitch, b->width, s);
+  return result;
+}

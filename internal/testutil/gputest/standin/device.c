@@ -139,6 +139,7 @@ int cuCtxPushCurrent_v2(atomic_int* context);
 
 // Another context is one more reference to the primary one.
 int cuCtxCreate_v2(atomic_int** context, unsigned flags, int device) {
+  REQUIRE(standin_offers("contexts"), OUT_OF_MEMORY);
   return cuDevicePrimaryCtxRetain(context, device) ?: cuCtxPushCurrent_v2(*context);
 }
 
@@ -197,6 +198,15 @@ void standin_open_gate(int gate) { shut &= ~(1ull << gate); }
 int standin_blocked(void) { return blocked; }
 void standin_wait_for_kernels(void) { blocked += shut != 0; }
 
+static atomic_bool held_up;
+
+// Not part of CUDA: stands for a thread that frees memory while a kernel runs.
+void standin_hold_up(int held) { held_up = held; }
+
+void standin_lock_context(void) {
+  while (held_up) usleep(100);
+}
+
 static int check_stream(const stream* s) {
   REQUIRE_CONTEXT;
   return standin_usable(s) ? 0 : INVALID_HANDLE;
@@ -235,7 +245,12 @@ int cuStreamDestroy_v2(stream* s) {
 typedef stream event;
 
 int cuEventCreate(event** e, unsigned flags) { return cuStreamCreateWithPriority(e, flags, 0); }
-int cuEventDestroy_v2(event* e) { return cuStreamDestroy_v2(e); }
+
+int cuEventDestroy_v2(event* e) {
+  standin_lock_context();
+  return cuStreamDestroy_v2(e);
+}
+
 int cuEventQuery(event* e) { return e ? cuStreamQuery(e) : INVALID_HANDLE; }
 
 int cuEventRecord(event* e, stream* s) {
@@ -262,12 +277,13 @@ int cuModuleLoadDataEx(const char** module, const char* image, unsigned count, i
   return 0;
 }
 
-static const char PROBE[] = "multicast_probe", GATE[] = "gate", COPY[] = "copy_runs", HOLD[] = "hold_stream";
+static const char PROBE[] = "multicast_probe", GATE[] = "gate", COPY[] = "copy_runs", HOLD[] = "hold_stream",
+                  FETCH[] = "fetch_bytes";
 
 int cuModuleGetFunction(const char** function, const char* module, const char* name) {
   REQUIRE_CONTEXT;
   REQUIRE(!is_ptx(module) || strstr(module, name), NOT_FOUND);
-  const char* const known[] = {PROBE, GATE, COPY, HOLD};
+  const char* const known[] = {PROBE, GATE, COPY, HOLD, FETCH};
   *function = module;
   for (size_t i = 0; i < sizeof known / sizeof *known; i++)
     if (!strcmp(name, known[i])) *function = known[i];
@@ -380,6 +396,11 @@ int cuLaunchKernelEx(const launch_config* config, const char* function, void** p
     shut |= gate;
     put_behind(config->stream, gate);
     return 0;
+  }
+  if (function == FETCH) {
+    const size_t n = *(size_t*)parameters[2], threads = (size_t)config->shape[0] * config->shape[3];
+    return cuMemcpyDtoDAsync_v2(*(char**)parameters[0], *(char**)parameters[1], n < threads ? n : threads,
+                                config->stream);
   }
   if (function == COPY) return copy_runs(config, extra);
   if (function == HOLD) return check_stream(config->stream) ?: hold_stream(config->stream, extra);

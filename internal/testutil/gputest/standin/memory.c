@@ -487,9 +487,19 @@ int cuMemcpyDtoDAsync_v2(char* dst, const char* src, size_t n, stream* s) {
 // pageable memory, or on any stream but a non-blocking one of high priority.
 static bool independent(const stream* s) { return (uintptr_t)s > 2 && s->flags == 1 && s->priority < 0; }
 
-int cuMemcpyHtoDAsync_v2(char* dst, const char* src, size_t n, stream* s) {
+int standin_upload(char* dst, const char* src, size_t n, stream* s) {
   REQUIRE(independent(s) && covered(src, n, PINNED), NOT_SUPPORTED);
   return cuMemcpyDtoDAsync_v2(dst, src, n, s);
+}
+
+// A stream's copy of cuMemAlloc's memory runs in the primary context.
+static void lock_owner(const char* p, size_t n) {
+  if (covered(p, n, PLAIN)) standin_lock_context();
+}
+
+int cuMemcpyHtoDAsync_v2(char* dst, const char* src, size_t n, stream* s) {
+  lock_owner(dst, n);
+  return standin_upload(dst, src, n, s);
 }
 
 typedef struct {
@@ -518,6 +528,7 @@ int cuMemcpy2DAsync_v2(const rectangle* r, stream* s) {
 
 int cuMemcpyDtoHAsync_v2(char* dst, const char* src, size_t n, stream* s) {
   REQUIRE(independent(s) && covered(dst, n, PINNED), NOT_SUPPORTED);
+  lock_owner(src, n);
   return cuMemcpyDtoDAsync_v2(dst, src, n, s);
 }
 

@@ -1,7 +1,7 @@
-// A stand-in for the CUDA driver, over host memory. It runs no kernels but the self-test of multicast and
-// those of package transfer, and all happens at once, except behind a kernel named "gate", which runs until
-// the test opens that gate. It states the ABI for itself, so that it checks package gpu instead of agreeing
-// with it.
+// A stand-in for the CUDA driver, over host memory. It runs no kernels but the self-test of multicast, the
+// copier's and those of package transfer, and all happens at once, except behind a kernel named "gate", which
+// runs until the test opens that gate. It states the ABI for itself, so that it checks package gpu instead of
+// agreeing with it.
 //
 //   IBCHAN_STANDIN_DEVICES  the number of devices
 //   IBCHAN_STANDIN_PEERS    a matrix of 0 and 1, row by row: whether the row's device can access the column's
@@ -11,6 +11,7 @@
 //                           and isolation if their kernels can access pageable memory
 //                           and nvlink if only PCIe joins them
 //                           and pcie-to-host if they have a coherent link to the CPU
+//                           and contexts if they have none but the primary one
 //                           and fabric if the driver does not know of fabric handles, or imex if it refuses
 //                           them
 //   IBCHAN_STANDIN_MULTICAST  [N] for each device N that has multicast
@@ -113,6 +114,12 @@ void standin_pause(void);
 
 // Counts a call that the real driver would hold up, if a kernel is waiting at a gate.
 void standin_wait_for_kernels(void);
+
+// Waits as long as a test has the primary context held up.
+void standin_lock_context(void);
+
+// Copies from pinned memory, whether or not the primary context is held up. It returns a CUresult.
+int standin_upload(char* dst, const char* src, size_t n, stream* s);
 
 // Whether s is a stream of the current context.
 bool standin_usable(const stream* s);
