@@ -110,7 +110,7 @@ func TestReceiverNeedsNoCreditsFromAClosedSender(t *testing.T) {
 				ctx, got := t.Context(), ranktest.Sentinels(len(want))
 				require.NoError(t, errors.Join(to.Send(ctx, want[:4*slotBytes]), to.Flush(ctx)))
 				last := ranktest.Go(func() error { return errors.Join(to.Send(ctx, want[4*slotBytes:]), to.Flush(ctx), ranks[0].Close()) })
-				require.NoError(t, errors.Join(from.Recv(ctx, got), last.Next(t)))
+				require.NoError(t, errors.Join(from.Recv(ctx, got[:4*slotBytes]), from.Recv(ctx, got[4*slotBytes:]), last.Next(t)))
 				require.Equal(t, want, got)
 			})
 		})
