@@ -48,3 +48,6 @@ func (g *Group) WithOneTransferKernel(mapped bool) (restore func()) {
 
 // ReadFromPeers returns how many bytes a group on host memory has received by single copies.
 func (g *Group) ReadFromPeers() uint64 { return g.host.peerLoans.Received }
+
+// FanoutsOf returns, by the rank whose ring it is, the step in which a rank uses a fanout ring.
+func FanoutsOf(p *plan.Plan, rank int) map[int]plan.Ref { return fanoutsOf(p, rank) }

@@ -191,6 +191,17 @@ type Label struct {
 	Type  [8]byte
 }
 
+// A Length lets the receiver of a user's message check it. The sender of a slot writes one if the slot
+// opens a message or is not full. A ring has one Length for each slot at each end: see [LengthInbox] and [LengthOutbox].
+//
+//abigen:export
+type Length struct {
+	// Slot numbers the slot. Any other number means that the slot came without a Length.
+	Slot uint64
+	// Bytes counts those of the message, from this slot on.
+	Bytes uint64
+}
+
 // State is what a communicator's kernels share across launches.
 //
 //abigen:export
@@ -205,8 +216,12 @@ type State struct {
 	Blocks uint64
 	// Rotations rises by LaunchTickets with each launch whose first channel depends on how many came before.
 	Rotations uint64
-	_         [Line - 16]byte
-	LL        [LLPackets]LLState
+	// Readers counts the threads of a launch that have ended their reads of peers' buffers, and returns to zero with the last.
+	Readers uint32
+	// Looked has when a wait for a peer last read the host's flags. Peers share the words in turn.
+	Looked [16]uint32
+	_      [Line - 84]byte
+	LL     [LLPackets]LLState
 }
 
 // Tally counts what has happened on one channel to one peer.

@@ -8,7 +8,6 @@ import (
 
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/cma"
-	"github.com/ibchan/ibchan/internal/quick"
 	"github.com/ibchan/ibchan/internal/wait"
 )
 
@@ -27,11 +26,14 @@ const (
 	longestPatience         = time.Millisecond
 )
 
-// loanNotes is the line of a ring's DATA_READY. Only the user's channels, which never lend, have other notes there.
+// deepestLendingRing is how many notes fit in the cache line of DATA_READY, where the receiver finds them with no further miss.
+const deepestLendingRing = 7
+
+// loanNotes is the line of a ring's DATA_READY. Only the user's channels, which never lend, have anything else there.
 type loanNotes struct {
 	_ uint64
 	// addrs is by slot. An address is zero unless a loan is open.
-	addrs [lengthWords]atomic.Uint64
+	addrs [deepestLendingRing]atomic.Uint64
 	// refused is set by a receiver whose read has failed. The ring then gets no more loans.
 	refused atomic.Bool
 }
@@ -39,12 +41,12 @@ type loanNotes struct {
 // notes returns those of the ring whose DATA_READY is given, and the one of the present slot.
 func (e *End) notes(dataReady uint64) (*loanNotes, *atomic.Uint64) {
 	notes := abi.At[loanNotes](dataReady)
-	return notes, &notes.addrs[quick.Mod(e.state.Slot, uint64(e.set.geometry.Depth))]
+	return notes, &notes.addrs[e.slotIndex()]
 }
 
 // process returns the peer, if a slot of n bytes can go by a single copy. Both ends get the same answer.
 func (e *End) process(n int) *cma.Process {
-	if n < singleCopyBytes || e.set.geometry.Depth > lengthWords {
+	if n < singleCopyBytes || e.set.geometry.Depth > deepestLendingRing {
 		return nil
 	}
 	return e.set.self.Links[e.peer].Load().Process

@@ -116,6 +116,11 @@ struct ibchan_descriptor {
   unsigned long long stamp;
 };
 
+struct ibchan_length {
+  unsigned long long slot;
+  unsigned long long bytes;
+};
+
 struct ibchan_fingerprint {
   unsigned long long count;
   unsigned int sequence;
@@ -146,7 +151,9 @@ struct ibchan_state {
   unsigned char padding_72[56];
   unsigned long long blocks;
   unsigned long long rotations;
-  unsigned char padding_144[112];
+  unsigned int readers;
+  unsigned int looked[16];
+  unsigned char padding_212[44];
   struct ibchan_ll_state ll[512];
 };
 
@@ -311,6 +318,8 @@ static_assert(offsetof(struct ibchan_descriptor, remote_key) == 44, "offset");
 static_assert(offsetof(struct ibchan_descriptor, signal_key) == 48, "offset");
 static_assert(offsetof(struct ibchan_descriptor, lane) == 52, "offset");
 static_assert(offsetof(struct ibchan_descriptor, stamp) == 56, "offset");
+static_assert(sizeof(struct ibchan_length) == 16, "size");
+static_assert(offsetof(struct ibchan_length, bytes) == 8, "offset");
 static_assert(sizeof(struct ibchan_fingerprint) == 56, "size");
 static_assert(offsetof(struct ibchan_fingerprint, sequence) == 8, "offset");
 static_assert(offsetof(struct ibchan_fingerprint, root) == 12, "offset");
@@ -331,7 +340,9 @@ static_assert(offsetof(struct ibchan_state, last) == 8, "offset");
 static_assert(offsetof(struct ibchan_state, padding_72) == 72, "offset");
 static_assert(offsetof(struct ibchan_state, blocks) == 128, "offset");
 static_assert(offsetof(struct ibchan_state, rotations) == 136, "offset");
-static_assert(offsetof(struct ibchan_state, padding_144) == 144, "offset");
+static_assert(offsetof(struct ibchan_state, readers) == 144, "offset");
+static_assert(offsetof(struct ibchan_state, looked) == 148, "offset");
+static_assert(offsetof(struct ibchan_state, padding_212) == 212, "offset");
 static_assert(offsetof(struct ibchan_state, ll) == 256, "offset");
 static_assert(sizeof(struct ibchan_tally) == 32, "size");
 static_assert(offsetof(struct ibchan_tally, posts) == 8, "offset");
