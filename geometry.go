@@ -81,6 +81,9 @@ func defaultsFor(ranks int, mapped bool, multiprocessors int) geometryDefaults {
 		allSlots = usualDefaults.slotBytes
 		// A GPU pays a system fence for each slot, and the rings of many channels overflow its cache anyway.
 		d.leastSlot = 32 << 10
+		if ranks <= 4 {
+			d.leastSlot *= 2 // With so few peers, the tiles of a broadcast or a reduce would take less time than their fences.
+		}
 		d.channels = max(min(multiprocessors, mostDefaultChannels)/d.channels, 1) * d.channels
 	}
 	// The rings of all peers together should fit the cache.

@@ -37,6 +37,7 @@ func TestGPUsOfOneHostGetTheChannelsThatFit(t *testing.T) {
 	}{
 		{gpus: []byte{0, 1}, channels: 32, slot: 128 << 10},
 		{gpus: []byte{0, 1, 2, 3, 4, 5, 6, 7}, channels: 32, slot: 32 << 10},
+		{gpus: []byte{0, 1, 2, 3}, channels: 32, slot: 64 << 10},
 		{gpus: []byte{0, 0, 0}, channels: 32, slot: 64 << 10},
 		{gpus: []byte{1, 0, 0, 0, 0, 0}, channels: 24, slot: 32 << 10},
 		{gpus: make([]byte, 8), channels: 16, slot: 32 << 10},

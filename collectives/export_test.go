@@ -14,7 +14,7 @@ func WithKernels(comm *ibchan.Comm, direct, executor, ll []byte) (*Group, error)
 	if err != nil {
 		return nil, err
 	}
-	l, e := loader{device: comm.Device()}, g.gpu
+	l, e := loader{comm: comm}, g.gpu
 	l.loadType(e, 0, direct, executor, ll)
 	l.loadType(e, ibchan.Float32, direct, executor, ll)
 	return g, l.err

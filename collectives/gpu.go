@@ -4,6 +4,7 @@ import (
 	_ "embed"
 
 	"github.com/ibchan/ibchan"
+	"github.com/ibchan/ibchan/collectives/internal/custom"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/dtype"
@@ -51,6 +52,7 @@ type gpuExecutor struct {
 	comm *ibchan.Comm
 	// sharers counts the job's ranks on this GPU.
 	sharers                                              int
+	mapsAll                                              bool
 	direct, scaledDirect, execute, ll, llBatch, zeroCopy byType
 	transfer, transferMapped, relay                      *gpu.Kernel
 	storeTable, offerBuffers, empty                      *gpu.Kernel
@@ -68,8 +70,8 @@ type gpuExecutor struct {
 }
 
 func newGPUExecutor(comm *ibchan.Comm) (*gpuExecutor, error) {
-	l := loader{device: comm.Device()}
-	e := &gpuExecutor{comm: comm, sharers: private.Of(comm).Sharers}
+	l := loader{comm: comm}
+	e := &gpuExecutor{comm: comm, sharers: private.Of(comm).Sharers, mapsAll: comm.Topology().Mapped}
 	e.transfer, e.transferMapped = l.load(transferImage, "transfer"), l.load(transferImage, "transfer_mapped")
 	e.relay, e.offerBuffers = l.load(transferImage, "relay"), l.load(zeroCopyImage, "offer")
 	e.storeTable, e.empty = l.load(executorImage, "store_table"), l.load(executorImage, "empty")
@@ -91,17 +93,13 @@ func (e *gpuExecutor) roomy(blocks int) bool {
 
 // A loader loads kernels until one fails.
 type loader struct {
-	device *gpu.Device
-	err    error
+	comm *ibchan.Comm
+	err  error
 }
 
 func (l *loader) load(image []byte, name string) (kernel *gpu.Kernel) {
-	var module *gpu.Module
 	if l.err == nil {
-		module, l.err = l.device.Load(image)
-	}
-	if l.err == nil {
-		kernel, l.err = module.Kernel(name)
+		kernel, l.err = custom.LoadKernel(l.comm, image, name)
 	}
 	return kernel
 }

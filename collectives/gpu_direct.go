@@ -30,9 +30,17 @@ const (
 	directThreads = 2 * (directWorkers + controlWarps) * warpThreads
 )
 
+// directTileBytes is how much of a slot the kernel uses with many channels to many mapped peers. It keeps all those rings
+// busy at once, and more would push them out of the cache.
+const directTileBytes = 32 << 10
+
 func (e *gpuExecutor) runDirect(c *call, launch gpu.Launch) error {
 	direct := needs{chunks: 1, channels: 1, parts: 1, bounded: true}
-	tiling := direct.tiling(e.comm.Geometry(), c.shard, pieceBytes, false)
+	g := e.comm.Geometry()
+	if e.comm.Size() > 3 && g.Channels > fewBlocks && e.mapsAll {
+		g.ChannelBytes = min(g.ChannelBytes, g.Depth*directTileBytes)
+	}
+	tiling := direct.tiling(g, c.shard, pieceBytes, false)
 	launch.Blocks, launch.Threads = tiling.replicas, directThreads
 	if c.reduces() {
 		launch.SharedBytes = directWorkers * stagingBytes

@@ -2,7 +2,6 @@ package transfer
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -11,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ibchan/ibchan/ib"
-	"github.com/ibchan/ibchan/internal/abi"
+	"github.com/ibchan/ibchan/internal/cma"
 	"github.com/ibchan/ibchan/internal/site"
 	"github.com/ibchan/ibchan/nvl"
 )
@@ -21,14 +20,10 @@ import (
 // A part that the CPU copies has at most so many runs and bytes.
 const copyRuns, copyBytes = 256, 1 << 20
 
-// processID is also what peers read to learn whether the kernel lets them reach this process.
-var processID = []byte(rand.Text())
-
 func thisHost(segments string) *host {
 	// With no boot id, ID is empty, and no peer counts as local.
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	pids, _ := os.Readlink("/proc/self/ns/pid")
-	h := &host{ID: strings.TrimSpace(string(boot)), PIDs: pids, Process: string(processID), PID: os.Getpid(), Segments: segments, Probe: abi.Addr(processID)}
+	h := &host{ID: strings.TrimSpace(string(boot)), Process: cma.Self(), Segments: segments}
 	if h.ID != "" {
 		h.ID += site.Get("IBCHAN_HOSTID")
 	}
@@ -136,20 +131,13 @@ func copyRun(dst *memory, to int, src *memory, from, n int) error {
 
 // findProcess returns the peer's process if the kernel lets this one reach its memory, which takes the right to trace it.
 func (p *Peer) findProcess() (*os.Process, error) {
-	if p.host.PIDs == "" || p.host.PIDs != p.e.host.PIDs || p.host.PID < 1 {
-		return nil, errors.New("the peer's process is in another namespace")
-	}
-	process, err := os.FindProcess(p.host.PID)
+	// The handle comes first, so the probe shows that it is the peer's.
+	process, err := os.FindProcess(p.host.Process.PID)
 	if err != nil {
 		return nil, err
 	}
-	got := make([]byte, len(processID))
-	_, err = unix.ProcessVMReadv(p.host.PID, []unix.Iovec{iovec(got)}, []unix.RemoteIovec{{Base: uintptr(p.host.Probe), Len: len(got)}}, 0)
-	if err == nil && string(got) != p.host.Process {
-		err = errors.New("the process is not the peer")
-	}
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("process_vm_readv: %w", err), process.Release())
+	if _, err := cma.Open(p.host.Process); err != nil {
+		return nil, errors.Join(err, process.Release())
 	}
 	return process, nil
 }
@@ -176,7 +164,7 @@ func (p *Peer) copyAcross(q *Request) error {
 	// The call names the process by its id, which passes to another once the peer has died. The signal goes by a pidfd.
 	n, err := 0, q.remote.process.Signal(unix.Signal(0))
 	if err == nil {
-		n, err = move(p.host.PID, p.near, p.far, 0)
+		n, err = move(p.host.Process.PID, p.near, p.far, 0)
 	}
 	switch {
 	case errors.Is(err, os.ErrProcessDone) || errors.Is(err, unix.ESRCH):

@@ -121,5 +121,5 @@ func (p *Peer) awaitQuiet(ctx context.Context) error {
 		}
 	case <-ctx.Done():
 	}
-	return fmt.Errorf("peer %s, process %d on this host, has not answered and may still touch the memory: %w", p.addr, p.host.PID, os.ErrDeadlineExceeded)
+	return fmt.Errorf("peer %s, process %d on this host, has not answered and may still touch the memory: %w", p.addr, p.host.Process.PID, os.ErrDeadlineExceeded)
 }

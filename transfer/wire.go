@@ -8,6 +8,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib"
+	"github.com/ibchan/ibchan/internal/cma"
 	"github.com/ibchan/ibchan/internal/cuda"
 )
 
@@ -56,13 +57,11 @@ type hello struct {
 
 // A host tells peers on the same host how to reach an endpoint's memory without a NIC.
 type host struct {
-	// ID is the same for processes that share a kernel, and PIDs for those that share a namespace of process ids.
-	ID, PIDs string
-	Process  string
-	PID      int
-	// Segments is the address of an nvl server, and Probe where the process keeps the text of Process.
+	// ID is the same for processes that share a kernel.
+	ID      string
+	Process cma.Identity
+	// Segments is the address of an nvl server.
 	Segments string
-	Probe    uint64
 }
 
 // A laneOffer is one end of a queue pair, or the reason why that is of no use.

@@ -1,6 +1,7 @@
 // Arithmetic on elements, to the same bits as the host's internal/reduce.
 #pragma once
 
+#include "bfloat16.cuh"
 #include "float8.cuh"
 #include "kernel.cuh"
 
@@ -90,19 +91,11 @@ struct Float16 : Real<float, false> {
 struct BFloat16 : Real<float, true> {
   using Stored = unsigned short;
   using Pair = u32;
-  __device__ static Acc widen(u32 low) { return __uint_as_float(low << 16); }
-  __device__ static Acc widen_high(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
-  __device__ static u32 narrow(Acc low, Acc high) {
-    u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-  }
+  __device__ static Acc widen(u32 low) { return bfloat16::widen_low(low); }
+  __device__ static Acc widen_high(u32 pair) { return bfloat16::widen_high(pair); }
+  __device__ static u32 narrow(Acc low, Acc high) { return bfloat16::narrow(low, high); }
   __device__ static Stored narrow(Acc v) { return static_cast<Stored>(narrow(v, v)); }
-  __device__ static u32 add_pairs(u32 a, u32 b) {
-    constexpr u32 kOnes = 0x3f803f80;  // sm_80 has no plain addition.
-    asm("fma.rn.bf16x2 %0, %0, %2, %1;" : "+r"(a) : "r"(b), "r"(kOnes));
-    return a;
-  }
+  __device__ static u32 add_pairs(u32 a, u32 b) { return bfloat16::add_pairs(a, b); }
 };
 
 template <int kFraction>

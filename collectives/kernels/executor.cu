@@ -187,10 +187,8 @@ __device__ inline void execute(const Job& job) {
   } else if (warp + 1 < warps) {
     touched = reinterpret_cast<const u32*>(&job)[warp * 16 % (sizeof job / sizeof(u32))];
   } else if (lane_id() < job.groups * kStages) {
-    Stage& stage = memories[lane_id() / kStages].stages[lane_id() % kStages];
-    stage.cleared.init(1);
-    stage.worked.init(max(job.warp_groups[lane_id() / kStages].workers, 1));
-    stage.retired.init(1);
+    const u32 group = lane_id() / kStages;
+    memories[group].stages[lane_id() % kStages].init(max(job.warp_groups[group].workers, 1));
     if (lane_id() == 0) flags = {{}, kWithNone, 0, first_channel};
   }
   if (!depends) enter(job.comm);

@@ -11,21 +11,13 @@ __device__ inline u64 fanout_ring(const Job& job, u32 rank, u32 channel) {
   return job.fanout_rings[rank] + (blockIdx.x * job.channels + channel) * ring_bytes;
 }
 
-class DrainingCursor : public detail::SendCursor {
- public:
-  using SendCursor::SendCursor;
-
-  // Waits until the peer has read all slots so far.
-  __device__ void drain() { await_cached(e_.counter, e_.slot, e_.freed, IBCHAN_AWAITED_SLOT); }
-};
-
 // Each call starts at the ring's first slot, where peers may still be reading an earlier call's tile. So one
 // warp waits for them, a lane to a peer. If it gives up, the communicator has failed, and no step begins.
 __device__ __noinline__ void await_fanout_ring(const Job& job) {
   if (lane_id() >= job.comm.size || lane_id() == job.comm.rank) return;
-  DrainingCursor cursor(job.comm);
+  detail::SendCursor cursor(job.comm);
   cursor.open(lane_id(), blockIdx.x * job.channels + job.fanout_channel);
-  cursor.drain();
+  cursor.wait_for_all_credits();
 }
 
 }  // namespace ibchan::kernels

@@ -13,8 +13,6 @@ constexpr int kCacheLine = 128;
 #define IBCHAN_KERNEL(name, threads, Args) \
   extern "C" __global__ __launch_bounds__(threads, 1) void name(const __grid_constant__ Args args)
 
-__device__ inline void prefetch(const char* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
-
 // Reports whether the ranks have all offered their buffers for this call: see offer.cuh.
 __device__ inline bool all_offered(const Offers* offers) {
   return offers != nullptr && __ldcg(reinterpret_cast<const char*>(&offers->complete)) != 0;

@@ -36,7 +36,7 @@ extern "C" __global__ __launch_bounds__(kWarp) void offer(const __grid_constant_
     detail::store_relaxed(&mine->number, to->slot);
     detail::fence();  // The offer before the fingerprint, whose reader acquires.
   }
-  bool offered = detail::agree_among_mapped(comm, args.call) && (offers || rank >= comm.size);
+  bool offered = agree_mapped(comm, args.call) && (offers || rank >= comm.size);
   admit_next();
   if (offered && is_peer) {
     detail::load_relaxed(&theirs->input, input, output);

@@ -32,11 +32,8 @@ struct alignas(16) Heading {
   bool last;
 };
 
-// One instruction in one round. Each barrier puts what it says before what its waiters do next.
-struct Stage {
-  detail::Barrier cleared;  // The waiter has all that it needs.
-  detail::Barrier worked;   // The workers are done.
-  detail::Barrier retired;  // The poster is done with the stage.
+// One instruction in one round.
+struct Stage : detail::StageBarriers {
   Heading heading;
   u64 offset;
   u32 first_lane, channel;

@@ -100,7 +100,7 @@ IBCHAN_KERNEL(transfer_mapped, kTransferThreads, TransferArgs) {
   bool ok = true;
   // The last warp is in no group or else receives, so it holds up no peer.
   if (compares && warp + 1 == kTransferWarps) {
-    ok = detail::agree_among_mapped(comm, args.call);
+    ok = agree_mapped(comm, args.call);
     compared = true;
   }
   if (busy && carries) ok &= carry_sole(comm, meter, group, t, share, first, compared);

@@ -163,7 +163,7 @@ __device__ inline void zero_copy(const ZeroCopyArgs& args) {
   meter.start(args.comm, kThreads - 1);
   const bool ok = warp < kWorkers    ? work<Element>(args, group, parts, meter)
                   : warp == kWorkers ? run_barriers<!is_bytes<Element>>(args, group, parts)
-                                     : blockIdx.x != 0 || detail::agree_among_mapped(args.comm, args.call);
+                                     : blockIdx.x != 0 || agree_mapped(args.comm, args.call);
   meter.end(args.comm, args.call, gridDim.x, kWorkers, ok);
 }
 

@@ -24,5 +24,5 @@ struct NoComparison {
 }  // namespace ibchan::detail
 
 #define agree(...) true
-#define agree_among_mapped(...) reached(0, 0)
+#define agree_mapped(...) true
 #define Comparison NoComparison

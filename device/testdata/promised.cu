@@ -88,6 +88,7 @@ extern "C" __global__ void moves(const __grid_constant__ Args args) {
   const Cache cache = {__shfl_sync(ibchan::kAllLanes, Cache::stream().policy, 0)};
   const u32 pos = ibchan::lane_id() * sizeof(uint4), bytes = ibchan::kWarp * sizeof(uint4);
   char* dst = ibchan::opaque(args.dst + pos);
+  ibchan::prefetch(args.src);
   ibchan::store(dst, ibchan::load<uint4>(args.src + pos, cache), cache);
   ibchan::store(dst, ibchan::shifted({}, {}, ibchan::misalignment(args.src)), cache);
   ibchan::store(dst, ibchan::load<float>(args.src + pos, cache), cache);

@@ -18,7 +18,7 @@ type Group struct {
 
 // A Scalar is one element of a call's type, as kernels take it.
 type Scalar struct {
-	// Value is not an array of bytes, from which ptxas 13.0 has put together a wrong address.
+	// Value is not an array of bytes, from which some versions of ptxas put together a wrong address.
 	Value uint64
 	Kind  ScalarKind
 }

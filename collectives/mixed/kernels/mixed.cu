@@ -85,7 +85,7 @@ __device__ inline void prefetch_input(const Args& args, u64 start) {
   constexpr u32 kLineElements = kPieceElements / kWarp;
   const u64 element = start + lane_id() * kLineElements;
   const char* p = args.src + element * (args.narrow_src ? sizeof(BFloat16) : sizeof(float));
-  if (element < args.count) asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
+  if (element < args.count) prefetch(p);
 }
 
 // Makes a piece of one sum, which has the step's ends from `end` to just before `last`.

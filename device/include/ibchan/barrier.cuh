@@ -41,4 +41,24 @@ class Barrier {
   u64 state_;
 };
 
+// The barriers by which a waiter, some workers and a poster pass on one stage of a pipeline. Each puts what
+// it says before what its waiters do next.
+struct StageBarriers {
+  Barrier cleared;  // The waiter has the slots, and all else that the work needs.
+  Barrier worked;   // The workers are done.
+  Barrier retired;  // The poster is done with the stage.
+
+  __device__ void init(u32 workers) {
+    cleared.init(1);
+    worked.init(workers);
+    retired.init(1);
+  }
+
+  __device__ void destroy() {
+    cleared.destroy();
+    worked.destroy();
+    retired.destroy();
+  }
+};
+
 }  // namespace ibchan::detail

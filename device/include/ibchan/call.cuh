@@ -107,11 +107,6 @@ __device__ inline bool agree_by_group(const Comm& comm, const Fingerprint& call,
                    (receives ? comparison.verify(count, peer) : comparison.announce(count, peer)));
 }
 
-// Does what agree does, for up to 32 ranks that all map each other.
-__device__ inline bool agree_among_mapped(const Comm& comm, const Fingerprint& call) {
-  return Comparison<true>(comm, call).swap(comm.size, [](u32 i) { return i; });
-}
-
 }  // namespace detail
 
 // What an Agreement is in Go, from Comm.Agree to End.
@@ -143,7 +138,7 @@ __device__ inline bool agree_among(const Comm& comm, Fingerprint call, const u32
 
 // Does what agree does in less time and fewer registers, for a job whose Topology is Mapped.
 __device__ inline bool agree_mapped(const Comm& comm, const Fingerprint& call) {
-  return detail::agree_among_mapped(comm, call);
+  return detail::Comparison<true>(comm, call).swap(comm.size, [](u32 i) { return i; });
 }
 
 }  // namespace ibchan

@@ -52,6 +52,9 @@ __device__ inline void store(char* p, uint4 v, Cache cache) {
                : "memory");
 }
 
+// Starts the line at p on its way to L2. Any thread may call it.
+__device__ inline void prefetch(const char* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
 // Returns p, and hides how it was computed. Otherwise the compiler gives each row of an unrolled access its
 // own loop-carried address, and spills them, where one register and constant offsets would do.
 template <class T>

@@ -219,6 +219,11 @@ class SendCursor : public Cursor {
     return await_cached(e_.counter, e_.slot + 1 - comm_.depth, e_.freed, IBCHAN_AWAITED_SLOT);
   }
 
+  // Waits until the peer has read all slots so far.
+  __device__ bool wait_for_all_credits() {
+    return await_cached(e_.counter, e_.slot, e_.freed, IBCHAN_AWAITED_SLOT);
+  }
+
   // Hands the filled slot to the peer.
   __device__ void publish(u32 bytes) const {
     if (mapped()) {

@@ -81,11 +81,7 @@ class Pipeline {
  private:
   static constexpr u32 kStages = 4;
 
-  // Each barrier puts what it says before what its waiters do next.
-  struct Stage {
-    detail::Barrier cleared;  // The waiter has the slots.
-    detail::Barrier worked;   // The workers are done with them.
-    detail::Barrier retired;  // The poster is done with the stage.
+  struct Stage : detail::StageBarriers {
     bool ok;
     char* slots[kWarp];
   };
@@ -159,12 +155,7 @@ class Pipeline {
       detail::fail(comm, IBCHAN_FAULT_RANGE, {-1, channel});
       return false;
     }
-    if (group.rank() < kStages) {
-      Stage& stage = stages_[group.rank()];
-      stage.cleared.init(1);
-      stage.worked.init(workers);
-      stage.retired.init(1);
-    }
+    if (group.rank() < kStages) stages_[group.rank()].init(workers);
 
     bool ok;
     if (group.warp() < workers) {
@@ -182,12 +173,7 @@ class Pipeline {
 
     // All use of the barriers before their end, and the saved state before the next call.
     ok = group.all(ok);
-    if (group.rank() < kStages) {
-      Stage& stage = stages_[group.rank()];
-      stage.cleared.destroy();
-      stage.worked.destroy();
-      stage.retired.destroy();
-    }
+    if (group.rank() < kStages) stages_[group.rank()].destroy();
     return ok;
   }
 

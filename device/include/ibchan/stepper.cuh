@@ -45,12 +45,7 @@ class Stepper {
       detail::fail(comm, IBCHAN_FAULT_RANGE, {-1, channel});
       return false;
     }
-    if (group.rank() < kStages) {
-      Stage& stage = stages_[group.rank()];
-      stage.cleared.init(1);
-      stage.worked.init(workers);
-      stage.retired.init(1);
-    }
+    if (group.rank() < kStages) stages_[group.rank()].init(workers);
     if (group.leader()) checked_.init(1);
     group.sync();  // The barriers' initialisation before their use.
 
@@ -69,12 +64,7 @@ class Stepper {
 
     // All use of the barriers before their end, and the saved state before the next call.
     ok = group.all(ok);
-    if (group.rank() < kStages) {
-      Stage& stage = stages_[group.rank()];
-      stage.cleared.destroy();
-      stage.worked.destroy();
-      stage.retired.destroy();
-    }
+    if (group.rank() < kStages) stages_[group.rank()].destroy();
     if (group.leader()) checked_.destroy();
     return ok;
   }
@@ -82,12 +72,8 @@ class Stepper {
  private:
   static constexpr u32 kStages = 4;
 
-  // Each barrier puts what it says before what its waiters do next.
-  struct Stage {
-    detail::Barrier cleared;  // The waiter has the slots.
-    detail::Barrier worked;   // The workers are done with them.
-    detail::Barrier retired;  // The poster is done with the stage.
-    bool last;                // There is no step, because all are done or one has failed.
+  struct Stage : detail::StageBarriers {
+    bool last;  // There is no step, because all are done or one has failed.
     Task task;
     StepEnd ends[kWarp];
     char* slots[kWarp];
