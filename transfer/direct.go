@@ -83,6 +83,9 @@ func (r *Remote) mapHost(ctx context.Context) error {
 }
 
 func (d *direct) leave() error {
+	if d.mapped != nil {
+		d.mapped.copier.Wait()
+	}
 	switch {
 	case d.unmap != nil:
 		return d.unmap()
@@ -121,9 +124,9 @@ func (p *Peer) copyPart(pt part) {
 func copyRun(dst *memory, to int, src *memory, from, n int) error {
 	switch {
 	case dst.onGPU():
-		return dst.span.Slice(to, n).Write(src.bytes[from:][:n])
+		return dst.copier.Write(driverSpan(dst.span.Slice(to, n)), src.bytes[from:][:n])
 	case src.onGPU():
-		return src.span.Slice(from, n).Read(dst.bytes[to:][:n])
+		return src.copier.Read(dst.bytes[to:][:n], driverSpan(src.span.Slice(from, n)))
 	}
 	copy(dst.bytes[to:][:n], src.bytes[from:])
 	return nil

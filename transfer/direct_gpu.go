@@ -16,7 +16,7 @@ func (r *Region) exportGPU() error {
 	if e.segments == nil || r.access == 0 {
 		return nil
 	}
-	pieces := cuda.Span{Device: device, Ptr: cuda.Ptr(r.span.Ptr), Len: r.span.Len}.AppendPieces(nil)
+	pieces := driverSpan(r.span).AppendPieces(nil)
 	if len(pieces) == 0 {
 		return nil
 	}
@@ -56,8 +56,7 @@ func (r *Remote) mapGPU(ctx context.Context) error {
 	switch {
 	case p.host.Process == p.e.host.Process && r.grant.GPU == device.UUID():
 		// A process cannot open its own IPC handles, and has no need to.
-		r.mapped = &memory{span: gpu.Span{Device: device, Ptr: gpu.Ptr(r.grant.Addr), Len: r.Len()}}
-		return nil
+		return r.useMapping(gpu.Ptr(r.grant.Addr))
 	case x == nil:
 		return errors.New("the driver cannot share that memory")
 	}
@@ -65,8 +64,19 @@ func (r *Remote) mapGPU(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	r.mapped, r.unmap = &memory{span: gpu.Span{Device: device, Ptr: gpu.Ptr(m.Ptr) + gpu.Ptr(x.Offset), Len: r.Len()}}, m.CloseSoon
+	if err := r.useMapping(gpu.Ptr(m.Ptr) + gpu.Ptr(x.Offset)); err != nil {
+		return errors.Join(err, m.CloseSoon())
+	}
+	r.unmap = m.CloseSoon
 	return nil
+}
+
+func (r *Remote) useMapping(at gpu.Ptr) error {
+	m, err := gpuMemory(gpu.Span{Device: r.peer.e.cfg.GPU, Ptr: at, Len: r.Len()})
+	if err == nil {
+		r.mapped = &m
+	}
+	return err
 }
 
 func (p *Peer) importGPU(ctx context.Context, x *export) (*cuda.Import, error) {

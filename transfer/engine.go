@@ -77,7 +77,7 @@ func (p *Peer) run() {
 		moved := p.pass()
 		now := time.Now()
 		oldest, busy := p.oldestPost()
-		awaitsGPU := len(p.early)+len(p.launches[0].parts)+len(p.launches[1].parts) > 0
+		awaitsGPU := len(p.early)+p.launches[0].runs+p.launches[1].runs > 0
 		switch {
 		case busy && now.Sub(oldest) > p.e.cfg.Timeout:
 			p.timeOut()
@@ -208,10 +208,8 @@ func (p *Peer) shutDown() {
 		pt.endPart(cause)
 	}
 	p.early, p.unsent = nil, nil
+	p.finishLaunches()
 	p.dropWaiting(cause)
-	for i := range p.launches {
-		p.launches[i].finish()
-	}
 
 	p.mu.Lock()
 	remotes := slices.Collect(maps.Values(p.remotes))

@@ -74,7 +74,7 @@ func FuzzJoin(f *testing.F) {
 	}
 	first, offer := hello{Addr: "a", Networks: []string{"sim"}, Host: &host{ID: "b"}}, laneOffer{Address: make([]byte, 16), MaxMessage: 8}
 	one, three := []laneOffer{offer}, []laneOffer{offer, {Refusal: "no"}, offer}
-	fuzztest.Seed(f, steps(first, one, one, one), steps(first, three, nil, three), steps(hello{}))
+	fuzztest.Seed(f, steps(first, one, one, one), steps(first, three, nil, three), steps(hello{}), steps(first, three, nil, []laneOffer{offer, offer}))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		p := newPeer(e, script{Reader: bytes.NewReader(stream)})
 		defer p.end(nil)

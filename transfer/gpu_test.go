@@ -61,40 +61,89 @@ func TestPagesOnStandIn(t *testing.T) {
 }
 
 // The free waits for the stream, which goes on only after the transfers.
-func TestTCPPassesAFreeThatWaits(t *testing.T) {
+func TestRequestsPassAFreeThatWaits(t *testing.T) {
 	d := gputest.Require(t)
-	p, stream, spare := mallocPair(t, d), newStream(t, d), must(d.Alloc(4<<20))
-	refused := p.Remote.Read(t.Context(), p.Near.Region, transfer.Pages{Size: -1, Before: stream})
-	defer refused.ReleaseStream()
-	require.ErrorIs(t, refused.Wait(), transfer.ErrInvalid)
-	freeing := ranktest.Go(spare.Close)
-	requireHeld(t, stream)
+	eachMallocPair(t, d, func(t *testing.T, p *transfertest.Pair) {
+		stream, spare := newStream(t, d), must(d.Alloc(4<<20))
+		refused := p.Remote.Read(t.Context(), p.Near.Region, transfer.Pages{Size: -1, Before: stream})
+		defer refused.ReleaseStream()
+		require.ErrorIs(t, refused.Wait(), transfer.ErrInvalid)
+		freeing := ranktest.Go(spare.Close)
+		requireHeld(t, stream)
 
-	moving := ranktest.Go(func() error { return exchangeHalves(t, p, gpu.Stream{}) })
-	require.NoError(t, moving.Next(t))
-	freeing.RequireBlocked(t)
-	refused.ReleaseStream()
-	require.NoError(t, freeing.Next(t))
-	p.Require(t)
+		moving := ranktest.Go(func() error { return exchangeHalves(t, p, gpu.Stream{}) })
+		require.NoError(t, moving.Next(t))
+		freeing.RequireBlocked(t)
+		refused.ReleaseStream()
+		require.NoError(t, freeing.Next(t))
+		p.Require(t)
+	})
 }
 
-func TestTCPPassesAContextThatIsHeldUp(t *testing.T) {
+func TestRequestsPassAContextThatIsHeldUp(t *testing.T) {
 	if !gputest.StandIn(t, gputest.Topology{Devices: 1}) {
 		return
 	}
 	d := must(gpu.Select("", 0))
-	p, stream := mallocPair(t, d), newStream(t, d)
-	end := gputest.HoldUp()
-	defer end()
-	moving := ranktest.Go(func() error { return errors.Join(exchangeHalves(t, p, stream), stream.Sync()) })
-	require.NoError(t, moving.Next(t))
-	end()
-	p.Require(t)
+	eachMallocPair(t, d, func(t *testing.T, p *transfertest.Pair) {
+		stream, end := newStream(t, d), gputest.HoldUp()
+		defer end()
+		moving := ranktest.Go(func() error { return errors.Join(exchangeHalves(t, p, stream), stream.Sync()) })
+		require.NoError(t, moving.Next(t))
+		end()
+		p.Require(t)
+	})
 }
 
-func mallocPair(t *testing.T, d *gpu.Device) *transfertest.Pair {
-	cfg, malloc := withGPU(d, overTCP()), transfertest.OnGPU(t, d.Alloc, 16)
-	return transfertest.NewPair(t, transfertest.Listen(t, cfg), transfertest.Listen(t, cfg), malloc, malloc, 1<<20, "tcp")
+// The driver makes a blocked launch in the end, when the program may have reused the memory.
+func TestBlockedLaunchCopiesNothingLater(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 1}) {
+		return
+	}
+	for name, closes := range map[string]bool{"the NIC takes over": false, "the peer is closed": true} {
+		t.Run(name, func(t *testing.T) {
+			d := must(gpu.Select("", 0))
+			cfg, shared := withGPU(d, inHost()), transfertest.OnGPU(t, d.AllocShared, 0)
+			p := transfertest.NewPair(t, transfertest.Listen(t, cfg), transfertest.Listen(t, cfg), shared, shared, 4096, transfer.Mapped)
+			end := gputest.HoldUp()
+			defer end()
+			q := p.Remote.Read(t.Context(), p.Near.Region, transfer.Pages{Size: 4096})
+			requirePending(t, q)
+			if closes {
+				go p.Out.Close() //nolint:errcheck // It is repeated below.
+				require.Error(t, q.Wait())
+			} else {
+				require.NoError(t, q.Wait())
+			}
+			want, got := ranktest.Sentinels(4096), make([]byte, 4096)
+			require.NoError(t, p.Near.Span.Write(want))
+			end()
+			require.NoError(t, p.Out.Close())
+			require.NoError(t, p.Near.Span.Read(got))
+			require.Equal(t, want, got)
+		})
+	}
+}
+
+// eachMallocPair tests every way to copy memory from cudaMalloc.
+func eachMallocPair(t *testing.T, d *gpu.Device, test func(*testing.T, *transfertest.Pair)) {
+	malloc := transfertest.OnGPU(t, d.Alloc, 16)
+	for _, c := range []struct {
+		name      string
+		config    func() transfer.Config
+		near, far transfertest.Kind
+		path      transfer.Path
+	}{
+		{"tcp", overTCP, malloc, malloc, "tcp"},
+		{"mapped", inHost, malloc, malloc, transfer.Mapped},
+		{"mapped host memory", inHost, malloc, transfertest.Allocated, transfer.Mapped},
+		{"mapped from host memory", inHost, transfertest.Slice, malloc, transfer.Mapped},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			cfg := withGPU(d, c.config())
+			test(t, transfertest.NewPair(t, transfertest.Listen(t, cfg), transfertest.Listen(t, cfg), c.near, c.far, 1<<20, c.path))
+		})
+	}
 }
 
 // exchangeHalves writes the first half of the near memory, and then reads its second half. The stream may be zero.
@@ -170,6 +219,7 @@ func testGPUProcesses(t *testing.T, d *gpu.Device, kind string) {
 	e := transfertest.Listen(t, withGPU(d, inHost()))
 	c := startChild(t, e, kind)
 	c.check(t, transfertest.OnGPU(t, d.Alloc, 4096+16).New(t, e, childBytes, 0, 1), transfer.Mapped)
+	c.check(t, transfertest.Kind(transfertest.Slice).New(t, e, childBytes, 0, 2), transfer.Mapped)
 	require.NoError(t, c.remote.Close())
 }
 

@@ -97,8 +97,14 @@ func (p *Peer) link(ctx context.Context) (refusal, _ error) {
 			return nil, err
 		}
 		p.peerLanes = len(got)
-		for i := copy(theirs, got); i < len(theirs); i++ {
-			theirs[i].Refusal = "the peer has fewer NICs"
+		for i := range theirs {
+			switch {
+			case theirs[i].Refusal != "": // The lane has missed a step, so the peer cannot take that back.
+			case i < len(got):
+				theirs[i] = got[i]
+			default:
+				theirs[i].Refusal = "the peer has fewer NICs"
+			}
 		}
 	}
 	for i, l := range p.lanes {

@@ -50,6 +50,18 @@ type Region struct {
 type memory struct {
 	bytes []byte
 	span  gpu.Span // if bytes is nil
+	// copier reaches span from host memory, in a way that the program's calls of CUDA cannot block.
+	copier cuda.Copier
+}
+
+func gpuMemory(span gpu.Span) (m memory, err error) {
+	m.span = span
+	m.copier, err = driverSpan(span).Isolate()
+	return m, err
+}
+
+func driverSpan(s gpu.Span) cuda.Span {
+	return cuda.Span{Device: (*cuda.Device)(s.Device), Ptr: cuda.Ptr(s.Ptr), Len: s.Len}
 }
 
 func (m memory) onGPU() bool { return m.bytes == nil }
@@ -105,7 +117,7 @@ func (e *Endpoint) Register(b []byte, access Access) (*Region, error) {
 // RegisterGPU registers memory of the endpoint's GPU, from cudaMalloc or the virtual memory calls.
 // It must stay valid until the region is closed.
 func (e *Endpoint) RegisterGPU(span gpu.Span, access Access) (*Region, error) {
-	return e.register(access, func(r *Region) error {
+	return e.register(access, func(r *Region) (err error) {
 		switch {
 		case span.Len <= 0:
 			return invalid("the memory is empty")
@@ -115,7 +127,9 @@ func (e *Endpoint) RegisterGPU(span gpu.Span, access Access) (*Region, error) {
 		if err := (*cuda.Device)(span.Device).Check(cuda.Ptr(span.Ptr), span.Len); err != nil {
 			return invalid("%w", err)
 		}
-		r.span = span
+		if r.memory, err = gpuMemory(span); err != nil {
+			return err
+		}
 		return r.exportGPU()
 	})
 }
@@ -213,6 +227,7 @@ func (r *Region) release() error {
 	_ = r.users.Close() // Its Free cannot fail.
 	unsafe := r.revoke()
 	<-r.users.idle
+	r.copier.Wait()
 	var err error
 	for _, registered := range r.keys {
 		err = errors.Join(err, registered.Close())

@@ -47,7 +47,7 @@ func Stall() int { return ask("stall", 1, "") }
 func Resume() { ask("stall", 0, "") }
 
 // HoldUp blocks the calls that a thread blocks by freeing memory while a kernel runs, until the returned function is called.
-// Those are a stream's copies of cuMemAlloc's memory, and the destruction of events.
+// Those are a stream's copies of cuMemAlloc's memory, the launch of package transfer's copies, and the destruction of events.
 func HoldUp() (end func()) {
 	ask("hold_up", 1, "")
 	return func() { ask("hold_up", 0, "") }

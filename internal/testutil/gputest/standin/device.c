@@ -364,9 +364,10 @@ static int copy_runs(const launch_config* config, void** extra) {
     char *dst, *src;
     size_t n, padding;
   }* runs = *(void**)extra[1];
+  standin_lock_context();
   int result = 0;
   for (unsigned i = 0; i < config->shape[0] && !result; i++)
-    result = cuMemcpyDtoDAsync_v2(runs[i].dst, runs[i].src, runs[i].n, config->stream);
+    if (runs[i].n) result = cuMemcpyDtoDAsync_v2(runs[i].dst, runs[i].src, runs[i].n, config->stream);
   return result;
 }
 
