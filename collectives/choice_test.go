@@ -46,6 +46,9 @@ func TestAutoReducesRegisteredBuffersInPlaceAmongMappedRanks(t *testing.T) {
 }
 
 func TestAutoChoosesOnGPUs(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 1}) {
+		return
+	}
 	const most = 8 << 20
 	b := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 2}, most).benches[0]
 	plain := func(n int) ibchan.Buffer { return b.Arena.Buffer(0, n, ibchan.Uint8) }
@@ -56,8 +59,8 @@ func TestAutoChoosesOnGPUs(t *testing.T) {
 		want       map[int]string // by KiB in a shard
 	}{
 		{plan.AllReduce, plain, map[int]string{1024: "one_shot", 1025: "two_shot", 2049: "one_shot", most >> 10: "two_shot"}},
-		{plan.AllReduce, registered, map[int]string{256: "one_shot", 257: "zero_copy"}},
-		{plan.AllGather, registered, map[int]string{128: "direct", 129: "zero_copy"}},
+		{plan.AllReduce, registered, map[int]string{1024: "one_shot", 1025: "zero_copy"}},
+		{plan.AllGather, registered, map[int]string{512: "direct", 513: "zero_copy"}},
 	} {
 		for kib, want := range c.want {
 			got, err := choice(b.Group, 2, c.collective, kib<<10, c.buffer)

@@ -42,7 +42,7 @@ func (f fanouts) usesRing(at plan.Ref, rank int) bool {
 	return ok && step == at
 }
 
-// fanoutChannel returns that of the step which stores in the rank's own fanout ring, or -1.
+// fanoutChannel returns the channel of the step that stores in the rank's own fanout ring, or -1.
 func (p *Program) fanoutChannel() int {
 	fansOut := func(m move) bool { return m.targets[len(m.targets)-1].fansOut }
 	for _, s := range slices.Concat(p.groups...) {

@@ -88,7 +88,7 @@ func (j *job) balances(c *call) bool {
 		(j.fewest < j.most || j.rails != nil) && c.shard >= j.geometry.SlotBytes()
 }
 
-// loadBuiltin sets the call's program, unless it has one. Mostly it makes only this rank's part of the
+// loadBuiltin sets the call's program, unless it has one. Unless the job has fanout rings, it makes only this rank's part of the
 // plan, since the whole may be large. Tests prove the whole.
 func (g *Group) loadBuiltin(ctx context.Context, c *call) error {
 	if c.program != nil {

@@ -16,7 +16,7 @@ import (
 
 // On a GPU the calls reach each of the kernels, and each kernel records the protocol itself.
 func TestTracesNameTheProtocol(t *testing.T) {
-	const long = 300 << 10
+	const long = 600 << 10
 	ranktest.Each(t, nvl, func(t *testing.T, path ranktest.Path) {
 		var recorder trace.Recorder
 		j := start(t, ranktest.Job{Path: path, Ranks: 2, Config: ibchan.Config{Profiler: &recorder, Geometry: ibchan.Geometry{Channels: 8}}}, long)

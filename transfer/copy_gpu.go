@@ -165,7 +165,13 @@ func (p *Peer) finishLaunches() {
 
 func (l *launch) close() {
 	if l.calling {
-		<-l.called
+		// The driver may be waiting for a stream that the caller will release only after Close.
+		go func() {
+			<-l.called
+			l.calling = false
+			l.close()
+		}()
+		return
 	}
 	if l.runs > 0 {
 		_ = l.stream.Sync() // The kernel copies nothing, but reads the list.

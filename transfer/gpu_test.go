@@ -110,7 +110,7 @@ func TestBlockedLaunchCopiesNothingLater(t *testing.T) {
 			q := p.Remote.Read(t.Context(), p.Near.Region, transfer.Pages{Size: 4096})
 			requirePending(t, q)
 			if closes {
-				go p.Out.Close() //nolint:errcheck // It is repeated below.
+				require.NoError(t, p.Out.Close())
 				require.Error(t, q.Wait())
 			} else {
 				require.NoError(t, q.Wait())
@@ -118,7 +118,7 @@ func TestBlockedLaunchCopiesNothingLater(t *testing.T) {
 			want, got := ranktest.Sentinels(4096), make([]byte, 4096)
 			require.NoError(t, p.Near.Span.Write(want))
 			end()
-			require.NoError(t, p.Out.Close())
+			time.Sleep(50 * time.Millisecond) // The kernel runs meanwhile.
 			require.NoError(t, p.Near.Span.Read(got))
 			require.Equal(t, want, got)
 		})

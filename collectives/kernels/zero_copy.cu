@@ -118,10 +118,11 @@ __device__ inline bool run_barriers(const ZeroCopyArgs& args, Group group, Parts
       group.sync();                // The workers' accesses before the fence.
       if (!offered) admit_next();  // The first barrier has shown that the peers' blocks have started.
     }
-    if (!entering || !offered) {
-      detail::fence();  // Earlier accesses to the buffers before the peers hear of them.
-      ok = __all_sync(kAllLanes, ok) && peer_barrier(args, packets);
-    }
+    const bool meets = !entering || !offered;
+    if (meets) detail::fence();  // Earlier accesses to the buffers before the peers hear of them.
+    // An allreduce passes on what it has read, so peers must not end before the host has been asked.
+    if (!entering) ok = group.all(ok);
+    if (meets) ok = __all_sync(kAllLanes, ok) && peer_barrier(args, packets);
     // The parts, and what the barrier acquired, before the workers' accesses.
     if (entering && !group.all(ok)) return false;
   }
@@ -149,7 +150,7 @@ __device__ inline bool work(const ZeroCopyArgs& args, Group group, const Parts& 
     }
   });
   group.sync();  // Those accesses before the second peer barrier, and before the host is asked.
-  return threadIdx.x != 0 || detail::heed_host(args.comm, gridDim.x);
+  return group.all(threadIdx.x != 0 || detail::heed_host(args.comm, gridDim.x));
 }
 
 template <class Element>

@@ -51,7 +51,7 @@ func (ls *Links) mapFanoutRings(ctx context.Context) error {
 	return nil
 }
 
-// loadsFromPeersAreFast reports whether NVLink is known to reach all other GPUs. Over PCIe, loads are far slower than stores.
+// loadsFromPeersAreFast reports false if a GPU is hidden, or only PCIe reaches it. There, loads are far slower than stores.
 func (ls *Links) loadsFromPeersAreFast() bool {
 	own := ls.cfg.Device
 	for rank := range ls.size() {
