@@ -87,7 +87,8 @@ type child struct {
 
 func startChild(t testing.TB, e *transfer.Endpoint, kind string) child {
 	cmd := exec.Command(must(os.Executable()))
-	cmd.Env, cmd.Stderr = append(os.Environ(), childVariable+"="+kind+" "+e.Addr()), os.Stderr
+	// An MPS server has too few connections for a child whose two contexts inherit the test's 32.
+	cmd.Env, cmd.Stderr = append(os.Environ(), childVariable+"="+kind+" "+e.Addr(), "CUDA_DEVICE_MAX_CONNECTIONS=2"), os.Stderr
 	require.NoError(t, cmd.Start())
 	ctx, exited := context.WithCancel(t.Context())
 	done := make(chan struct{})

@@ -45,45 +45,49 @@ func main() {
 		prefill(ctx, must(endpoint.Dial(ctx, *dial)))
 	}
 	fmt.Println("listening at", endpoint.Addr())
-	free, scattered := make(chan []int, batches), rand.Perm(batches*pages)
+	free := make(chan int, batches)
 	for i := range batches {
-		free <- scattered[i*pages:][:pages]
+		free <- i * pages
 	}
 	for {
 		go decode(ctx, must(endpoint.Accept(ctx)), <-free, free)
 	}
 }
 
-// decode has a peer fill a batch of pages again and again, until it leaves.
-func decode(ctx context.Context, peer *transfer.Peer, batch []int, free chan<- []int) {
-	err := peer.Notify(ctx, cache.Descriptor())
-	for page := make([]byte, *size); err == nil && peer.Notify(ctx, must(json.Marshal(batch))) == nil; {
+// decode has a peer fill the batch of pages from first on, in a random order, again and again until it leaves.
+func decode(ctx context.Context, peer *transfer.Peer, first int, free chan<- int) {
+	batch, err := rand.Perm(pages), peer.Notify(ctx, cache.Descriptor())
+	for i := range batch {
+		batch[i] += first
+	}
+	for data := make([]byte, pages**size); err == nil && peer.Notify(ctx, must(json.Marshal(batch))) == nil; {
 		var note []byte
 		if note, err = peer.Receive(ctx); err == nil { // The notification comes behind all the pages.
 			sum := crc32.NewIEEE()
+			load(first**size, data)
 			for _, index := range batch {
-				load(index**size, page)
-				must(sum.Write(page))
+				must(sum.Write(data[(index-first)**size:][:*size]))
 			}
 			fmt.Printf("%s sent %s: %08x\n", peer.Addr(), note, sum.Sum32())
 		}
 	}
-	free <- must(batch, peer.Close()) // Once Close has returned, none of the peer's writes can land.
+	free <- must(first, peer.Close()) // Once Close has returned, none of the peer's writes can land.
 	fmt.Println(peer.Addr(), "has left")
 }
 
 // prefill computes the cache of a random prompt in pages of its own, and writes those to the ones that it is asked for.
 func prefill(ctx context.Context, peer *transfer.Peer) {
-	remote, page := must(peer.Open(ctx, must(peer.Receive(ctx)))), make([]byte, *size)
+	remote, data := must(peer.Open(ctx, must(peer.Receive(ctx)))), make([]byte, pages**size)
 	for {
 		prompt := fmt.Appendf(nil, "%032x", rand.Uint64())
 		p := transfer.Pages{Size: *size, Notification: fmt.Appendf(nil, "prompt %s by %s", prompt, remote.Path())}
 		must(p, json.Unmarshal(must(peer.Receive(ctx)), &p.Remote.Indexes))
-		p.Local.Indexes = rand.Perm(batches * pages)[:pages]
+		p.Local.Indexes = rand.Perm(pages)
 		model := rand.NewChaCha8([32]byte(prompt))
 		for _, index := range p.Local.Indexes {
-			store(index**size, page[:must(model.Read(page))])
+			must(model.Read(data[index**size:][:*size]))
 		}
+		store(0, data)
 		must(p, remote.Write(ctx, cache, p).Wait())
 	}
 }
