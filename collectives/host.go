@@ -16,6 +16,7 @@ import (
 	"github.com/ibchan/ibchan/internal/loan"
 	"github.com/ibchan/ibchan/internal/private"
 	"github.com/ibchan/ibchan/internal/quick"
+	"github.com/ibchan/ibchan/internal/reduce"
 )
 
 // A hostExecutor runs calls on the caller's goroutine. Whatever runs side by side
@@ -45,6 +46,8 @@ type hostExecutor struct {
 	scratch []byte
 	flows   []hostFlow
 	labels  labels
+	// outputStores is how the transfers under way write their buffers, which all compete for one cache.
+	outputStores reduce.Stores
 	// next is the input that will be sent next, until a copy has fetched it into the cache.
 	next []byte
 	// batch has the ends that lend buffers to NICs.

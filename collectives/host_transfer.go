@@ -47,6 +47,7 @@ func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, vc abi.
 			longest = max(longest, s.transfers[i].buffer.Len())
 		}
 	}
+	e.outputStores = reduce.ForOutput(s.received())
 	e.meter = e.comm.Meter(call, min(quick.CeilDiv(longest, e.slotBytes), channels))
 	if vc != abi.VCCollective {
 		err = e.runFlows(ctx, s)
@@ -84,7 +85,7 @@ func (e *hostExecutor) copyOwn(s *schedule) {
 	for n, i := range s.ownRecvs {
 		began, dst := e.meter.Now(), s.transfers[i].buffer.Bytes()
 		if !s.inPlace(n) {
-			reduce.Copy(dst, s.transfers[s.ownSends[n]].buffer.Bytes(), reduce.ForOutput(len(dst)))
+			reduce.Copy(dst, s.transfers[s.ownSends[n]].buffer.Bytes(), e.outputStores)
 		}
 		e.meter.Copied(0, began)
 	}
@@ -159,7 +160,7 @@ func (e *hostExecutor) receive(ctx context.Context, f *hostFlow, ch, length int,
 		return false, nil
 	}
 	if f.labelled {
-		return true, (*endpoint.Receiver)(from).RecvPart(ctx, part, length, e.takeNext())
+		return true, (*endpoint.Receiver)(from).RecvPart(ctx, part, e.outputStores, e.takeNext())
 	}
 	if e.agreement != nil {
 		if err := e.agreement.VerifyPeer(ctx, f.peer); err != nil {

@@ -78,6 +78,16 @@ func (s *schedule) make(transfers []Transfer, rank, size int) {
 	s.peers = slices.Compact(s.peers)
 }
 
+// received returns how many bytes the transfers write.
+func (s *schedule) received() (n int) {
+	for i := range s.transfers {
+		if t := &s.transfers[i]; t.receives {
+			n += t.buffer.Len()
+		}
+	}
+	return n
+}
+
 // checkOwn refuses transfers of the rank with itself that do not form matching pairs.
 func (s *schedule) checkOwn() error {
 	pairs := min(len(s.ownSends), len(s.ownRecvs))

@@ -21,11 +21,12 @@ func (r *Receiver) End() *End {
 }
 
 // Recv copies a message out of the ring, a slot at a time.
-func (r *Receiver) Recv(ctx context.Context, p []byte) error { return r.RecvPart(ctx, p, len(p), nil) }
+func (r *Receiver) Recv(ctx context.Context, p []byte) error {
+	return r.RecvPart(ctx, p, reduce.ForOutput(len(p)), nil)
+}
 
-// RecvPart is Recv into a part of a buffer. The length of the whole decides whether the stores go past the caches.
-// next is as for [reduce.CopyBefore].
-func (r *Receiver) RecvPart(ctx context.Context, p []byte, whole int, next []byte) error {
+// RecvPart is Recv into a part of a call's output. stores and next are as for [reduce.CopyBefore].
+func (r *Receiver) RecvPart(ctx context.Context, p []byte, stores reduce.Stores, next []byte) error {
 	if err := r.take(ctx, "recv"); err != nil {
 		return err
 	}
@@ -40,7 +41,7 @@ func (r *Receiver) RecvPart(ctx context.Context, p []byte, whole int, next []byt
 		if err != nil {
 			return err
 		}
-		reduce.CopyBefore(p[offset:][:len(slot)], r.Collect(slot), reduce.ForOutput(whole), next) // If p was lent and holds the data, this returns at once.
+		reduce.CopyBefore(p[offset:][:len(slot)], r.Collect(slot), stores, next) // If p was lent and holds the data, this returns at once.
 		r.Release()
 	}
 	return nil
