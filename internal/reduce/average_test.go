@@ -70,6 +70,15 @@ func TestOnlyAStepThatOverflowsIsDoneAgain(t *testing.T) {
 	})
 }
 
+func TestOnlyATailThatOverflowsIsNotPadded(t *testing.T) {
+	eachLevel(t, func(t *testing.T, l level) {
+		for last, padded := range map[float64]int{3: 80, 0x1p127: 0} {
+			src := oracle.Encode(oracle.Float32, append(slices.Repeat([]float64{3}, 19), last)...)
+			require.Equal(t, padded*int(min(l, 1)), kernel{l, dtype.Float32, Avg}.checkMean(t, src, []int{3, 1}, src, src).padded)
+		}
+	})
+}
+
 // A custom collective may sum fewer inputs than there are ranks.
 func TestMeanOverALargerDivisor(t *testing.T) {
 	repeat := func(x float64) []byte { return bytes.Repeat(oracle.Encode(oracle.Float32, x), 200) }

@@ -104,10 +104,10 @@ func (o *operation) vectorizes(sources int) bool {
 }
 
 // coverage counts the bytes of dst that each level took, how many of them it streamed,
-// and how many it handed to the portable code because an average was not finite.
+// and how many it handed to the portable code because an average was not finite. A padded tail is no level's.
 type coverage struct {
-	by               [avx512 + 1]int
-	streamed, redone int
+	by                       [avx512 + 1]int
+	streamed, redone, padded int
 }
 
 // into is Into or Mean with no instructions above l.
@@ -134,6 +134,10 @@ func (l level) into(dst []byte, srcs [][]byte, o *operation, stores Stores) (c c
 		// Each level takes the whole steps it can and leaves the rest to the next.
 		off := start
 		for k := l; off < end; k-- {
+			if k == portable && l > portable && reducePadded(dst[:end], srcs, off, o) {
+				c.padded += end - off
+				break
+			}
 			next := k.run(dst[:end], srcs, off, o, stream)
 			// The assembly stops ahead of a step in which an average is not finite.
 			for step := k.step(o.t); end-next >= step; c.redone += step {

@@ -76,6 +76,13 @@ func (k kernel) checkOperation(t *testing.T, want, dst []byte, srcs [][]byte, o 
 		shares[portable] -= shares[l]
 	}
 	got := k.level.into(dst, srcs, o, Cached)
+	// An average that is not finite leaves its tail to the portable code.
+	if tail := shares[portable]; k.vectorized() && len(srcs) <= 8 && tail > 4*k.t.Size() && (got.padded > 0 || k.op != Avg || !k.t.IsFloat()) {
+		shares[portable] = 0
+		if got.padded != tail {
+			t.Fatalf("%v: %d bytes were padded, want %d", k, got.padded, tail)
+		}
+	}
 	if got.by != shares || got.redone > 0 && k.op != Avg {
 		t.Fatalf("%v: bytes by level are %v, want %v", k, got, shares)
 	}
