@@ -17,6 +17,7 @@ import (
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/gpu/internal/foreign"
 	"github.com/ibchan/ibchan/internal/cuda"
+	"github.com/ibchan/ibchan/internal/cudaspan"
 	"github.com/ibchan/ibchan/internal/testutil/gputest"
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
@@ -207,7 +208,7 @@ func eachIsolated(t *testing.T, d *gpu.Device, n int, test func(*testing.T, *gpu
 	for name, alloc := range map[string]func(int) (*gpu.Memory, error){"cuMemMap": d.AllocShared, "cuMemAlloc": d.Alloc} {
 		t.Run(name, func(t *testing.T) {
 			m := own(alloc(n))(t)
-			copier := must(spanIn(m.Span).Isolate())(t)
+			copier := must(cudaspan.Of(m.Span).Isolate())(t)
 			defer copier.Wait()
 			test(t, m, copier)
 		})
@@ -251,11 +252,11 @@ func testObstructions(t *testing.T, bulk *gpu.Memory, copier cuda.Copier) {
 			go func() { obstructed <- obstruct(s.stream) }()
 			time.Sleep(50 * time.Millisecond) // Nothing shows when the driver has begun to wait.
 			for n := 1; n <= len(data); n *= 8 {
-				got, place := make([]byte, n), spanIn(bulk.Slice(n%7, n))
+				got, place := make([]byte, n), cudaspan.Of(bulk.Slice(n%7, n))
 				require.NoError(t, errors.Join(copier.Write(place, data[len(data)-n:]), copier.Read(got, place)))
 				require.True(t, bytes.Equal(data[len(data)-n:], got), "%d bytes", n)
 			}
-			require.NoError(t, copier.ReplaceWord(spanIn(s.flag), 0, binary.LittleEndian.Uint64(released)))
+			require.NoError(t, copier.ReplaceWord(cudaspan.Of(s.flag), 0, binary.LittleEndian.Uint64(released)))
 			s.requireReleased(t)
 			require.NoError(t, <-obstructed)
 			copier.Wait()
@@ -275,11 +276,11 @@ func TestIsolatedWritesChangeOnlyTheirBytes(t *testing.T) {
 			for i, n := range []int{1, 2, 3, 8, 61, 4096, 64<<10 - 2, 64<<10 - 1, 64 << 10, 1<<20 + 1, 1<<20 + 7} {
 				data := noise(byte(2+i), n)
 				copy(want[9+i:], data)
-				require.NoError(t, copier.Write(spanIn(m.Slice(9+i, n)), data))
+				require.NoError(t, copier.Write(cudaspan.Of(m.Slice(9+i, n)), data))
 				requireHolds(t, want, m.Span)
 			}
 			for _, value := range []uint64{1<<32 - 2, 1<<32 - 1, 1 << 32} {
-				require.NoError(t, copier.ReplaceWord(spanIn(m.Slice(8, 8)), binary.LittleEndian.Uint64(want[8:]), value))
+				require.NoError(t, copier.ReplaceWord(cudaspan.Of(m.Slice(8, 8)), binary.LittleEndian.Uint64(want[8:]), value))
 				binary.LittleEndian.PutUint64(want[8:], value)
 				requireHolds(t, want, m.Span)
 			}
@@ -293,10 +294,10 @@ func TestReadThatIsHeldUpIsLeftBehind(t *testing.T) {
 	}
 	want := noise(1, 1<<20+257)
 	m := own(must(gpu.Select("", 0))(t).Alloc(len(want)))(t)
-	copier, got := must(spanIn(m.Span).Isolate())(t), noise(2, len(want))
+	copier, got := must(cudaspan.Of(m.Span).Isolate())(t), noise(2, len(want))
 	objects := gputest.Objects()
 	end := gputest.HoldUp()
-	require.NoError(t, errors.Join(copier.Write(spanIn(m.Span), want), copier.Read(got, spanIn(m.Span))))
+	require.NoError(t, errors.Join(copier.Write(cudaspan.Of(m.Span), want), copier.Read(got, cudaspan.Of(m.Span))))
 	require.True(t, bytes.Equal(want, got))
 	clear(got)
 
@@ -309,14 +310,10 @@ func TestReadThatIsHeldUpIsLeftBehind(t *testing.T) {
 
 	var err error
 	assert.Zero(t, testing.AllocsPerRun(100, func() {
-		err = errors.Join(err, copier.Write(spanIn(m.Span), want[:9]), copier.Read(got[:9], spanIn(m.Span)))
+		err = errors.Join(err, copier.Write(cudaspan.Of(m.Span), want[:9]), copier.Read(got[:9], cudaspan.Of(m.Span)))
 	}))
 	require.NoError(t, err)
 	require.Equal(t, want[:9], got[:9])
-}
-
-func spanIn(s gpu.Span) cuda.Span {
-	return cuda.Span{Device: inner(s.Device), Ptr: cuda.Ptr(s.Ptr), Len: s.Len}
 }
 
 func TestCallsDuringAnotherThreadsCapture(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/cma"
+	"github.com/ibchan/ibchan/internal/cudaspan"
 	"github.com/ibchan/ibchan/internal/site"
 	"github.com/ibchan/ibchan/nvl"
 )
@@ -124,9 +125,9 @@ func (p *Peer) copyPart(pt part) {
 func copyRun(dst *memory, to int, src *memory, from, n int) error {
 	switch {
 	case dst.onGPU():
-		return dst.copier.Write(driverSpan(dst.span.Slice(to, n)), src.bytes[from:][:n])
+		return dst.copier.Write(cudaspan.Of(dst.span.Slice(to, n)), src.bytes[from:][:n])
 	case src.onGPU():
-		return src.copier.Read(dst.bytes[to:][:n], driverSpan(src.span.Slice(from, n)))
+		return src.copier.Read(dst.bytes[to:][:n], cudaspan.Of(src.span.Slice(from, n)))
 	}
 	copy(dst.bytes[to:][:n], src.bytes[from:])
 	return nil

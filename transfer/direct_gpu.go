@@ -7,6 +7,7 @@ import (
 
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/cuda"
+	"github.com/ibchan/ibchan/internal/cudaspan"
 	"github.com/ibchan/ibchan/internal/fdpass"
 )
 
@@ -16,7 +17,7 @@ func (r *Region) exportGPU() error {
 	if e.segments == nil || r.access == 0 {
 		return nil
 	}
-	pieces := driverSpan(r.span).AppendPieces(nil)
+	pieces := cudaspan.Of(r.span).AppendPieces(nil)
 	if len(pieces) == 0 {
 		return nil
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/cuda"
+	"github.com/ibchan/ibchan/internal/cudaspan"
 	"github.com/ibchan/ibchan/internal/inuse"
 	"github.com/ibchan/ibchan/nvl"
 )
@@ -56,12 +57,8 @@ type memory struct {
 
 func gpuMemory(span gpu.Span) (m memory, err error) {
 	m.span = span
-	m.copier, err = driverSpan(span).Isolate()
+	m.copier, err = cudaspan.Of(span).Isolate()
 	return m, err
-}
-
-func driverSpan(s gpu.Span) cuda.Span {
-	return cuda.Span{Device: (*cuda.Device)(s.Device), Ptr: cuda.Ptr(s.Ptr), Len: s.Len}
 }
 
 func (m memory) onGPU() bool { return m.bytes == nil }

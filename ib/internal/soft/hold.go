@@ -4,9 +4,9 @@ import (
 	"encoding/binary"
 	"sync"
 
-	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/cuda"
+	"github.com/ibchan/ibchan/internal/cudaspan"
 )
 
 const wordSize = 8
@@ -32,11 +32,7 @@ func (h Hold) Host() []byte {
 	return h.Region.mem.Host[h.off : h.off+h.n]
 }
 
-func (h Hold) span() cuda.Span { return driverSpan(h.Region.mem.GPU.Slice(h.off, h.n)) }
-
-func driverSpan(s gpu.Span) cuda.Span {
-	return cuda.Span{Device: (*cuda.Device)(s.Device), Ptr: cuda.Ptr(s.Ptr), Len: s.Len}
-}
+func (h Hold) span() cuda.Span { return cudaspan.Of(h.Region.mem.GPU.Slice(h.off, h.n)) }
 
 // Read copies the range to dst, which has its length.
 func (h Hold) Read(dst []byte) error {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/ibchan/ibchan/ib"
 	"github.com/ibchan/ibchan/internal/cuda"
+	"github.com/ibchan/ibchan/internal/cudaspan"
 	"github.com/ibchan/ibchan/internal/inuse"
 	"github.com/ibchan/ibchan/internal/loan"
 )
@@ -72,7 +73,7 @@ func (t *Table) Register(mem ib.Buffer, access ib.Access) (ib.Region, error) {
 	var copier cuda.Copier
 	if mem.Host == nil && t.IsolatesCopies {
 		var err error
-		if copier, err = driverSpan(mem.GPU).Isolate(); err != nil {
+		if copier, err = cudaspan.Of(mem.GPU).Isolate(); err != nil {
 			return nil, fmt.Errorf("register: %w", err)
 		}
 	}
