@@ -52,7 +52,6 @@ type gpuExecutor struct {
 	comm *ibchan.Comm
 	// sharers counts the job's ranks on this GPU.
 	sharers                                              int
-	mapsAll                                              bool
 	direct, scaledDirect, execute, ll, llBatch, zeroCopy byType
 	transfer, transferMapped, relay                      *gpu.Kernel
 	storeTable, offerBuffers, empty                      *gpu.Kernel
@@ -71,7 +70,7 @@ type gpuExecutor struct {
 
 func newGPUExecutor(comm *ibchan.Comm) (*gpuExecutor, error) {
 	l := loader{comm: comm}
-	e := &gpuExecutor{comm: comm, sharers: private.Of(comm).Sharers, mapsAll: comm.Topology().Mapped}
+	e := &gpuExecutor{comm: comm, sharers: private.Of(comm).Sharers}
 	e.transfer, e.transferMapped = l.load(transferImage, "transfer"), l.load(transferImage, "transfer_mapped")
 	e.relay, e.offerBuffers = l.load(transferImage, "relay"), l.load(zeroCopyImage, "offer")
 	e.storeTable, e.empty = l.load(executorImage, "store_table"), l.load(executorImage, "empty")

@@ -1,6 +1,7 @@
 package collectives
 
 import (
+	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
@@ -34,12 +35,17 @@ const (
 // busy at once, and more would push them out of the cache.
 const directTileBytes = 32 << 10
 
-func (e *gpuExecutor) runDirect(c *call, launch gpu.Launch) error {
-	direct := needs{chunks: 1, channels: 1, parts: 1, bounded: true}
-	g := e.comm.Geometry()
-	if e.comm.Size() > 3 && g.Channels > fewBlocks && e.mapsAll {
+// directGeometry returns the part of the job's geometry that the kernel uses.
+func (j *job) directGeometry() ibchan.Geometry {
+	g := j.geometry
+	if j.ranks > 3 && g.Channels > fewBlocks && j.allMapped {
 		g.ChannelBytes = min(g.ChannelBytes, g.Depth*directTileBytes)
 	}
+	return g
+}
+
+func (e *gpuExecutor) runDirect(c *call, g ibchan.Geometry, launch gpu.Launch) error {
+	direct := needs{chunks: 1, channels: 1, parts: 1, bounded: true}
 	tiling := direct.tiling(g, c.shard, pieceBytes, false)
 	launch.Blocks, launch.Threads = tiling.replicas, directThreads
 	if c.reduces() {

@@ -41,8 +41,8 @@ func (p *unevenParts) next(rank int) []byte {
 }
 
 // fitsUnevenLL reports whether runUnevenLL can serve a call.
-func (e *hostExecutor) fitsUnevenLL(dst, src *unevenParts) bool {
-	return e.job.hasHostLL() && e.sharesLabel(max(slices.Max(dst.counts), slices.Max(src.counts))*src.width)
+func (e *hostExecutor) fitsUnevenLL(recvCounts, sendCounts []int, elementBytes int) bool {
+	return e.job.hasHostLL() && e.sharesLabel(max(slices.Max(recvCounts), slices.Max(sendCounts))*elementBytes)
 }
 
 func (e *hostExecutor) runUnevenLL(ctx context.Context, call *channel.Call, dst, src *unevenParts) error {

@@ -119,7 +119,9 @@ var (
 	llKernel     = kernel{protocol: channel.LL, serves: query.fitsLL}
 	directKernel = kernel{
 		protocol: channel.Simple, serves: query.fitsDirectKernel,
-		launch: func(_ context.Context, e *engine, c call, l gpu.Launch) error { return e.gpu.runDirect(&c, l) },
+		launch: func(_ context.Context, e *engine, c call, l gpu.Launch) error {
+			return e.gpu.runDirect(&c, e.directGeometry(), l)
+		},
 	}
 	zeroCopyKernel = kernel{
 		protocol: channel.ZeroCopy, serves: query.fitsZeroCopyKernel, planned: true,

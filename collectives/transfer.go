@@ -91,7 +91,8 @@ func (g *Group) AllToAllV(ctx context.Context, dst, src ibchan.Buffer, recvCount
 		c.dst, c.src = dst, src
 		return g.relay(ctx, &description, &c, recvCounts, sendCounts)
 	}
-	if to, from := partsOf(dst, recvCounts), partsOf(src, sendCounts); g.host != nil && g.host.fitsUnevenLL(&to, &from) {
+	if g.host != nil && g.host.fitsUnevenLL(recvCounts, sendCounts, c.typ.Size()) {
+		to, from := partsOf(dst, recvCounts), partsOf(src, sendCounts)
 		return g.ended(op, g.host.runUnevenLL(ctx, &description, &to, &from))
 	}
 	g.transfers = g.transfers[:0]

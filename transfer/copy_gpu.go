@@ -90,7 +90,7 @@ func (p *Peer) pollLaunch(l *launch) (moved bool) {
 		l.calling = false
 	default:
 	}
-	if l.calling && time.Since(l.began) > launchPatience {
+	if l.calling && !l.withdrawn && time.Since(l.began) > launchPatience {
 		l.withdraw()
 	}
 	if l.calling && !l.withdrawn {
@@ -119,7 +119,7 @@ func (p *Peer) pollLaunch(l *launch) (moved bool) {
 // withdraw empties the runs of a launch, which the driver cannot cancel. If the stream is found idle after that, the
 // kernel has ended or will copy nothing. The driver never blocks that query.
 func (l *launch) withdraw() {
-	for i := 0; i < l.runs && !l.withdrawn; i++ {
+	for i := range l.runs {
 		atomic.StoreUint64(&l.list()[i].bytes, 0)
 	}
 	l.withdrawn = true
