@@ -19,9 +19,6 @@ import (
 	"github.com/ibchan/ibchan/internal/testutil/ranktest"
 )
 
-// secondRail is another veth pair, with a device on each end.
-var secondRail = [2]port{{"rxe2", "d2", "10.78.0.1"}, {"rxe3", "d3", "10.78.0.2"}}
-
 func addSecondRail(t *testing.T) {
 	command(t, "ip", "link", "add", secondRail[0].link, "type", "veth", "peer", "name", secondRail[1].link)
 	t.Cleanup(func() { command(t, "ip", "link", "delete", secondRail[0].link) })

@@ -2,8 +2,10 @@ package rdmatest
 
 import (
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -26,7 +28,11 @@ func TestMain(m *testing.M) {
 // A port is one of the guest's devices, and the end of the veth pair under it.
 type port struct{ device, link, gid string }
 
-var ports = [2]port{{"rxe0", "d0", "10.77.0.1"}, {"rxe1", "d1", "10.77.0.2"}}
+var (
+	ports = [2]port{{"rxe0", "d0", "10.77.0.1"}, {"rxe1", "d1", "10.77.0.2"}}
+	// secondRail is another veth pair, which addSecondRail makes.
+	secondRail = [2]port{{"rxe2", "d2", "10.78.0.1"}, {"rxe3", "d3", "10.78.0.2"}}
+)
 
 // requireGuest keeps a test off any real host, whose links are not ours to break.
 func requireGuest(t *testing.T) {
@@ -122,11 +128,24 @@ func (p port) down(t *testing.T) {
 	command(t, "ip", "link", "set", p.link, "down")
 	t.Cleanup(func() {
 		command(t, "ip", "link", "set", p.link, "up")
-		command(t, "ip", "neighbour", "flush", "all")
-		for _, p := range ports {
-			p.awaitActive(t)
+		rail := ports
+		if !slices.Contains(rail[:], p) {
+			rail = secondRail
+		}
+		for i, end := range rail {
+			end.awaitActive(t)
+			end.resolve(t, rail[1-i])
 		}
 	})
+}
+
+// resolve replaces a neighbour entry that failed while the link was down. A flush would not do: it
+// gives up if traffic keeps making entries.
+func (p port) resolve(t *testing.T, peer port) {
+	t.Helper()
+	link, err := net.InterfaceByName(peer.link)
+	require.NoError(t, err)
+	command(t, "ip", "neighbour", "replace", peer.gid, "lladdr", link.HardwareAddr.String(), "dev", p.link, "nud", "reachable")
 }
 
 func (p port) awaitActive(t *testing.T) {
