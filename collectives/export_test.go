@@ -22,11 +22,11 @@ func WithKernels(comm *ibchan.Comm, direct, executor, ll []byte) (*Group, error)
 
 // Streamed lists the targets that a program on host memory streams tiles of n bytes to.
 func (p *Program) Streamed(dst ibchan.Buffer, inPlace bool, n int) (targets []plan.Operand) {
-	c := call{program: p, dst: dst, inPlace: inPlace}
+	r := hostRun{hostExecutor: &hostExecutor{outputStores: reduce.ForOutput(dst.Len(), 0)}, call: &call{program: p, inPlace: inPlace}}
 	for _, s := range slices.Concat(p.groups...) {
 		for _, m := range s.moves {
 			for i, o := range m.targets {
-				if c.stores(&m, i, n) == reduce.Streamed {
+				if r.stores(&m, i, n) == reduce.Streamed {
 					targets = append(targets, o.Operand)
 				}
 			}

@@ -46,7 +46,7 @@ type hostExecutor struct {
 	scratch []byte
 	flows   []hostFlow
 	labels  labels
-	// outputStores is how the transfers under way write their buffers, which all compete for one cache.
+	// outputStores is how the call under way writes its outputs, which all compete for one cache.
 	outputStores reduce.Stores
 	// next is the input that will be sent next, until a copy has fetched it into the cache.
 	next []byte
@@ -177,6 +177,7 @@ func (e *hostExecutor) runPlan(ctx context.Context, c *call) (err error) {
 	if n := c.tiling.replicas * p.scratchDepth() * p.scratchChunks * c.tiling.stride; n > len(e.scratch) {
 		e.scratch = make([]byte, n)
 	}
+	e.outputStores = e.channels.OutputStores(c.dst.Len())
 	r := hostRun{hostExecutor: e, call: c, tiles: tiles}
 	r.lending, r.singleCopy = r.lends(), r.usesSingleCopy()
 	if r.lending {

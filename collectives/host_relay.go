@@ -40,6 +40,7 @@ func (e *hostExecutor) relay(ctx context.Context, call *channel.Call, s *relaySc
 	if err := e.begin(ctx, call, endpoint.Peers{To: s.peers, From: s.peers}); err != nil {
 		return err
 	}
+	e.outputStores = e.channels.OutputStores(len(dst))
 	r := hostRelay{e, s, dst, src, uint32(e.comm.Rank()), g.Channels, g.SlotBytes()}
 	return cmp.Or(r.run(ctx), e.end(ctx))
 }
@@ -98,7 +99,7 @@ func (r *hostRelay) advance(ctx context.Context, f *relayFlow) error {
 	sent, received := r.part(m)
 	if m.source == m.target {
 		began := r.meter.Now()
-		reduce.Copy(received, sent, reduce.ForOutput(len(r.dst)))
+		reduce.Copy(received, sent, r.outputStores)
 		r.meter.Copied(0, began)
 		f.messages = f.messages[1:]
 		return nil
@@ -209,7 +210,7 @@ func (r *hostRelay) copyPiece(f *relayFlow, p *relayPiece, out, in []byte) {
 	case p.to != nil:
 		reduce.Copy(out, in, p.to.Stores(p.bytes))
 	default:
-		reduce.Copy(out, in, reduce.ForOutput(len(r.dst))) // If out was lent and holds the data, this returns at once.
+		reduce.Copy(out, in, r.outputStores) // If out was lent and holds the data, this returns at once.
 	}
 }
 

@@ -32,13 +32,13 @@ func readersOf(p *Program, ranks int) readers {
 
 // stores says how to write n bytes to the i'th target of a move. What this core is about
 // to read, or has just read, stays in its cache.
-func (c *call) stores(m *move, i, n int) reduce.Stores {
-	r, o, reduced := &c.program.host.readers, &m.targets[i], i == 0 && m.action != plan.Copy
+func (r *hostRun) stores(m *move, i, n int) reduce.Stores {
+	readers, o, reduced := &r.program.host.readers, &m.targets[i], i == 0 && m.action != plan.Copy
 	switch {
 	case reduced && len(m.targets) > 1:
-	case o.Place == plan.Output && !r.rereads[o.Chunk] && (!reduced || !c.inPlace):
-		return reduce.ForOutput(c.dst.Len())
-	case o.Place >= plan.Slot && r.mapped[o.Rank]:
+	case o.Place == plan.Output && !readers.rereads[o.Chunk] && (!reduced || !r.inPlace):
+		return r.outputStores
+	case o.Place >= plan.Slot && readers.mapped[o.Rank]:
 		return reduce.ForPeer(n)
 	}
 	return reduce.Cached

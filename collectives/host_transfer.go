@@ -47,7 +47,7 @@ func (e *hostExecutor) transfer(ctx context.Context, call *channel.Call, vc abi.
 			longest = max(longest, s.transfers[i].buffer.Len())
 		}
 	}
-	e.outputStores = reduce.ForOutput(s.received())
+	e.outputStores = e.channels.OutputStores(s.received())
 	e.meter = e.comm.Meter(call, min(quick.CeilDiv(longest, e.slotBytes), channels))
 	if vc != abi.VCCollective {
 		err = e.runFlows(ctx, s)

@@ -57,8 +57,9 @@ func TestOnlyWhatTheCoreWillNotReadIsStreamed(t *testing.T) {
 
 func TestResultsThatAreStreamed(t *testing.T) {
 	all := methods(collectives.Direct, collectives.Ring, collectives.OneShot, collectives.TwoShot, collectives.ZeroCopy)
-	sweep(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 2}, streamedBytes+8, all, func(m method, d *dealer) []ranktest.Trial {
-		trial := d.deal(m, bytesOf(streamedBytes+8))
+	const size = 8<<20 + 8 // That is streamed even if the ranks share a cache.
+	sweep(t, ranktest.Job{Path: ranktest.HostNVL, Ranks: 2}, size, all, func(m method, d *dealer) []ranktest.Trial {
+		trial := d.deal(m, bytesOf(size))
 		trial.InPlace = false
 		return []ranktest.Trial{trial}
 	})

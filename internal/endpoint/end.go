@@ -48,7 +48,7 @@ type column struct {
 	loans *loan.Slots
 	// These are as in abi.Endpoint.
 	posted, completed uint64
-	// cache is for a sender to a mapped peer.
+	// cache is for a mapped peer.
 	cache cacheProbe
 }
 

@@ -22,7 +22,11 @@ func (r *Receiver) End() *End {
 
 // Recv copies a message out of the ring, a slot at a time.
 func (r *Receiver) Recv(ctx context.Context, p []byte) error {
-	return r.RecvPart(ctx, p, reduce.ForOutput(len(p)), nil)
+	if err := r.take(ctx, "recv"); err != nil {
+		return err
+	}
+	defer r.owner.leave()
+	return r.recv(ctx, p, r.set.OutputStores(len(p)), nil)
 }
 
 // RecvPart is Recv into a part of a call's output. stores and next are as for [reduce.CopyBefore].
@@ -31,6 +35,10 @@ func (r *Receiver) RecvPart(ctx context.Context, p []byte, stores reduce.Stores,
 		return err
 	}
 	defer r.owner.leave()
+	return r.recv(ctx, p, stores, next)
+}
+
+func (r *Receiver) recv(ctx context.Context, p []byte, stores reduce.Stores, next []byte) error {
 	memory, err := r.hold("recv", p)
 	if err != nil {
 		return err
@@ -115,7 +123,11 @@ func (r *Receiver) Acquire(ctx context.Context, n int) ([]byte, error) {
 	if n >= batchBytes && r.queue != nil {
 		r.set.self.Pool.Offload()
 	}
-	return r.slot(n), r.await(ctx, op, r.dataReady(), r.state.Slot+1, abi.AwaitedData)
+	if err := r.await(ctx, op, r.dataReady(), r.state.Slot+1, abi.AwaitedData); err != nil {
+		return nil, err
+	}
+	r.probeCache(n, receiverProbeBytes)
+	return r.slot(n), nil
 }
 
 // acquirePart acquires the slot at an offset in a message of n bytes.

@@ -61,9 +61,7 @@ func (s *Sender) Acquire(ctx context.Context, n int) ([]byte, error) {
 	if err := s.awaitCached(ctx, op, s.state.Counter, s.state.Slot+1-uint64(s.set.geometry.Depth), &s.state.Freed, abi.AwaitedSlot); err != nil {
 		return nil, err
 	}
-	if s.mapped() && reduce.ForPeer(n) == reduce.Streamed {
-		s.cache.observe(s.slot(n))
-	}
+	s.probeCache(n, senderProbeBytes)
 	if err := s.awaitQueue(ctx, op, s.queueLimit()); err != nil {
 		return nil, err
 	}

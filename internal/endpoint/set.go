@@ -17,6 +17,7 @@ type Set struct {
 	geometry  Geometry
 	peers     []atomic.Pointer[ends] // nil until first use
 	agreement Agreement
+	sharers   cacheSharers
 	// retired also stands for the ends that are made after Retire has looked.
 	retired atomic.Bool
 }
@@ -24,7 +25,7 @@ type Set struct {
 // NewSet returns the channels of a connected rank.
 func NewSet(self *Rank) *Set {
 	s := &Set{self: self, geometry: self.Geometry, peers: make([]atomic.Pointer[ends], len(self.Links))}
-	s.agreement.set = s
+	s.agreement.set, s.sharers.shared = s, make([]atomic.Bool, len(self.Links))
 	self.Log.Use(new(abi.CallLog))
 	return s
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/endpoint"
 	"github.com/ibchan/ibchan/internal/fault"
+	"github.com/ibchan/ibchan/internal/reduce"
 )
 
 // Comm is the private side of a communicator.
@@ -95,6 +96,8 @@ type Channels interface {
 	AgreeWith(ctx context.Context, call channel.Call, peers endpoint.Peers) (*channel.Agreement, error)
 	// AgreeLL is [endpoint.Set.AgreeLL].
 	AgreeLL(ctx context.Context, call *abi.Fingerprint, payloads [][]byte, lengths []int) (*endpoint.Agreement, error)
+	// OutputStores is [endpoint.Set.OutputStores].
+	OutputStores(n int) reduce.Stores
 }
 
 // Handle returns the argument of a kernel that drives a virtual channel, and may call ibchan::agree.

@@ -19,6 +19,8 @@ const (
 	// From outputBytes, the start of a buffer has left the core's cache when the end is
 	// written. The built-in copy streams from the same size.
 	outputBytes = 2 << 20
+	// Outputs of sharedOutputBytes in all, with inputs as long, fill the cache that a few cores of an EPYC share.
+	sharedOutputBytes = 16 << 20
 )
 
 // splitCache says that cores may not share their last cache, even within a socket. To take
@@ -33,10 +35,11 @@ func ForPeer(n int) Stores {
 	return Cached
 }
 
-// ForOutput returns how to fill a buffer of n bytes, none of which is read meanwhile.
-func ForOutput(n int) Stores {
-	if n >= outputBytes {
-		return Streamed
+// ForOutput returns how to fill a buffer of n bytes, none of which is read meanwhile. sharers is how many peers are known to
+// share this core's last cache. Their data comes from that cache, so memory's speed would be all that held the call back.
+func ForOutput(n, sharers int) Stores {
+	if n < outputBytes || sharers > 0 && n <= sharedOutputBytes/(sharers+1) {
+		return Cached
 	}
-	return Cached
+	return Streamed
 }
