@@ -17,7 +17,6 @@ type Set struct {
 	geometry  Geometry
 	peers     []atomic.Pointer[ends] // nil until first use
 	agreement Agreement
-	sharers   cacheSharers
 	// retired also stands for the ends that are made after Retire has looked.
 	retired atomic.Bool
 }
@@ -25,7 +24,7 @@ type Set struct {
 // NewSet returns the channels of a connected rank.
 func NewSet(self *Rank) *Set {
 	s := &Set{self: self, geometry: self.Geometry, peers: make([]atomic.Pointer[ends], len(self.Links))}
-	s.agreement.set, s.sharers.shared = s, make([]atomic.Bool, len(self.Links))
+	s.agreement.set = s
 	self.Log.Use(new(abi.CallLog))
 	return s
 }
@@ -35,6 +34,8 @@ type ends struct {
 	senders   [abi.VCs][]Sender
 	receivers [abi.VCs][]Receiver
 	header    headerChannel
+	// sharesCache is what the latest cacheProbe of any of them found.
+	sharesCache atomic.Bool
 }
 
 // endsTo returns the ends to a peer, and links it first if need be.

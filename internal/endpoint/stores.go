@@ -1,7 +1,6 @@
 package endpoint
 
 import (
-	"sync/atomic"
 	"time"
 
 	"github.com/ibchan/ibchan/internal/abi"
@@ -14,23 +13,6 @@ type cacheProbe struct {
 	shared bool
 	// due counts down the bytes until the next probe.
 	due int
-}
-
-// cacheSharers counts the peers that shared this rank's cache at their latest probes. Ends note them side by side.
-type cacheSharers struct {
-	// shared is by peer.
-	shared []atomic.Bool
-	count  atomic.Int32
-}
-
-func (c *cacheSharers) note(peer int, shared bool) {
-	switch {
-	case !c.shared[peer].CompareAndSwap(!shared, shared):
-	case shared:
-		c.count.Add(1)
-	default:
-		c.count.Add(-1)
-	}
 }
 
 const (
@@ -65,13 +47,22 @@ func (p *cacheProbe) observe(slot []byte, everyBytes int) bool {
 // probeCache is for a slot of n bytes that this end has just acquired.
 func (e *End) probeCache(n, everyBytes int) {
 	if reduce.ForPeer(n) == reduce.Streamed && e.mapped() && e.cache.observe(e.slot(n), everyBytes) {
-		e.set.sharers.note(e.peer, e.cache.shared)
+		e.set.peers[e.peer].Load().sharesCache.Store(e.cache.shared)
 	}
 }
 
 // OutputStores returns how to fill an output of n bytes.
 func (s *Set) OutputStores(n int) reduce.Stores {
-	return reduce.ForOutput(n, int(s.sharers.count.Load()))
+	if reduce.ForOutput(n, 0) == reduce.Cached {
+		return reduce.Cached // A short call is spared the count.
+	}
+	sharers := 0
+	for peer := range s.peers {
+		if e := s.peers[peer].Load(); e != nil && e.sharesCache.Load() {
+			sharers++
+		}
+	}
+	return reduce.ForOutput(n, sharers)
 }
 
 // Stores returns how to write n bytes for the peer, or this rank's NIC, to read.

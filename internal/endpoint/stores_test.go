@@ -49,7 +49,8 @@ func TestOutputsStayInACacheThatPeersShare(t *testing.T) {
 		{2, false, 8 << 20},
 		{3, false, 2<<20 - 1},
 	} {
-		s.sharers.note(c.peer, c.shared)
+		s.peers[c.peer].CompareAndSwap(nil, new(ends))
+		s.peers[c.peer].Load().sharesCache.Store(c.shared)
 		require.Equal(t, reduce.Cached, s.OutputStores(c.longestCached), "%+v", c)
 		require.Equal(t, reduce.Streamed, s.OutputStores(c.longestCached+1), "%+v", c)
 	}

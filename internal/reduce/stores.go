@@ -36,7 +36,7 @@ func ForPeer(n int) Stores {
 }
 
 // ForOutput returns how to fill a buffer of n bytes, none of which is read meanwhile. sharers is how many peers are known to
-// share this core's last cache. Their data comes from that cache, so memory's speed would be all that held the call back.
+// share this core's last cache. While all their buffers fit there, a call need not touch memory, and streaming would slow it.
 func ForOutput(n, sharers int) Stores {
 	if n < outputBytes || sharers > 0 && n <= sharedOutputBytes/(sharers+1) {
 		return Cached
