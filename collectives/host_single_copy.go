@@ -16,7 +16,7 @@ import (
 const singleCopyShardBytes = 128 << 10
 
 func (r *hostRun) usesSingleCopy() bool {
-	return r.collective == plan.Scatter && r.algorithm == Direct && r.shard >= singleCopyShardBytes && r.job.allMapped && r.job.ranks > 2
+	return r.collective == plan.Scatter && r.algorithm == Direct && r.shard >= singleCopyShardBytes && r.job.allMapped
 }
 
 // readLoan does the work of a receiver's step if the root has lent the tile, and reports whether it has.

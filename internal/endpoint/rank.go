@@ -71,7 +71,7 @@ type Link struct {
 	Keys []abi.Keys
 	// Loans is nil unless the link's NICs can borrow buffers.
 	Loans *loan.Rings
-	// Process is nil unless the peer is mapped, and each can read the other's host memory.
+	// Process is nil unless the job has three ranks or more, the peer is mapped, and each can read the other's host memory.
 	Process *cma.Process
 	// Tallies is by column, for host memory.
 	Tallies []Tally

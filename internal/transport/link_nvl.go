@@ -120,6 +120,9 @@ func (a *nvlAttempt) run(ctx context.Context) (err error) {
 
 // probeSingleCopy finds out whether each rank can read the other's memory. If not, all their data goes through the rings.
 func (a *nvlAttempt) probeSingleCopy(ctx context.Context) error {
+	if a.ls.size() < 3 {
+		return nil // A single copy pays only if several peers share the sender's work.
+	}
 	peer, err := swap(ctx, a.ls.cfg.Mesh, a.peer, cma.Self(), nil)
 	if err != nil {
 		return err
