@@ -52,9 +52,9 @@ func (g *Group) dryRun(c *call) error {
 	}
 	var mappings ibchan.Hold // It moves to the heap, which other jobs are spared.
 	defer mappings.Release()
-	offers, err := g.findOffer(context.Background(), c, &mappings, nil)
+	algorithm, offers, err := g.findOffer(context.Background(), c, &mappings, nil)
 	if offers {
-		c.algorithm, c.kernel = ZeroCopy, &zeroCopyKernel
+		c.algorithm, c.kernel = algorithm, &zeroCopyKernel
 	}
 	return err
 }

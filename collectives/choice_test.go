@@ -94,6 +94,32 @@ func TestRegisteredBuffersAreForeseenToGoZeroCopy(t *testing.T) {
 	require.Equal(t, "direct direct", choices())
 }
 
+func TestCallsWithARootGoZeroCopyOnlyOnRegistrations(t *testing.T) {
+	if !gputest.StandIn(t, gputest.Topology{Devices: 1}) {
+		return
+	}
+	const n = 4 << 20
+	b := start(t, ranktest.Job{Path: ranktest.GPUNVL, Ranks: 3}, n).benches[0]
+	protocols := func(buffer ibchan.Buffer) (names []string) {
+		for _, c := range []plan.Collective{plan.Broadcast, plan.ReduceToRoot} {
+			protocol, err := b.Group.ProtocolFor(c, buffer, buffer)
+			require.NoError(t, err)
+			algorithm, err := b.Group.AlgorithmFor(c, buffer, buffer)
+			require.NoError(t, err)
+			names = append(names, algorithm.String()+" "+protocol.String())
+		}
+		return slices.Compact(names)
+	}
+	long := b.Arena.Buffer(0, n, ibchan.Uint8)
+	require.Equal(t, []string{"two_shot simple"}, protocols(long))
+	registration, err := b.RegisterBuffer(b.Arena.Span())
+	require.NoError(t, err)
+	require.Equal(t, []string{"two_shot zero_copy"}, protocols(long))
+	require.Equal(t, []string{"direct ll"}, protocols(long.Slice(0, 1<<10)))
+	require.Equal(t, []string{"two_shot simple"}, protocols(ibchan.Registered(b.Window, 0, n, ibchan.Uint8)))
+	require.NoError(t, registration.Close())
+}
+
 // A stand-in GPU runs no kernels, but chooses as a real one does.
 func TestProtocolsOnGPUs(t *testing.T) {
 	if !gputest.StandIn(t, gputest.Topology{Devices: 1}) {

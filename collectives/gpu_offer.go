@@ -6,7 +6,6 @@ import (
 
 	"github.com/ibchan/ibchan"
 	"github.com/ibchan/ibchan/channel"
-	"github.com/ibchan/ibchan/collectives/plan"
 	"github.com/ibchan/ibchan/gpu"
 	"github.com/ibchan/ibchan/internal/abi"
 	"github.com/ibchan/ibchan/internal/private"
@@ -34,8 +33,9 @@ type (
 
 // An offer is what a call needs in order to try the zero-copy kernel.
 type offer struct {
-	mine   bufferAddresses
-	tiling tiling
+	mine      bufferAddresses
+	algorithm Algorithm
+	tiling    tiling
 }
 
 const (
@@ -45,30 +45,33 @@ const (
 	awaitPeersBytes = 24 << 20
 )
 
-// findOffer reports whether the call would go zero-copy on windows, and peers can map its buffers. If so, it has them do that, and sets
-// mine. If mine is nil it only asks.
-func (g *Group) findOffer(ctx context.Context, c *call, held *ibchan.Hold, mine *bufferAddresses) (bool, error) {
+// findOffer returns the algorithm by which the zero-copy kernel would run the call, and whether peers can map its buffers for that.
+// If so, it has them do that, and sets mine. If mine is nil it only asks.
+func (g *Group) findOffer(ctx context.Context, c *call, held *ibchan.Hold, mine *bufferAddresses) (_ Algorithm, ok bool, err error) {
 	if !g.canOffer(c) || g.algorithm != Auto || c.ownOrder || c.uneven || c.scales() || g.stagingBeatsOffer(c) {
-		return false, nil
+		return Auto, false, nil
 	}
-	q := query{job: &g.job, entry: c.entry, shard: c.shard, deterministic: g.deterministic, registered: true}
-	if q.kernel(g.shortlists[callKind{c.entry, g.deterministic}].choose(q)) != &zeroCopyKernel {
-		return false, nil
+	q := query{job: &g.job, entry: c.entry, shard: c.shard, deterministic: g.deterministic, registered: true, offered: true}
+	r := g.shortlists[callKind{c.entry, g.deterministic}].choose(q)
+	if q.kernel(r) != &zeroCopyKernel {
+		return Auto, false, nil
 	}
 	var inputs, outputs *[abi.LLRanks]uint64
 	if mine != nil {
 		inputs, outputs = &mine.inputs, &mine.outputs
 	}
-	share := func(b *ibchan.Buffer, addresses *[abi.LLRanks]uint64) (bool, error) {
+	share := func(b *ibchan.Buffer, side zeroCopySide, addresses *[abi.LLRanks]uint64) (bool, error) {
+		if !side.shared || b.Len() == 0 {
+			return true, nil
+		}
 		span := gpu.Span{Device: g.comm.Device(), Ptr: b.Ptr(), Len: b.Len()}
 		return private.Of(g.comm).PeerAddresses(ctx, span, g.launch.Stream, held, addresses)
 	}
-	if c.reduces() {
-		if ok, err := share(&c.src, inputs); !ok || c.collective == plan.ReduceScatter {
-			return ok, err
-		}
+	sources, targets := c.zeroCopySides(g.ranks)
+	if ok, err = share(&c.src, sources, inputs); ok {
+		ok, err = share(&c.dst, targets, outputs)
 	}
-	return share(&c.dst, outputs)
+	return r.algorithm, ok, err
 }
 
 // stagingBeatsOffer reports whether a call is too short to gain from an offer.
@@ -87,7 +90,7 @@ func (j *job) canOffer(c *call) bool {
 func (g *Group) prepareOffer(ctx context.Context, c *call) (err error) {
 	o := &g.gpu.offer
 	*o = offer{}
-	if c.offers, err = g.findOffer(ctx, c, &g.held.Hold, &o.mine); err != nil {
+	if o.algorithm, c.offers, err = g.findOffer(ctx, c, &g.held.Hold, &o.mine); err != nil {
 		return err
 	}
 	if c.offers {
@@ -123,7 +126,7 @@ func (e *gpuExecutor) launchStaged(c *call, kernel *gpu.Kernel, fingerprint *cha
 	var err error
 	if args.mine != (bufferAddresses{}) {
 		zeroCopy := *c
-		zeroCopy.algorithm, zeroCopy.kernel, zeroCopy.tiling, zeroCopy.digest = ZeroCopy, &zeroCopyKernel, e.offer.tiling, 0
+		zeroCopy.algorithm, zeroCopy.kernel, zeroCopy.tiling, zeroCopy.digest = e.offer.algorithm, &zeroCopyKernel, e.offer.tiling, 0
 		err = e.runZeroCopy(&zeroCopy, first)
 	}
 	if err == nil {

@@ -8,43 +8,75 @@ import (
 )
 
 //abigen:export
-type zeroCopyArgs struct {
-	comm          abi.Comm
-	call          channel.Fingerprint
-	input, output gpuBuffer
-	// offers is set if the rank has offered its buffers.
-	offers       gpu.Ptr `cuda:"const struct Offers*"`
-	first, bytes uint64  // this rank's part of the buffers that peers share
-	tileBytes    uint32
-	team         uint32 // how many blocks share each tile
-	gathers      uint32 // whether every rank gets every result
-	op           Op
-}
+type (
+	zeroCopyArgs struct {
+		comm          abi.Comm
+		call          channel.Fingerprint
+		input, output gpuBuffer
+		// offers is set if the rank has offered its buffers.
+		offers           gpu.Ptr `cuda:"const struct Offers*"`
+		first, bytes     uint64  // this rank's part of the buffers that peers share
+		tileBytes        uint32
+		team             uint32 // how many blocks share each tile
+		sources, targets zeroCopySide
+		op               Op
+	}
+	// A zeroCopySide has the ranks whose inputs the kernel reads, or whose outputs it writes. Unless it is shared, that is only this one.
+	zeroCopySide struct {
+		first, ranks uint8
+		shared       bool
+	}
+)
 
 // The staging of so many worker warps takes 192 KiB of shared memory, which some GPUs lack.
 //
 //abigen:export
 const zeroCopyWorkers = 16
 
-// zeroCopyTiling is that of the plan, in which an allreduce has a chunk for each rank.
+func (c *call) zeroCopySides(ranks int) (sources, targets zeroCopySide) {
+	own, root, all := zeroCopySide{ranks: 1}, zeroCopySide{uint8(c.root), 1, true}, zeroCopySide{0, uint8(ranks), true}
+	switch c.collective {
+	case plan.ReduceScatter:
+		return all, own
+	case plan.AllGather:
+		return own, all
+	case plan.Broadcast:
+		return root, all
+	case plan.ReduceToRoot:
+		return all, root
+	}
+	return all, all
+}
+
+// zeroCopyTiling is that of the plan, in which a buffer that is not in shards has a chunk for each of its owners.
 func (j *job) zeroCopyTiling(c plan.Collective, shard int) tiling {
 	n := needs{chunks: 1, channels: 1, parts: 1}
-	if c == plan.AllReduce {
-		n.chunks = j.ranks
+	if c == plan.AllReduce || c.HasRoot() && j.ranks == 2 {
+		n.chunks = j.ranks // The one link of a pair carries as much whoever does the work.
+	} else if c.HasRoot() {
+		n.chunks = twoShotOwners(c, j.ranks)
 	}
 	return n.tiling(j.geometry, shard, pieceBytes, false)
 }
 
+// ownChunk passes over the root, if the others share its buffer.
+func (c *call) ownChunk(rank, ranks int) (chunk int, owns bool) {
+	if !c.collective.HasRoot() || c.tiling.chunks == ranks || rank < c.root {
+		return rank, true
+	}
+	return rank - 1, rank != c.root
+}
+
 func (e *gpuExecutor) runZeroCopy(c *call, launch gpu.Launch) error {
 	c.digest.add(zeroCopyWorkers) // A peer whose GPU takes the executor must not seem to agree.
-	description, own := c.describe(c.tiling.replicas), e.comm.Rank()
+	description := c.describe(c.tiling.replicas)
 	args := zeroCopyArgs{
 		comm: e.handle(), call: description.Fingerprint(), input: bufferOnGPU(&c.src), output: bufferOnGPU(&c.dst), offers: e.offersFor(c),
-		first: uint64(c.tiling.start(own)), tileBytes: uint32(c.tiling.tile), team: 1, op: c.op,
+		tileBytes: uint32(c.tiling.tile), team: 1, op: c.op,
 	}
-	args.bytes = uint64(c.tiling.length(own))
-	if c.collective != plan.ReduceScatter {
-		args.gathers = 1
+	args.sources, args.targets = c.zeroCopySides(e.comm.Size())
+	if chunk, owns := c.ownChunk(e.comm.Rank(), e.comm.Size()); owns {
+		args.first, args.bytes = uint64(c.tiling.start(chunk)), uint64(c.tiling.length(chunk))
 	}
 	// Each block usually takes a range of its own, which spares the TLBs. But an allreduce writes as
 	// much as it reads, so DRAM is its limit, and DRAM does better when all blocks share one range.

@@ -14,6 +14,7 @@ import (
 func TestOrdinaryMemoryGoesZeroCopyIfAllRanksOfferIt(t *testing.T) {
 	t.Setenv("NCCL_GRAPH_REGISTER", "1") // An arena is virtual memory.
 	t.Run("gpu-goroutines", func(t *testing.T) { testOffers(t, ranktest.Job{Ranks: 3}, 1<<20+48) })
+	t.Run("gpu-pair", func(t *testing.T) { testOffers(t, ranktest.Job{Ranks: 2}, 1<<20+48) })
 	t.Run("gpu-processes", func(t *testing.T) { testOffers(t, ranktest.Job{Ranks: 3, Processes: true}, 1<<20+48) })
 }
 
@@ -38,6 +39,9 @@ func testOffers(t *testing.T, spec ranktest.Job, shardBytes int) {
 		{Collective: plan.ReduceScatter, Op: oracle.Sum, Type: oracle.Float32, Count: shardBytes / 4},
 		{Collective: plan.AllGather, Count: shardBytes},
 		{Collective: plan.AllReduce, Op: oracle.Avg, Type: oracle.BFloat16, Count: spec.Ranks*shardBytes/2 - 3},
+		{Collective: plan.Broadcast, Root: 1, Count: spec.Ranks*shardBytes - 5},
+		{Collective: plan.ReduceToRoot, Op: oracle.Sum, Type: oracle.Float32, Count: spec.Ranks*shardBytes/4 - 1},
+		{Collective: plan.ReduceToRoot, Root: spec.Ranks - 1, Op: oracle.Avg, Type: oracle.BFloat16, Count: spec.Ranks * shardBytes / 2},
 	}
 	ranktest.Run(t, patient(t, spec), func(t *testing.T, r ranktest.Rank) {
 		b := r.NewBench(t, shardBytes)
@@ -54,7 +58,9 @@ func testOffers(t *testing.T, spec ranktest.Job, shardBytes int) {
 				trial, before := trials[i/2], sent()
 				trial.InPlace, trial.Replays = i%2 == 1, replays
 				b.Run(trial)
-				require.Equal(t, wantStaged, sent() > before, "whether %v is staged, %s", trial, what)
+				// Of a pair, one rank only receives a call with a root.
+				receives := spec.Ranks == 2 && trial.Collective.HasRoot() && (r.Rank() == trial.Root) == (trial.Op != "")
+				require.Equal(t, wantStaged && !receives, sent() > before, "whether %v is staged, %s", trial, what)
 			}
 		}
 		register := func() func() error {

@@ -80,6 +80,8 @@ type query struct {
 	deterministic bool
 	// registered says that both buffers are in windows, and multicast that dst's window has it.
 	registered, multicast bool
+	// offered says that the ranks tell each other where their buffers are.
+	offered bool
 }
 
 const (
@@ -196,8 +198,8 @@ func (q query) llBeatsZeroCopy(a Algorithm) bool {
 }
 
 // fitsZeroCopyKernel reports whether each block has its shared memory, and an LL packet for its
-// peer barriers.
+// peer barriers. In a window only a rank's own buffers would show where its peers' lie, so a call with a root needs offers.
 func (q query) fitsZeroCopyKernel(Algorithm) bool {
-	return q.hasLL() && q.shard > 0 && q.sharedBytes >= zeroCopyWorkers*stagingBytes+fixedSharedBytes &&
+	return (q.offered || !q.collective.HasRoot()) && q.hasLL() && q.shard > 0 && q.sharedBytes >= zeroCopyWorkers*stagingBytes+fixedSharedBytes &&
 		q.zeroCopyTiling(q.collective, q.shard).replicas <= abi.LLPackets
 }

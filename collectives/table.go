@@ -73,8 +73,8 @@ var table = []entry{
 // These serve a collective and its mirror image.
 var (
 	rootedRows = []row{
-		{Direct, query.starWins, atRoot((*model).direct), []*kernel{&llKernel, &hostLLKernel}},
-		{TwoShot, always, nil, []*kernel{&llKernel}},
+		{Direct, query.starWins, atRoot((*model).direct), []*kernel{&llKernel, &zeroCopyKernel, &hostLLKernel}},
+		{TwoShot, always, nil, []*kernel{&llKernel, &zeroCopyKernel}},
 		{Leader, nil, (*model).leader, nil},
 		{TwoLevel, nil, (*model).twoLevelRooted, nil},
 		{Tree, nil, (*model).tree, nil},

@@ -243,6 +243,12 @@ struct Transfer {
   unsigned long long bytes;
 };
 
+struct ZeroCopySide {
+  unsigned char first;
+  unsigned char ranks;
+  bool shared;
+};
+
 struct ZeroCopyArgs {
   Comm comm;
   Fingerprint call;
@@ -253,7 +259,8 @@ struct ZeroCopyArgs {
   unsigned long long bytes;
   unsigned int tile_bytes;
   unsigned int team;
-  unsigned int gathers;
+  ZeroCopySide sources;
+  ZeroCopySide targets;
   Op op;
 };
 
@@ -508,6 +515,9 @@ static_assert(offsetof(Flow, first) == 8, "offset");
 static_assert(offsetof(Flow, end) == 12, "offset");
 static_assert(sizeof(Transfer) == 16, "size");
 static_assert(offsetof(Transfer, bytes) == 8, "offset");
+static_assert(sizeof(ZeroCopySide) == 3, "size");
+static_assert(offsetof(ZeroCopySide, ranks) == 1, "offset");
+static_assert(offsetof(ZeroCopySide, shared) == 2, "offset");
 static_assert(sizeof(ZeroCopyArgs) == 256, "size");
 static_assert(offsetof(ZeroCopyArgs, call) == 64, "offset");
 static_assert(offsetof(ZeroCopyArgs, input) == 120, "offset");
@@ -517,8 +527,9 @@ static_assert(offsetof(ZeroCopyArgs, first) == 224, "offset");
 static_assert(offsetof(ZeroCopyArgs, bytes) == 232, "offset");
 static_assert(offsetof(ZeroCopyArgs, tile_bytes) == 240, "offset");
 static_assert(offsetof(ZeroCopyArgs, team) == 244, "offset");
-static_assert(offsetof(ZeroCopyArgs, gathers) == 248, "offset");
-static_assert(offsetof(ZeroCopyArgs, op) == 252, "offset");
+static_assert(offsetof(ZeroCopyArgs, sources) == 248, "offset");
+static_assert(offsetof(ZeroCopyArgs, targets) == 251, "offset");
+static_assert(offsetof(ZeroCopyArgs, op) == 254, "offset");
 static_assert(sizeof(Instruction) == 48, "size");
 static_assert(offsetof(Instruction, index) == 4, "offset");
 static_assert(offsetof(Instruction, channel) == 8, "offset");

@@ -117,8 +117,9 @@ __device__ inline void prefetch_packets(const LLCall& call, u32 pos) {
 
 // Takes the packet at packet_pos of each shard through the call's turns.
 template <class Element, bool kGeneral>
-__device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, const u64* scalar, Meter& meter,
-                                       LLExchange& packets, u32 packet_pos, u32 next_pos, bool last_call) {
+__device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, const u64* scalar,
+                                       Meter::Laps& laps, LLExchange& packets, u32 packet_pos, u32 next_pos,
+                                       bool last_call) {
   const u32 pos = packet_pos + lane_id() * sizeof(Word);
   Word words[kRanks] = {};
   const auto offer = [&](Word own) {
@@ -143,7 +144,7 @@ __device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, con
 #pragma unroll 1
   for (bool first = true;; first = false) {
     const LLTurn turn = first ? call.turns[0] : call.turns[1];
-    meter.time(comm, Meter::kCopying, [&] { packets.send(words, turn.to); });
+    laps.time(Meter::kCopying, [&] { packets.send(words, turn.to); });
     prefetch_packets(call, next_pos);
     if (!packets.receive(words, turn.from)) return false;
     // The peers' blocks have all started, so the next kernel cannot keep them out. A peer may give an earlier
@@ -151,8 +152,11 @@ __device__ inline bool exchange_packet(const Comm& comm, const LLCall& call, con
     if (last_call) admit_next();
     if (!first) break;
     if constexpr (!is_bytes<Element>) {
-      if (turn.from == packets.peers())
-        meter.time(comm, Meter::kReducing, [&] { offer(reduce<Element>(call.op, comm.size, words)); });
+      if (turn.from == packets.peers()) {
+        Word result;
+        laps.time(Meter::kReducing, [&] { result = reduce<Element>(call.op, comm.size, words); });
+        offer(result);
+      }
     } else if (call.two_shot) {
       Word received = words[0];  // A rank that is alone keeps its own.
       each_rank(turn.from, [&](int rank, u32 member) { received = member ? words[rank] : received; });
@@ -206,11 +210,12 @@ __device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, cons
     const int first = blockIdx.x * bytes - (kGeneral ? call.first_worker * kPacketBytes : 0);
     return BlockShare{kGeneral && first <= -bytes ? first + stride : first, bytes, stride};
   };
+  meter.reset(comm, blockDim.x - 1);
   enter(comm);
-  meter.begin(comm, blockDim.x - 1);
   bool ok = true;
   if (warp < workers) {
     LLExchange packets(comm, blockIdx.x * workers + warp);
+    Meter::Laps laps;
 #pragma unroll 1
     for (u32 i = 0; i < call_count; ++i) {
       const LLCall& call = calls[i];
@@ -219,24 +224,27 @@ __device__ inline void ll(const Comm& comm, const Fingerprint& fingerprint, cons
 #pragma unroll 1
       for (u32 pos = kGeneral && first < 0 ? first + share.stride : first; ok && pos < call.shard_bytes;
            pos += share.stride) {
-        ok = exchange_packet<Element, kGeneral>(comm, call, scalars + i, meter, packets, pos,
+        ok = exchange_packet<Element, kGeneral>(comm, call, scalars + i, laps, packets, pos,
                                                 pos + share.stride, i + 1 == call_count);
       }
     }
     packets.save();
+    laps.add_to(comm, meter);
   } else {
     if (roomy) admit_next();
+    meter.start_clock(comm);
     // The meter and the tallies fill the time in which the fingerprints are on their way.
     compares = compares && blockIdx.x == 0;
     const auto rank = [](u32 i) { return i; };
     const detail::Comparison<true> comparison(comm, fingerprint);
     if (compares && (ok = comparison.announce(comm.size, rank))) comparison.begin();
     meter.take_number(comm);
+    meter.record_call(comm, fingerprint, gridDim.x);
 #pragma unroll 1
     for (u32 i = 0; i < call_count; ++i) count(comm, calls[i], share_of(calls[i]));
     ok = ok && (!compares || comparison.verify(comm.size, rank));
   }
-  meter.end(comm, fingerprint, gridDim.x, workers, ok);
+  meter.stop(comm, workers, ok);
 }
 
 // The general kernels, which are for batches, also take the calls that are ragged or have scalars,

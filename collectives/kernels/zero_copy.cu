@@ -1,5 +1,5 @@
-// Collectives on registered buffers, between a few ranks that map each other. A rank reduces its own part
-// from all inputs, or writes it to all outputs, or both in one pass.
+// Collectives on registered buffers, between a few ranks that map each other. A rank takes its own part
+// from one input or reduces it from all, and writes it to one output or to all.
 //
 // Each block passes a barrier with the same block of every peer before it touches their buffers, and again
 // when it is done. If the ranks have offered their buffers, that was the first barrier.
@@ -13,21 +13,24 @@ namespace ibchan::kernels {
 constexpr u32 kWorkers = kZeroCopyWorkers;
 constexpr int kThreads = (kWorkers + 2) * kWarp;
 
-// Where this rank's part lies, by rank. A side that peers do not share has only the first.
+// Where this rank's part lies, in each buffer that it reads or writes.
 struct Parts {
   char* sources[kRanks];
   char* targets[kRanks];
   bool aligned;  // Whether all of them are multiples of 16.
 };
 
-__device__ inline char* part_of(const ZeroCopyArgs& args, bool is_input, bool shared) {
+// Lanes beyond a side's ranks repeat its last.
+__device__ inline char* part_of(const ZeroCopyArgs& args, bool is_input) {
   const Buffer& b = is_input ? args.input : args.output;
-  if (!shared) return b.data;
+  const ZeroCopySide side = is_input ? args.sources : args.targets;
+  if (!side.shared) return b.data;
+  const u32 rank = side.first + min(lane_id(), side.ranks - 1);
   if (args.offers != nullptr) {
     const BufferAddresses& offered = args.offers->addresses;
-    return detail::at<char>(__ldcg((is_input ? offered.inputs : offered.outputs) + lane_id()) + args.first);
+    return detail::at<char>(__ldcg((is_input ? offered.inputs : offered.outputs) + rank) + args.first);
   }
-  const u64 base = detail::at<u64>(b.window.addrs)[lane_id()];
+  const u64 base = detail::at<u64>(b.window.addrs)[rank];
   return base == 0 ? nullptr : detail::at<char>(base + b.offset + args.first);
 }
 
@@ -96,7 +99,6 @@ __device__ inline bool peer_barrier(const ZeroCopyArgs& args, LLExchange& packet
   return __all_sync(kAllLanes, same);
 }
 
-template <bool kReduces>
 __device__ inline bool run_barriers(const ZeroCopyArgs& args, Group group, Parts& parts) {
   const Comm& comm = args.comm;
   const detail::Place lane = {lane_id(), static_cast<int>(blockIdx.x)};
@@ -105,8 +107,8 @@ __device__ inline bool run_barriers(const ZeroCopyArgs& args, Group group, Parts
   bool ok = !failed(comm);
   char *source = nullptr, *target = nullptr;
   if (ok && lane.peer < comm.size) {
-    source = parts.sources[lane.peer] = part_of(args, true, kReduces);
-    target = parts.targets[lane.peer] = part_of(args, false, args.gathers);
+    source = parts.sources[lane.peer] = part_of(args, true);
+    target = parts.targets[lane.peer] = part_of(args, false);
     ok = source != nullptr && target != nullptr;
     if (!ok) detail::fail(comm, IBCHAN_FAULT_UNLINKED, lane);
   }
@@ -135,8 +137,7 @@ template <class Element>
 __device__ inline bool work(const ZeroCopyArgs& args, Group group, const Parts& parts, Meter& meter) {
   extern __shared__ __align__(kCacheLine) uint4 staging[];
   if (!group.all(true)) return false;  // The first peer barrier before any access to the buffers.
-  const u32 size = args.comm.size, targets = args.gathers ? size : 1,
-            divisor = args.op == Op::kAvg ? size : 1;
+  const u32 size = args.comm.size, targets = args.targets.ranks, divisor = args.op == Op::kAvg ? size : 1;
   const u32 before = blockIdx.x % args.team * kWorkers;
   Worker worker(before + group.warp(), args.team * kWorkers);
   uint4* const origin = staging - before * kStagingWords;
@@ -163,7 +164,7 @@ __device__ inline void zero_copy(const ZeroCopyArgs& args) {
   if (args.offers != nullptr && !all_offered(args.offers)) return;
   meter.start(args.comm, kThreads - 1);
   const bool ok = warp < kWorkers    ? work<Element>(args, group, parts, meter)
-                  : warp == kWorkers ? run_barriers<!is_bytes<Element>>(args, group, parts)
+                  : warp == kWorkers ? run_barriers(args, group, parts)
                                      : blockIdx.x != 0 || agree_mapped(args.comm, args.call);
   meter.end(args.comm, args.call, gridDim.x, kWorkers, ok);
 }

@@ -48,7 +48,7 @@ var (
 		{name: "gpu-long-groups", flags: surveyGPUFlags + " -e 64K -m 128", jobs: gpuJobs, collectives: []string{"all_reduce"}},
 		{name: "gpu-unaligned", flags: surveyGPUFlags + " -e 256M --round-bytes 256M -d bfloat16 -u 1", jobs: []string{"3"}, collectives: surveyed[:3]},
 		{name: "gpu-windows", flags: surveyGPUFlags + " -e 1G -n 50 --round-bytes 1G -R 2", jobs: gpuJobs, collectives: surveyed[:3]},
-		{name: "gpu-captured", flags: surveyGPUFlags + " -e 256M --round-bytes 256M -G 2", jobs: gpuJobs, collectives: surveyed[:3]},
+		{name: "gpu-captured", flags: surveyGPUFlags + " -e 256M --round-bytes 256M -G 2", jobs: gpuJobs, collectives: surveyed[:5]},
 		{name: "gpu-int8", flags: surveyFewFlags + " -b 1001 -f 7 -d int8 -u 1", jobs: []string{"3", "8"}, collectives: surveyed[:5]},
 		{name: "gpu-c-library", flags: surveyCFlags, jobs: []string{"2", "4 -d bfloat16"}, collectives: onOneHost},
 		{name: "gpu-c-modes", flags: surveyCFlags, jobs: []string{"3 -G 2", "4 -e 64K -m 32", "8 -R 2"}, collectives: []string{"all_reduce"}},
