@@ -54,9 +54,7 @@ func (s scene) run(t *testing.T) {
 	var peers, left []string
 	requests := make(map[string]int)
 	await := func(done func() bool) {
-		// With many cores, the processes make requests faster than one goroutine can check them all.
-		const mostChecked = 10
-		for checked := make(map[string]int); !done(); {
+		for !done() {
 			line := next()
 			if peer, ok := strings.CutSuffix(line, " has left"); ok {
 				left = append(left, peer)
@@ -66,11 +64,9 @@ func (s scene) run(t *testing.T) {
 			var sum uint32
 			_, err := fmt.Sscanf(line, "%s sent prompt %s by %s %x", &peer, &prompt, &path, &sum)
 			require.NoError(t, err, line)
-			if checked[peer]++; checked[peer] <= mostChecked {
-				want := make([]byte, 2000*s.pageBytes)
-				_, _ = rand.NewChaCha8([32]byte([]byte(prompt))).Read(want) // It never fails.
-				require.Equal(t, crc32.ChecksumIEEE(want), sum, line)
-			}
+			want := make([]byte, 2000*s.pageBytes)
+			_, _ = rand.NewChaCha8([32]byte([]byte(prompt))).Read(want) // It never fails.
+			require.Equal(t, crc32.ChecksumIEEE(want), sum, line)
 			require.Equal(t, s.path+":", path)
 			if requests[peer]++; requests[peer] == 1 {
 				peers = append(peers, peer)
