@@ -48,7 +48,7 @@ func (c *call) zeroCopySides(ranks int) (sources, targets zeroCopySide) {
 	return all, all
 }
 
-// zeroCopyTiling is that of the plan, in which a buffer that is not in shards has a chunk for each of its owners.
+// zeroCopyTiling cuts the buffer of an allreduce, a broadcast or a reduce into a chunk for each rank that works on it.
 func (j *job) zeroCopyTiling(c plan.Collective, shard int) tiling {
 	n := needs{chunks: 1, channels: 1, parts: 1}
 	if c == plan.AllReduce || c.HasRoot() && j.ranks == 2 {
@@ -59,7 +59,7 @@ func (j *job) zeroCopyTiling(c plan.Collective, shard int) tiling {
 	return n.tiling(j.geometry, shard, pieceBytes, false)
 }
 
-// ownChunk passes over the root, if the others share its buffer.
+// ownChunk returns the chunk that a rank works on. Among three or more ranks, a root has none.
 func (c *call) ownChunk(rank, ranks int) (chunk int, owns bool) {
 	if !c.collective.HasRoot() || c.tiling.chunks == ranks || rank < c.root {
 		return rank, true

@@ -198,7 +198,8 @@ func (q query) llBeatsZeroCopy(a Algorithm) bool {
 }
 
 // fitsZeroCopyKernel reports whether each block has its shared memory, and an LL packet for its
-// peer barriers. In a window only a rank's own buffers would show where its peers' lie, so a call with a root needs offers.
+// peer barriers. A call with a root needs offers: a rank finds a peer's buffer in a window at the offset of its own,
+// and only the root has both buffers.
 func (q query) fitsZeroCopyKernel(Algorithm) bool {
 	return (q.offered || !q.collective.HasRoot()) && q.hasLL() && q.shard > 0 && q.sharedBytes >= zeroCopyWorkers*stagingBytes+fixedSharedBytes &&
 		q.zeroCopyTiling(q.collective, q.shard).replicas <= abi.LLPackets

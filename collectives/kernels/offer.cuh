@@ -30,7 +30,8 @@ extern "C" __global__ __launch_bounds__(kWarp) void offer(const __grid_constant_
     const ibchan_endpoint *to = detail::fingerprint_endpoint(comm, rank, detail::kToPeer),
                           *from = detail::fingerprint_endpoint(comm, rank, detail::kFromPeer);
     theirs = offer_beside(from), number = from->slot;
-    // The peer has read the last offer if that call went zero-copy. If not, it finds the same with this one.
+    // A zero-copy call cannot end before the peer has read its offer. After a staged call the peer may still
+    // be reading, and it then stages too, whichever offer it sees.
     ibchan_offer* mine = offer_beside(to);
     detail::store_relaxed(&mine->input, input, output);
     detail::store_relaxed(&mine->number, to->slot);

@@ -46,8 +46,8 @@ class Meter {
   }
 
   // The rest are the parts of start and end, for a kernel so short that it must keep them out of its workers'
-  // way. Every thread calls reset, which may come before enter, and stop. Only the keeper has to call the
-  // three between, and waits for global memory in take_number.
+  // way. Every thread calls reset, which may come before enter, and stop. Between them, the keeper calls
+  // start_clock, take_number and record_call. It waits for global memory in take_number.
 
   __device__ void reset(const Comm& comm, u32 keeper) {
     if (comm.trace == 0) return;
@@ -89,7 +89,7 @@ class Meter {
   }
 
   // Laps sum a warp's times in its registers, up to about two seconds. They read the clock even without a
-  // profiler, which costs less than to ask.
+  // profiler, since that is quicker than testing for one.
   class Laps {
    public:
     template <class Work>
