@@ -70,6 +70,54 @@ KERNEL(in_place) {
   if (sends) to.send(args.src, args.bytes);
 }
 
+// Rank 0 sends `rounds` messages by fill(tiles), and rank 1 receives each by one recv. If `offset` is set, a
+// slot carries that many bytes, and is a message of its own.
+template <class Fill>
+__device__ void send_tiles(const Args& args, Fill fill) {
+  const u32 tile = args.offset != 0 ? args.offset : args.comm.slot_bytes;
+  const u64 message = args.offset != 0 ? args.offset : args.bytes;
+  for (u64 round = 0; round < args.rounds; ++round) {
+    if (args.comm.rank == 0) {
+      if (!fill(ibchan::Tiles{0, tile, args.bytes, tile})) return;
+      continue;
+    }
+    Receiver from(args.comm, Group::block(), 0, 0);
+    for (u64 at = 0; at < args.bytes; at += message) {
+      if (!from.recv(args.dst + round * args.bytes + at, min(message, args.bytes - at))) return;
+    }
+  }
+}
+
+__device__ void copy_by_warp(char* dst, const char* src, u32 bytes) {
+  for (u32 i = ibchan::lane_id(); i < bytes; i += ibchan::kWarp) dst[i] = src[i];
+}
+
+KERNEL(by_pipeline) {
+  __shared__ ibchan::Pipeline pipeline;
+  send_tiles(args, [&](ibchan::Tiles tiles) {
+    return pipeline.send(args.comm, Group::block(), 0, tiles, [&](ibchan::Worker& worker, ibchan::Step step) {
+      worker.each(1, [&](u32) { copy_by_warp(step.slots[1], args.src + step.offset, step.bytes); });
+    });
+  });
+}
+
+KERNEL(by_stepper) {
+  __shared__ ibchan::Stepper<u64> stepper;
+  send_tiles(args, [&](ibchan::Tiles tiles) {
+    u64 next_offset = 0;
+    const auto next = [&](u64& offset, ibchan::StepEnd& end) {
+      if (next_offset >= tiles.total) return false;
+      if (ibchan::lane_id() == 0) offset = next_offset, end = {1, false, tiles.bytes_at(next_offset)};
+      next_offset += tiles.stride;
+      return true;
+    };
+    const auto work = [&](const u64& offset, char* const* slots) {
+      if (Group::block().warp() == 0) copy_by_warp(slots[0], args.src + offset, tiles.bytes_at(offset));
+    };
+    return stepper.run(args.comm, Group::block(), 0, next, work, [] { return true; });
+  });
+}
+
 // Two ranks take turns to put a block stamped with the round. dst counts the words that were right.
 KERNEL(ping_pong) {
   const Group group = Group::block();

@@ -196,6 +196,8 @@ class Cursor {
 
 class SendCursor : public Cursor {
  public:
+  static constexpr bool kSends = true;
+
   using Cursor::await_queue;
   using Cursor::Cursor;
 
@@ -330,6 +332,8 @@ class SendCursor : public Cursor {
 
 class RecvCursor : public Cursor {
  public:
+  static constexpr bool kSends = false;
+
   using Cursor::Cursor;
 
   __device__ void open(int peer, int channel) { open_channel(peer, channel, kFromPeer); }

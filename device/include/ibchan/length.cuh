@@ -1,5 +1,5 @@
-// The check of a message's length, as internal/endpoint/length.go makes it for goroutines. Only Sender and
-// Receiver use these cursors, so no other kernel pays for it.
+// The check of a message's length, as internal/endpoint/length.go makes it for goroutines. Whatever lets a
+// user's kernel send a slot does so through LengthSendCursor.
 #pragma once
 
 #include <ibchan/call.cuh>
@@ -26,8 +26,24 @@ class LengthSendCursor : public SendCursor {
   // Comes before each slot is published, which then announces both. `rest` counts the message's bytes from
   // this slot on. A slot that is filled in place opens no message, since one recv may take several.
   __device__ void send_length(u64 rest, bool opens) {
-    posted_lengths_ <<= 1;
-    if (!opens && rest >= comm_.slot_bytes) return;
+    if (has_length(rest, opens)) write_length(rest);
+    count_length(rest, opens);
+  }
+
+  // Keeps in step with another thread's send_length.
+  __device__ void count_length(u64 rest, bool opens) {
+    const bool posts = !mapped() && has_length(rest, opens);
+    e_.posted += posts;
+    posted_lengths_ = posted_lengths_ << 1 | posts;
+  }
+
+ private:
+  // Built-in collectives have rings of their own, and compare their calls' fingerprints instead.
+  __device__ bool has_length(u64 rest, bool opens) const {
+    return comm_.vc == IBCHAN_VC_USER && (opens || rest < comm_.slot_bytes);
+  }
+
+  __device__ void write_length(u64 rest) const {
     const u64 inbox = length_inbox(comm_, e_, e_.peer_counter);
     if (mapped()) return store_relaxed(at<u64>(inbox), e_.slot, rest);
     // The NIC reads it from before this rank's SLOT_FREE.
@@ -36,11 +52,8 @@ class LengthSendCursor : public SendCursor {
     const u32 lane = slot_lane();
     const ibchan_keys k = keys(lane);
     post({outbox, inbox, sizeof(ibchan_length), 0, 0, k.local_control, k.remote_control, 0, lane}, 0);
-    ++e_.posted;
-    posted_lengths_ |= 1;
   }
 
- private:
   u32 posted_lengths_ = 0;  // A bit for each of the latest slots, set if its length took a descriptor.
 };
 

@@ -3,7 +3,7 @@
 
 #include <ibchan/barrier.cuh>
 #include <ibchan/copy.cuh>
-#include <ibchan/cursor.cuh>
+#include <ibchan/length.cuh>
 
 namespace ibchan {
 
@@ -63,7 +63,7 @@ class Pipeline {
   // tile in turn, and fills or reads its share of the slots.
   template <class Work>
   __device__ bool send(const Comm& comm, Group group, int channel, Tiles tiles, Work work) {
-    return run<detail::SendCursor>(comm, group, channel, tiles, work, [] { return true; });
+    return run<detail::LengthSendCursor>(comm, group, channel, tiles, work, [] { return true; });
   }
 
   template <class Work>
@@ -112,12 +112,13 @@ class Pipeline {
 
   template <class Cursor>
   __device__ bool wait_for_slots(Cursor& cursor, bool active, Tiles tiles) {
-    const bool ok = each_step(tiles, [&](Stage& stage, u32 phase, Step) {
+    const bool ok = each_step(tiles, [&](Stage& stage, u32 phase, Step step) {
       stage.retired.wait(phase - 1);  // A new barrier counts as past the phase before its first.
       stage.slots[lane_id()] = active ? cursor.slot() : nullptr;
       const bool ok = __all_sync(kAllLanes, !active || cursor.wait());
       if (lane_id() == 0) stage.ok = ok;
       stage.cleared.arrive();
+      if constexpr (Cursor::kSends) cursor.count_length(step.bytes, false);
       cursor.advance();
       return ok;
     });
@@ -131,6 +132,9 @@ class Pipeline {
       stage.worked.wait(phase);
       if (!stage.ok) return false;
       stage.retired.arrive();
+      if constexpr (Cursor::kSends) {
+        if (active) cursor.send_length(step.bytes, false);
+      }
       if (active) cursor.publish(step.bytes);
       cursor.advance();
       return true;

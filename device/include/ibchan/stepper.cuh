@@ -2,8 +2,8 @@
 #pragma once
 
 #include <ibchan/barrier.cuh>
-#include <ibchan/cursor.cuh>
 #include <ibchan/group.cuh>
+#include <ibchan/length.cuh>
 
 namespace ibchan {
 
@@ -82,12 +82,13 @@ class Stepper {
 
   // Waits for a slot, and saves the end's state at once, since another lane may have it in the next step.
   template <class Cursor>
-  __device__ static bool take(const Comm& comm, int peer, int channel, Stage& stage) {
+  __device__ static bool take(const Comm& comm, StepEnd end, int channel, Stage& stage) {
     Cursor cursor(comm);
-    cursor.open(peer, channel);
+    cursor.open(end.peer, channel);
     stage.slots[lane_id()] = cursor.slot();
     stage.marks[lane_id()] = cursor.mark();
     if (!cursor.wait()) return false;
+    if constexpr (Cursor::kSends) cursor.count_length(end.bytes, false);
     cursor.advance();
     cursor.save_slots();
     return true;
@@ -105,9 +106,9 @@ class Stepper {
       bool ok = true;
       if (more && end.peer >= 0) {
         if (end.receives) {
-          ok = take<detail::RecvCursor>(comm, end.peer, channel, stage);
+          ok = take<detail::RecvCursor>(comm, end, channel, stage);
         } else if (end.bytes <= comm.slot_bytes) {
-          ok = take<detail::SendCursor>(comm, end.peer, channel, stage);
+          ok = take<detail::LengthSendCursor>(comm, end, channel, stage);
         } else {
           detail::fail(comm, IBCHAN_FAULT_RANGE, {end.peer, channel});
           ok = false;
@@ -124,6 +125,7 @@ class Stepper {
   template <class Cursor>
   __device__ static void publish(Cursor& cursor, detail::Mark mark, u32 bytes) {
     cursor.rewind(cursor.mapped() ? detail::Mark{mark.second - 1, 0} : mark);
+    if constexpr (Cursor::kSends) cursor.send_length(bytes, false);
     cursor.publish(bytes);
   }
 
@@ -137,7 +139,7 @@ class Stepper {
       const StepEnd end = stage.ends[lane_id()];
       const detail::Mark mark = stage.marks[lane_id()];
       const bool receives = end.peer >= 0 && end.receives, sends = end.peer >= 0 && !end.receives;
-      detail::SendCursor to(comm);
+      detail::LengthSendCursor to(comm);
       detail::RecvCursor from(comm);
       if (sends) to.open(end.peer, channel);
       if (receives) from.open(end.peer, channel);
