@@ -113,15 +113,13 @@ func llCallOf(c *call, rank, ranks int) llCall {
 	loads, stores := rankSet(1), senders
 	if c.algorithm == TwoShot {
 		// Each owner has a shard of the buffer, which goes through it.
-		owners := all
-		l.twoShot, l.ownShard = true, uint8(rank)
-		if c.collective.HasRoot() && ranks > 1 {
+		owners, shards := all, twoShotOwners(c.collective, ranks)
+		if shards < ranks {
 			owners &^= root
-			if rank > c.root {
-				l.ownShard--
-			}
 		}
-		l.shardBytes, l.wholeBytes = uint32(quick.RoundUp(quick.CeilDiv(c.shard, twoShotOwners(c.collective, ranks)), wordBytes)), uint32(c.shard)
+		shard, _ := c.ownChunk(rank, ranks, shards)
+		l.twoShot, l.ownShard = true, uint8(shard)
+		l.shardBytes, l.wholeBytes = uint32(quick.RoundUp(quick.CeilDiv(c.shard, shards), wordBytes)), uint32(c.shard)
 		l.turns, loads, stores = [2]llTurn{turn(senders, owners), turn(owners, receivers)}, owners, owners
 	} else {
 		l.turns[0] = turn(senders, receivers)

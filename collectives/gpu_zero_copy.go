@@ -59,14 +59,6 @@ func (j *job) zeroCopyTiling(c plan.Collective, shard int) tiling {
 	return n.tiling(j.geometry, shard, pieceBytes, false)
 }
 
-// ownChunk returns the chunk that a rank works on. Among three or more ranks, a root has none.
-func (c *call) ownChunk(rank, ranks int) (chunk int, owns bool) {
-	if !c.collective.HasRoot() || c.tiling.chunks == ranks || rank < c.root {
-		return rank, true
-	}
-	return rank - 1, rank != c.root
-}
-
 func (e *gpuExecutor) runZeroCopy(c *call, launch gpu.Launch) error {
 	c.digest.add(zeroCopyWorkers) // A peer whose GPU takes the executor must not seem to agree.
 	description := c.describe(c.tiling.replicas)
@@ -75,7 +67,7 @@ func (e *gpuExecutor) runZeroCopy(c *call, launch gpu.Launch) error {
 		tileBytes: uint32(c.tiling.tile), team: 1, op: c.op,
 	}
 	args.sources, args.targets = c.zeroCopySides(e.comm.Size())
-	if chunk, owns := c.ownChunk(e.comm.Rank(), e.comm.Size()); owns {
+	if chunk, owns := c.ownChunk(e.comm.Rank(), e.comm.Size(), c.tiling.chunks); owns {
 		args.first, args.bytes = uint64(c.tiling.start(chunk)), uint64(c.tiling.length(chunk))
 	}
 	// Each block usually takes a range of its own, which spares the TLBs. But an allreduce writes as

@@ -181,6 +181,17 @@ func twoShotOwners(c plan.Collective, ranks int) int {
 	return ranks
 }
 
+// ownChunk returns the chunk that a rank works on. If fewer ranks own a chunk than take part, the root has none.
+func (c *call) ownChunk(rank, ranks, owners int) (chunk int, owns bool) {
+	switch {
+	case !c.collective.HasRoot() || owners == ranks || rank < c.root:
+		return rank, true
+	case rank == c.root:
+		return 0, false
+	}
+	return rank - 1, true
+}
+
 func (q query) fitsLL(a Algorithm) bool {
 	most := min(llPasses*llPassBytes*mostLLBlocks(q.geometry), q.geometry.Channels*q.geometry.SlotBytes())
 	if a == TwoShot && q.collective.HasRoot() {
